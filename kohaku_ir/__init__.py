@@ -1,0 +1,1 @@
+"""A graph IR, pass manager and back ends for the KohakuTPU accelerator."""

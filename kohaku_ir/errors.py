@@ -1,0 +1,21 @@
+"""The one family of errors and warnings that users can cause."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class KohakuError(Exception):
+    """Something a user can put right: a bad model, input, option or program."""
+
+
+class KohakuWarning(UserWarning):
+    """The result was produced, but may be less accurate than expected."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> KohakuError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
+    return KohakuError(f"unknown {kind} {name!r}; {hint}Known: {listed or 'none'}")

@@ -1,0 +1,1 @@
+"""The KohakuTPU target: a code generator and a bit-exact, cycle-modelled simulator."""

@@ -1,0 +1,65 @@
+"""Targets, and `compile`, which takes a module to one of them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from kohaku_ir.errors import unknown
+from kohaku_ir.executable import Executable
+from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.records import register
+from kohaku_ir.machine import Machine, resolve_machine
+from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.manager.registry import PassLike, with_options
+from kohaku_ir.plugins import load_plugins
+
+
+class Target:
+    """A back end. A subclass is a frozen attrs class whose fields are the options of `compile`."""
+
+    def pipeline(self) -> Pipeline:
+        """The default passes."""
+        raise NotImplementedError
+
+    def hardware(self) -> Machine:
+        """What the passes see as `ctx.machine`."""
+        return resolve_machine("6+4")
+
+    def build(self, module: Module) -> Executable:
+        raise NotImplementedError
+
+
+TargetT = TypeVar("TargetT", bound=type[Target])
+
+_TARGETS: dict[str, type[Target]] = {}
+
+
+def register_target(name: str) -> Callable[[TargetT], TargetT]:
+    def decorate(cls: TargetT) -> TargetT:
+        register(_TARGETS, "target", name, cls)
+        return cls
+
+    return decorate
+
+
+def make_target(name: str, **options: Any) -> Target:
+    load_plugins()
+    if not isinstance(name, str) or name not in _TARGETS:
+        raise unknown("target", name, _TARGETS)
+    target: Target = with_options(_TARGETS[name], f"target {name!r}", options)
+    return target
+
+
+def default_pipeline(target: str = "tpu") -> Pipeline:
+    return make_target(target).pipeline()
+
+
+def compile(
+    module: Module, target: str = "tpu", *, pipeline: Iterable[PassLike] | None = None, **options: Any
+) -> Executable:
+    """Lower a copy of the module and make it ready to run.
+
+    The options of "tpu" are `machine="6+4"`, `dram_latency=2`, `mover=True` and `strict=True`.
+    """
+    backend = make_target(target, **options)
+    passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
+    return backend.build(passes.run(module, backend.hardware()))

@@ -1,0 +1,1 @@
+"""The ops of each level: `tensor.*`, `phase.*` and `choreo.*`."""

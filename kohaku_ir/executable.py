@@ -1,0 +1,98 @@
+"""What compiling gives, and what running it gives."""
+
+import abc
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.types import TensorType
+
+Arrays = dict[str, np.ndarray]
+Progress = Callable[[int, int], None]
+
+
+class Result(Mapping[str, np.ndarray]):
+    """The outputs by name. `report` is the target's account of the run, if it gives one."""
+
+    def __init__(self, outputs: Arrays, report: Any = None) -> None:
+        self._outputs = outputs
+        self.report = report
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._outputs:
+            raise _UnknownOutputError(str(unknown("output", name, self._outputs)))
+        return self._outputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._outputs)
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __repr__(self) -> str:
+        return f"<Result {', '.join(f'{name!r}: {array.shape}' for name, array in self.items())}>"
+
+
+class _UnknownOutputError(KohakuError, KeyError):
+    __str__ = KohakuError.__str__
+
+
+class Executable(abc.ABC):
+    """A lowered module that is ready to run."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+
+    def run(self, inputs: Mapping[str, Any] | None = None, *, progress: Progress | None = None) -> Result:
+        """Run on arrays given by name. `progress(done, total)` is called now and then."""
+        return self._execute(self._checked(inputs), progress)
+
+    def estimate(self) -> Any:
+        """The report of a run, without data or arithmetic."""
+        raise KohakuError('this target has no cost model; compile with target="tpu"')
+
+    def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
+        """Run, and write the files that reproduce the run on the hardware."""
+        raise KohakuError('this target has no program to export; compile with target="tpu"')
+
+    @abc.abstractmethod
+    def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
+        """Run on inputs that have the declared shapes and dtypes. They must not be modified."""
+
+    def _checked(self, inputs: Mapping[str, Any] | None) -> Arrays:
+        declared = self.module.inputs
+        inputs = {} if inputs is None else inputs
+        if not isinstance(inputs, Mapping):
+            raise KohakuError(f"give the inputs as a mapping from the names {list(declared)} to arrays")
+        for name in inputs:
+            if name not in declared:
+                raise unknown("input", name, declared)
+        missing = [f"{name!r} ({declared[name]})" for name in declared if name not in inputs]
+        if missing:
+            raise KohakuError(f"no array was given for the input {', '.join(missing)}")
+        return {name: _as_array(name, inputs[name], expected) for name, expected in declared.items()}
+
+
+def _as_array(name: str, value: Any, expected: TensorType) -> np.ndarray:
+    try:
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise KohakuError(f"input {name!r} is not an array of numbers: {error}") from error
+    if not np.can_cast(array.dtype, expected.dtype, "same_kind"):
+        raise KohakuError(f"input {name!r} has dtype {array.dtype}; give it as {expected.dtype}")
+    if array.shape != expected.shape:
+        raise KohakuError(
+            f"input {name!r} has shape {array.shape}, but the model was compiled for {expected.shape}; "
+            "reshape it, or compile for its shape"
+        )
+    with np.errstate(over="ignore"):
+        cast = array.astype(expected.dtype, copy=False)
+    if cast is not array:
+        lost = np.isinf(cast) & np.isfinite(array) if cast.dtype.kind == "f" else cast != array
+        if lost.any():
+            raise KohakuError(f"input {name!r} holds {array[lost].flat[0]}, which {expected.dtype} cannot")
+    return cast

@@ -1,0 +1,52 @@
+"""What the verifier reports."""
+
+from collections.abc import Iterable
+
+import attrs
+
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.op import Op
+
+
+def describe(op: Op) -> str:
+    """Where an op is, in the user's terms: its line, its name and the layer it came from."""
+    holder: Op | None = op
+    while holder is not None and not holder.origin:
+        holder = holder.parent
+    origin = "" if holder is None else f" in {holder.origin!r}"
+    return f"{op.location}: " * bool(op.location) + op.name + origin
+
+
+@attrs.frozen
+class Diagnostic:
+    code: str
+    """A stable name for the kind of fault."""
+    message: str
+    ops: tuple[tuple[Op, str], ...] = ()
+    """The ops at fault, each with a remark."""
+    hint: str = ""
+
+    def __str__(self) -> str:
+        lines = [f"error[{self.code}]: {self.message}"]
+        lines += [f"  {describe(op)}" + f": {remark}" * bool(remark) for op, remark in self.ops]
+        return "\n".join(lines + [f"  help: {self.hint}"] * bool(self.hint))
+
+
+class VerifyError(KohakuError):
+    """A module is not well formed. `after_pass` names the pass that made it so, if one did."""
+
+    def __init__(self, diagnostics: Iterable[Diagnostic], after_pass: str | None = None) -> None:
+        self.diagnostics = tuple(diagnostics)
+        self.after_pass = after_pass
+        super().__init__(self.diagnostics, after_pass)
+
+    def __str__(self) -> str:
+        lines = [str(diagnostic) for diagnostic in self.diagnostics]
+        if self.after_pass is not None:
+            lines.append(f"  note: the module verified before pass {self.after_pass!r} and not after it")
+        return "\n".join(lines)
+
+
+def refuse(op: Op, code: str, message: str, hint: str = "") -> VerifyError:
+    """The error for one fault in one op."""
+    return VerifyError([Diagnostic(code, message, ((op, ""),), hint)])

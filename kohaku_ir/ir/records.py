@@ -1,0 +1,78 @@
+"""Records: the frozen values, other than numbers, strings and tuples, that an op's fields may hold."""
+
+import functools
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, dataclass_transform
+
+import attrs
+
+from kohaku_ir.errors import KohakuError
+
+T = TypeVar("T")
+
+RECORDS: dict[str, type] = {}
+
+
+def register(table: dict[str, Any], kind: str, name: str, entry: Any) -> None:
+    """Enter a definition by name. Running the same definition again, as in a notebook, replaces it."""
+    known = table.get(name)
+    if known is not None and (known.__module__, known.__qualname__) != (entry.__module__, entry.__qualname__):
+        raise KohakuError(
+            f"the {kind} {name!r} is already defined by {known.__module__}.{known.__qualname__}"
+        )
+    table[name] = entry
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(attrs.field,))
+def record(cls: type[T]) -> type[T]:
+    """Make a frozen attrs class that prints and parses as `Name(field=value, ...)`."""
+    frozen = attrs.frozen(cls)
+    register(RECORDS, "record", frozen.__name__, frozen)
+    return frozen
+
+
+def _test_for(hint: Any) -> Callable[[Any], bool]:
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return lambda value: True
+    if hint is int:
+        return lambda value: type(value) is int
+    if hint is float:
+        return lambda value: type(value) in (int, float)
+    if origin is Literal:
+        return lambda value: isinstance(value, str | int) and value in args
+    if origin in (typing.Union, types.UnionType):
+        options = [_test_for(arg) for arg in args]
+        return lambda value: any(option(value) for option in options)
+    if origin is tuple and args[-1] is ...:
+        each = _test_for(args[0])
+        return lambda value: type(value) is tuple and all(map(each, value))
+    if origin is tuple:
+        parts = [_test_for(arg) for arg in args]
+        return lambda value: (
+            type(value) is tuple
+            and len(value) == len(parts)
+            and all(part(item) for part, item in zip(parts, value, strict=True))
+        )
+    kind = origin or hint
+    return lambda value: (
+        isinstance(value, kind) and (type(value).__name__ not in RECORDS or mistyped_field(value) is None)
+    )
+
+
+@functools.cache
+def _field_tests(cls: type) -> list[tuple[str, Any, Callable[[Any], bool]]]:
+    hints = typing.get_type_hints(cls)
+    return [(f.name, hints[f.name], _test_for(hints[f.name])) for f in attrs.fields(cls) if f.init]
+
+
+def mistyped_field(value: Any) -> str | None:
+    """Describe the first field of an attrs instance that does not match its annotation, if any."""
+    cls: type = type(value)
+    for name, hint, test in _field_tests(cls):
+        if not test(getattr(value, name)):
+            expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+            return f"{name} must be {expected}, not {getattr(value, name)!r:.80}"
+    return None

@@ -1,0 +1,24 @@
+"""What marks an op as a way into or out of a module, in whichever dialect."""
+
+import attrs
+
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.op import Op
+
+
+@attrs.frozen(eq=False, repr=False)
+class Boundary(Op):
+    key: str
+    """The name under which users give or get the array."""
+
+    def check(self) -> None:
+        if self.type is None or self.parent is not None:
+            raise KohakuError(f"{self.key!r} must have a type and stand at the top level")
+
+
+class ModuleInput(Boundary):
+    __slots__ = ()
+
+
+class ModuleOutput(Boundary):
+    __slots__ = ()

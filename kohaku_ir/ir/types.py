@@ -1,0 +1,45 @@
+"""The type of a tensor value."""
+
+import math
+from collections.abc import Iterable
+
+import attrs
+
+from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.ir.records import record
+from kohaku_ir.layouts.base import Layout
+
+DTYPES = ("float32", "int32", "int64", "bool")
+
+
+def _as_shape(sizes: Iterable[int]) -> tuple[int, ...]:
+    try:
+        shape = tuple(size.__index__() for size in sizes)
+    except (TypeError, AttributeError):
+        raise KohakuError(f"a shape is a sequence of whole numbers, not {sizes!r}") from None
+    if any(size < 0 for size in shape):
+        raise KohakuError(f"the shape {shape} has a negative size")
+    return shape
+
+
+@record
+class TensorType:
+    """A shape, an element type and, once `assign-layouts` has run, a byte order."""
+
+    shape: tuple[int, ...] = attrs.field(converter=_as_shape)
+    dtype: str = "float32"
+    layout: Layout | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise unknown("dtype", self.dtype, DTYPES)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def with_layout(self, layout: Layout | None) -> "TensorType":
+        return TensorType(self.shape, self.dtype, layout)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"

@@ -1,0 +1,1 @@
+"""The pass manager: passes, what they are given, and pipelines of them."""

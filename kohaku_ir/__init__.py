@@ -6,9 +6,12 @@ from kohaku_ir.executable import Executable, Result
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.verifier import verify
+from kohaku_ir.limits import limits
+from kohaku_ir.loading import load
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.manager.registry import Need, Pass, register_pass
+from kohaku_ir.text.parser import parse
 
 __all__ = [
     "Executable",
@@ -23,6 +26,9 @@ __all__ = [
     "VerifyError",
     "compile",
     "default_pipeline",
+    "limits",
+    "load",
+    "parse",
     "register_pass",
     "verify",
 ]

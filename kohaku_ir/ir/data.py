@@ -15,7 +15,8 @@ class Data:
     """An immutable array that compares by content. Text names a large one by its digest."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self.array = np.array(array, order="C")
+        array = np.asarray(array)
+        self.array = np.array(array, array.dtype.newbyteorder("="), order="C")
         self.array.flags.writeable = False
 
     @functools.cached_property

@@ -6,7 +6,7 @@ An op is also the value that it defines: an operand is simply another op.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 import attrs
 
@@ -75,6 +75,15 @@ class Op:
     def check(self) -> None:
         """Raise `KohakuError` unless the op is well formed where it stands."""
 
+    def graph_edges(self) -> Iterable[tuple[Op, Op, str]]:
+        """What it adds to `module.graph`, as (from, to, kind). By default a body runs in order."""
+        previous = self
+        for op in self.body if self.has_body else ():
+            yield previous, op, "order"
+            previous = op
+            while previous.has_body and previous.body.last is not None:
+                previous = previous.body.last
+
     @property
     def tensor_type(self) -> TensorType:
         if self.type is None:
@@ -119,7 +128,7 @@ class Op:
         outer = self.parent
         while outer is not None and not isinstance(outer, kind):
             outer = outer.parent
-        return outer
+        return cast("OpT | None", outer)
 
     def nested(self) -> list[Op]:
         """This op and all inside it, in the order of the text."""

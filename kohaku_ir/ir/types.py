@@ -8,6 +8,7 @@ import attrs
 from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.records import record
 from kohaku_ir.layouts.base import Layout
+from kohaku_ir.limits import limits
 
 DTYPES = ("float32", "int32", "int64", "bool")
 
@@ -19,6 +20,7 @@ def _as_shape(sizes: Iterable[int]) -> tuple[int, ...]:
         raise KohakuError(f"a shape is a sequence of whole numbers, not {sizes!r}") from None
     if any(size < 0 for size in shape):
         raise KohakuError(f"the shape {shape} has a negative size")
+    limits.require("tensor_elements", math.prod(size or 1 for size in shape), f"the shape {shape}")
     return shape
 
 

@@ -56,7 +56,7 @@ def _options(cls: Any) -> tuple[Any, ...]:
     return tuple(attrs.fields(cls))
 
 
-def _pass_class(function: Callable[[Module, Context], None]) -> type[Pass]:
+def _pass_class(function: Callable[..., Any]) -> type[Pass]:
     name = getattr(function, "__name__", type(function).__name__)
     members = {
         "run": staticmethod(function),

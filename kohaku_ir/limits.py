@@ -1,0 +1,30 @@
+"""Bounds on what is read or built, so that an absurd input is refused at once."""
+
+import attrs
+
+from kohaku_ir.errors import KohakuError
+
+
+@attrs.define
+class Limits:
+    """Raise one by assigning to it, as in `kir.limits.ops = 10**7`."""
+
+    ops: int = 2_000_000
+    """Ops in one text."""
+    nesting: int = 64
+    """Bodies within bodies, and values within values."""
+    tensor_elements: int = 1 << 40
+    """Elements of one tensor."""
+    file_bytes: int = 1 << 33
+    """Bytes of one file, after decompression."""
+
+    def require(self, name: str, amount: int, what: str) -> None:
+        """Refuse `what` if `amount` is beyond the limit of that name."""
+        if amount > getattr(self, name):
+            raise KohakuError(
+                f"{what} is beyond the limit {name}={getattr(self, name)}; "
+                f"raise kir.limits.{name}, or pass --limit {name}=N"
+            )
+
+
+limits = Limits()

@@ -1,0 +1,42 @@
+"""Model files of every kind."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.files import require_readable
+from kohaku_ir.ir.module import Module
+from kohaku_ir.text.storage import load_module
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def load(path: str | os.PathLike[str], shapes: Shapes | None = None) -> Module:
+    """Read an `.onnx`, `.pt2` or `.kir` file. `shapes` fixes the sizes that a model leaves open, by input."""
+    if not isinstance(path, str | os.PathLike):
+        raise KohakuError(f"load takes the path of an .onnx, .pt2 or .kir file, not {path!r:.80}")
+    path = Path(path)
+    require_readable(path)
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        from kohaku_ir.frontends.onnx import load_onnx
+
+        return load_onnx(path, shapes)
+    if suffix == ".pt2":
+        from kohaku_ir.frontends.torch import load_pt2
+
+        return load_pt2(path, shapes)
+    if suffix == ".kir":
+        return _with_shapes(load_module(path), shapes or {}, path)
+    raise KohakuError(f"cannot tell what {path} is: a model's name ends in .onnx, .pt2 or .kir")
+
+
+def _with_shapes(module: Module, shapes: Shapes, path: Path) -> Module:
+    inputs = module.inputs
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise unknown("input", name, inputs)
+        if tuple(shape) != inputs[name].shape:
+            raise KohakuError(f"{path} fixes {name!r} as {inputs[name]}, so it cannot have the shape {shape}")
+    return module

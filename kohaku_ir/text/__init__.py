@@ -1,0 +1,1 @@
+"""The text form of modules, derived from the declarations of ops and records."""

@@ -1,0 +1,48 @@
+"""`.kir` files, whose large constants are in an `.npz` of the same name."""
+
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from kohaku_ir.archives import npz_bytes, read_npz
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.files import read_text, write_files
+from kohaku_ir.ir.module import Module
+from kohaku_ir.text.parser import parse
+from kohaku_ir.text.printer import large_constants
+
+
+def save_module(module: Module, path: str | os.PathLike[str], preamble: str = "") -> None:
+    path = Path(path)
+    if path.suffix.lower() != ".kir":
+        raise KohakuError(f"a module is saved as a .kir file, not as {str(path)!r}")
+    constants = large_constants(module)
+    beside = {path.with_suffix(".npz"): npz_bytes(constants)} if constants else {}
+    write_files(beside | {path: f"{preamble}{module}".encode()})
+
+
+def load_module(path: Path) -> Module:
+    return parse(read_text(path), ConstantsBeside(path), source=str(path))
+
+
+class ConstantsBeside(Mapping[str, np.ndarray]):
+    """The constants of a `.kir` file. The `.npz` is opened only if the text names one."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.with_suffix(".npz")
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return read_npz(self._path)
+
+    def __getitem__(self, digest: str) -> np.ndarray:
+        return self._arrays[digest]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)

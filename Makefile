@@ -1,0 +1,36 @@
+# `make demo` and `make test` need only Python 3.11 or newer: each sets up what it uses in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# The release whose ONNX and .pt2 exporters the tests are written against.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint install clean
+
+demo: $(VENV)/.runtime
+	$(BIN)/kohaku-ir demo
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -q
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+install: $(VENV)/.development
+
+clean:
+	rm -rf build dist out .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.development: pyproject.toml | $(BIN)/python
+	$(INSTALL) '$(TORCH)' -e '.[dev,examples]'
+	touch $@ $(VENV)/.runtime

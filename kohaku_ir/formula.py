@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kohaku_ir.errors import KohakuError
+from kohaku_ir.functions import FUNCTIONS
 from kohaku_ir.ir.records import record
 
 LANES = 16
@@ -31,6 +32,8 @@ PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
     "log2": (1, np.log2),
     "rsqrt": (1, lambda a: 1 / np.sqrt(a)),
 }
+# A formula may also use `FUNCTIONS`, which `Formula.expanded` spells out in primitives.
+_MEANINGS = PRIMITIVES | {name: (function.arity, function.meaning) for name, function in FUNCTIONS.items()}
 # These take numbers too: (terms, numbers).
 _WITH_NUMBERS = {"arg": (0, 1), "const": (0, 1), "lanes": (0, LANES), "rotate": (1, 1)}
 
@@ -71,6 +74,20 @@ class Term:
     def __rtruediv__(self, other: float) -> "Term":
         return Term("div", other, self)
 
+    def __pow__(self, exponent: "Term | float") -> "Term":
+        if isinstance(exponent, Term) or not math.isfinite(exponent):
+            return Term("pow", self, exponent)
+        if exponent in (0.5, -0.5):
+            return self.sqrt() if exponent > 0 else self.rsqrt()
+        if exponent != int(exponent):
+            return (self.log2() * exponent).exp2()
+        if exponent <= 0:
+            return 1 / self**-exponent if exponent else as_term(1)
+        result = self
+        for bit in f"{int(exponent):b}"[1:]:
+            result = result * result * self if bit == "1" else result * result
+        return result
+
     def __neg__(self) -> "Term":
         return Term("neg", self)
 
@@ -109,6 +126,27 @@ class Term:
 
     def rsqrt(self) -> "Term":
         return Term("rsqrt", self)
+
+    def exp(self) -> "Term":
+        return Term("exp", self)
+
+    def log(self) -> "Term":
+        return Term("log", self)
+
+    def sqrt(self) -> "Term":
+        return Term("sqrt", self)
+
+    def sigmoid(self) -> "Term":
+        return Term("sigmoid", self)
+
+    def tanh(self) -> "Term":
+        return Term("tanh", self)
+
+    def erf(self) -> "Term":
+        return Term("erf", self)
+
+    def normal_cdf(self) -> "Term":
+        return Term("normal_cdf", self)
 
     def rotate(self, by: int) -> "Term":
         """Lane `i` takes the value of lane `(i + by) % 16`."""
@@ -174,6 +212,15 @@ class Formula:
             terms.append(args[int(numbers[0])] if kind == "arg" else Term(kind, *used, numbers=numbers))
         return [terms[result] for result in self.results]
 
+    def expanded(self) -> "Formula":
+        """The same in `PRIMITIVES` alone, which is what a back end has to provide."""
+        terms: list[Term] = []
+        for kind, uses, numbers in self.steps:
+            used = [terms[use] for use in uses]
+            function = FUNCTIONS.get(kind)
+            terms.append(function.expansion(*used) if function else Term(kind, *used, numbers=numbers))
+        return Formula.of(*(terms[result] for result in self.results))
+
     def evaluate(self, *args: np.ndarray) -> list[Any]:
         """The results on numpy arrays, in their precision."""
         values: list[Any] = []
@@ -189,7 +236,7 @@ class Formula:
                 elif kind == "rotate":
                     values.append(np.roll(used[0], -int(numbers[0]), -1) if np.ndim(used[0]) else used[0])
                 else:
-                    values.append(PRIMITIVES[kind][1](*used))
+                    values.append(_MEANINGS[kind][1](*used))
         return [values[result] for result in self.results]
 
 
@@ -205,7 +252,7 @@ def _parse(text: str) -> tuple[tuple[Step, ...], tuple[int, ...]]:
             if match is None:
                 raise ValueError
             name, kind, parts = match[1], match[2], [part.strip() for part in match[3].split(",")]
-            terms, count = _WITH_NUMBERS.get(kind) or (PRIMITIVES[kind][0], 0)
+            terms, count = _WITH_NUMBERS.get(kind) or (_MEANINGS[kind][0], 0)
             numbers = tuple(map(float, parts[terms:]))
             whole = all(math.isfinite(n) and n >= 0 and n == int(n) for n in numbers)
             if len(parts) != terms + count or (kind in ("arg", "rotate") and not whole):

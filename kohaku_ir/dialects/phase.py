@@ -1,0 +1,102 @@
+"""A convolution's input gradient as dense jobs, one for each class of positions modulo the stride."""
+
+import attrs
+import numpy as np
+
+from kohaku_ir.dialects.tensor.base import Shape, TensorOp, ints, require_float
+from kohaku_ir.dialects.tensor.contraction import mix_channels, tap_matrices
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.records import record
+from kohaku_ir.ir.types import TensorType
+
+
+@record
+class AxisPhase:
+    """The positions `first + j*stride`, for `j < count`, along one axis of the gradient."""
+
+    first: int
+    count: int
+    taps: tuple[tuple[int, int], ...]
+    """Pairs `(t, offset)` by rising offset: position `j` adds `w[t] * d[j + offset]`, or 0 outside d."""
+
+
+def axis_phases(extent: int, kernel: int, stride: int, pad: int, dilation: int) -> list[AxisPhase]:
+    """The `min(stride, extent)` phases of an axis, those without taps too. `pad` is the leading padding."""
+    phases = []
+    for first in range(min(stride, extent)):
+        reaches = [(t, first + pad - t * dilation) for t in reversed(range(kernel))]
+        taps = tuple((t, reach // stride) for t, reach in reaches if reach % stride == 0)
+        phases.append(AxisPhase(first, (extent - 1 - first) // stride + 1, taps))
+    return phases
+
+
+@op("phase.job")
+class Job(TensorOp):
+    """One phase's plane [N, C, y.count, x.count], from d [N,O,Ho,Wo] and all of w [O,C/groups,kh,kw]."""
+
+    d: Op = operand()
+    w: Op = operand()
+    y: AxisPhase
+    x: AxisPhase
+    groups: int = 1
+
+    def infer(self) -> TensorType:
+        require_float("a phase job", self.d, self.w)
+        d, w = self.d.shape, self.w.shape
+        if len(d) != 4 or len(w) != 4 or d[1] != w[0] or self.groups < 1 or w[0] % self.groups:
+            raise KohakuError(f"the gradient {d} does not go with weights {w} in {self.groups} group(s)")
+        for phase, kernel in zip((self.y, self.x), w[2:], strict=True):
+            if not phase.taps or not all(0 <= t < kernel for t, _ in phase.taps):
+                raise KohakuError(f"{phase} must have taps, all within a kernel of {kernel}")
+        return TensorType((d[0], w[1] * self.groups, self.y.count, self.x.count))
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        d, w = arrays
+        plane = np.zeros(self.shape)
+        for row, down in self.y.taps:
+            rows, source_rows = _overlap(self.y.count, down, d.shape[2])
+            for column, across in self.x.taps:
+                columns, source_columns = _overlap(self.x.count, across, d.shape[3])
+                matrices = tap_matrices(w, row, column, self.groups).swapaxes(1, 2)
+                plane[:, :, rows, columns] += mix_channels(matrices, d[:, :, source_rows, source_columns])
+        return plane
+
+
+def _overlap(count: int, offset: int, extent: int) -> tuple[slice, slice]:
+    """The `j < count` for which `j + offset` is inside the extent, and those sums."""
+    low = max(0, -offset)
+    high = max(low, min(count, extent - offset))
+    return slice(low, high), slice(low + offset, high + offset)
+
+
+@op("phase.interleave")
+class Interleave(TensorOp):
+    """Each job's plane at its `first`, `stride` apart. A phase without a job is zero."""
+
+    jobs: tuple[Job, ...] = operand(converter=tuple)
+    stride: Shape = attrs.field(converter=ints)
+    input_shape: Shape = attrs.field(converter=ints)
+
+    def infer(self) -> TensorType:
+        shape = self.input_shape
+        if len(shape) != 4 or len(self.stride) != 2 or min(self.stride) < 1:
+            raise KohakuError(
+                f"phases interleave into [N,C,H,W] by two strides, not {shape} by {self.stride}"
+            )
+        for job in self.jobs:
+            if not isinstance(job, Job):
+                raise KohakuError(f"only phase jobs interleave, not {job!r}")
+            axes = list(zip((job.y.first, job.x.first), shape[2:], self.stride, strict=True))
+            plane = tuple(len(range(first, extent, stride)) for first, extent, stride in axes)
+            if job.shape != shape[:2] + plane or not all(0 <= first < stride for first, _, stride in axes):
+                raise KohakuError(f"{job!r} is not a phase of {shape} at stride {self.stride}")
+        if len({(job.y.first, job.x.first) for job in self.jobs}) < len(self.jobs):
+            raise KohakuError("two jobs are for the same phase")
+        return TensorType(shape)
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        dx = np.zeros(self.shape)
+        for job, plane in zip(self.jobs, arrays, strict=True):
+            dx[:, :, job.y.first :: self.stride[0], job.x.first :: self.stride[1]] = plane
+        return dx

@@ -1,0 +1,108 @@
+"""What all tensor ops share, and the ops through which values enter and leave a module."""
+
+import operator
+from collections.abc import Iterable
+from typing import dataclass_transform
+
+import attrs
+import numpy as np
+
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.data import Data
+from kohaku_ir.ir.op import Op, OpT, op, operand
+from kohaku_ir.ir.signature import ModuleInput, ModuleOutput
+from kohaku_ir.ir.types import TensorType
+
+Shape = tuple[int, ...]
+
+
+def ints(values: Iterable[int]) -> Shape:
+    """Whole numbers of any kind as a tuple of Python's own."""
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise KohakuError(f"expected a sequence of whole numbers, not {values!r:.80}") from None
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise KohakuError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(result)
+
+
+def dtype_of(value: Op) -> str:
+    return value.tensor_type.dtype
+
+
+def require_float(what: str, *values: Op) -> None:
+    for value in values:
+        if dtype_of(value) != "float32":
+            raise KohakuError(f"{what} takes float32, not {value.type}; cast it first")
+
+
+def widen(array: np.ndarray) -> np.ndarray:
+    """An array as `evaluate` takes it: floats in float64, integers and truth values as they are."""
+    return array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
+
+
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(attrs.field, operand))
+def op_family(cls: type[OpT]) -> type[OpT]:
+    """Declare a base class of ops, with the fields that they share."""
+    return attrs.frozen(cls, eq=False, repr=False)
+
+
+@op_family
+class TensorOp(Op):
+    """An op without side effects whose result depends on its fields alone."""
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        """The op's meaning, given one array for each of `operands`. They must not be modified."""
+        raise KohakuError(f"{self.name} has no reference meaning; give its class an evaluate method")
+
+    def compute(self, *arrays: np.ndarray) -> np.ndarray:
+        """`evaluate`, with floats in float64 on both sides and the result checked against the op's type."""
+        dtype = np.float64 if dtype_of(self) == "float32" else dtype_of(self)
+        with np.errstate(all="ignore"):
+            result = np.asarray(self.evaluate(*map(widen, arrays))).astype(dtype, copy=False)
+        if result.shape != self.shape:
+            raise KohakuError(f"{self.name} evaluated to the shape {result.shape}, not {self.shape}")
+        return result
+
+
+@op("tensor.input")
+class Input(ModuleInput):
+    """An array that each run is given: `Input("x", type=TensorType(shape))`."""
+
+
+@op("tensor.constant")
+class Constant(TensorOp):
+    """An array that is known when compiling."""
+
+    data: Data
+
+    def infer(self) -> TensorType:
+        return TensorType(self.data.array.shape, self.data.array.dtype.name)
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        return self.data.array
+
+
+def constant(values: np.ndarray | float, dtype: str = "float32") -> Constant:
+    with np.errstate(over="ignore"):
+        return Constant(Data(np.asarray(values).astype(dtype, copy=False)))
+
+
+@op("tensor.output")
+class Output(ModuleOutput):
+    """An array that each run gives back."""
+
+    value: Op = operand()
+
+    def infer(self) -> TensorType:
+        return self.value.tensor_type.with_layout(None)

@@ -1,0 +1,171 @@
+"""Ops that move elements without changing them."""
+
+import math
+
+import attrs
+import numpy as np
+
+from kohaku_ir.dialects.tensor.base import Shape, TensorOp, broadcast_shapes, dtype_of, ints
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.types import TensorType
+
+
+def _one_for_each_axis(value: Op, **fields: Shape) -> None:
+    for name, entries in fields.items():
+        if len(entries) != len(value.shape):
+            raise KohakuError(f"{name} {entries} must have one entry for each axis of {value.shape}")
+
+
+def _check_axis(axis: int, value: Op) -> None:
+    if not 0 <= axis < len(value.shape):
+        raise KohakuError(f"the shape {value.shape} has no axis {axis}")
+
+
+@op("tensor.reshape")
+class Reshape(TensorOp):
+    """The same elements in row-major order under another shape."""
+
+    value: Op = operand()
+    shape: Shape = attrs.field(converter=ints)
+
+    def infer(self) -> TensorType:
+        if math.prod(self.shape) != math.prod(self.value.shape):
+            raise KohakuError(f"cannot reshape {self.value.shape} to {self.shape}")
+        return TensorType(self.shape, dtype_of(self.value))
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        return arrays[0].reshape(self.shape)
+
+
+@op("tensor.transpose")
+class Transpose(TensorOp):
+    """Axis `i` of the result is axis `perm[i]` of the value."""
+
+    value: Op = operand()
+    perm: Shape = attrs.field(converter=ints)
+
+    def infer(self) -> TensorType:
+        shape = self.value.shape
+        if sorted(self.perm) != list(range(len(shape))):
+            raise KohakuError(f"{self.perm} is not a permutation of the axes of {shape}")
+        return TensorType(tuple(shape[axis] for axis in self.perm), dtype_of(self.value))
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        return arrays[0].transpose(self.perm)
+
+
+@op("tensor.broadcast_to")
+class BroadcastTo(TensorOp):
+    """The value repeated along new leading axes and along its axes of size one."""
+
+    value: Op = operand()
+    shape: Shape = attrs.field(converter=ints)
+
+    def infer(self) -> TensorType:
+        if broadcast_shapes(self.value.shape, self.shape) != self.shape:
+            raise KohakuError(f"cannot broadcast {self.value.shape} to {self.shape}")
+        return TensorType(self.shape, dtype_of(self.value))
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(arrays[0], self.shape)
+
+
+@op("tensor.slice")
+class Slice(TensorOp):
+    """On each axis, the `size` elements at `start`, `start + step`, ...; a step may be negative."""
+
+    value: Op = operand()
+    starts: Shape = attrs.field(converter=ints)
+    sizes: Shape = attrs.field(converter=ints)
+    steps: Shape = attrs.field(converter=ints)
+
+    def infer(self) -> TensorType:
+        _one_for_each_axis(self.value, starts=self.starts, sizes=self.sizes, steps=self.steps)
+        for extent, start, size, step in zip(
+            self.value.shape, self.starts, self.sizes, self.steps, strict=True
+        ):
+            if step == 0 or (size and not (0 <= start < extent and 0 <= start + (size - 1) * step < extent)):
+                raise KohakuError(
+                    f"an axis of {extent} has no {size} elements from {start} in steps of {step}"
+                )
+        return TensorType(self.sizes, dtype_of(self.value))
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        tails = arrays[0][
+            tuple(slice(start, None, step) for start, step in zip(self.starts, self.steps, strict=True))
+        ]
+        return np.asarray(tails[tuple(map(slice, self.sizes))])
+
+
+@op("tensor.pad")
+class Pad(TensorOp):
+    """On each axis, zeros before, after and between the elements."""
+
+    value: Op = operand()
+    before: Shape = attrs.field(converter=ints)
+    after: Shape = attrs.field(converter=ints)
+    interior: Shape = attrs.field(converter=ints)
+
+    def infer(self) -> TensorType:
+        _one_for_each_axis(self.value, before=self.before, after=self.after, interior=self.interior)
+        if min((*self.before, *self.after, *self.interior), default=0) < 0:
+            raise KohakuError("padding cannot be negative; slice instead")
+        axes = zip(self.value.shape, self.before, self.after, self.interior, strict=True)
+        shape = [before + size + max(size - 1, 0) * gap + after for size, before, after, gap in axes]
+        return TensorType(tuple(shape), dtype_of(self.value))
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        padded = np.zeros(self.shape, arrays[0].dtype)
+        axes = zip(self.shape, self.before, self.after, self.interior, strict=True)
+        padded[tuple(slice(before, size - after, gap + 1) for size, before, after, gap in axes)] = arrays[0]
+        return padded
+
+
+@op("tensor.concat")
+class Concat(TensorOp):
+    """The inputs one after another along an axis."""
+
+    inputs: tuple[Op, ...] = operand(converter=tuple)
+    axis: int
+
+    def infer(self) -> TensorType:
+        if not self.inputs:
+            raise KohakuError("there is nothing to concatenate")
+        first, axis = self.inputs[0], self.axis
+        _check_axis(axis, first)
+        before, after = first.shape[:axis], first.shape[axis + 1 :]
+        for value in self.inputs:
+            rest = (len(value.shape), value.shape[:axis], value.shape[axis + 1 :], dtype_of(value))
+            if rest != (len(first.shape), before, after, dtype_of(first)):
+                raise KohakuError(f"cannot concatenate {first.type} and {value.type} along axis {axis}")
+        return TensorType((*before, sum(value.shape[axis] for value in self.inputs), *after), dtype_of(first))
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        return np.concatenate(arrays, self.axis)
+
+
+@op("tensor.gather")
+class Gather(TensorOp):
+    """The table's entries along an axis at the indices; a negative index counts from the end."""
+
+    table: Op = operand()
+    indices: Op = operand()
+    axis: int = 0
+
+    def infer(self) -> TensorType:
+        _check_axis(self.axis, self.table)
+        if dtype_of(self.indices) not in ("int32", "int64"):
+            raise KohakuError(f"indices must be integers, not {self.indices.type}")
+        shape = self.table.shape
+        return TensorType(
+            (*shape[: self.axis], *self.indices.shape, *shape[self.axis + 1 :]), dtype_of(self.table)
+        )
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        table, indices = arrays
+        extent = table.shape[self.axis]
+        outside = (indices < -extent) | (indices >= extent)
+        if outside.any():
+            raise KohakuError(f"the index {indices[outside].flat[0]} is outside a table of {extent} entries")
+        return np.asarray(np.take(table, indices, self.axis))

@@ -1,6 +1,6 @@
 """Targets, and `compile`, which takes a module to one of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from kohaku_ir.errors import unknown
@@ -10,6 +10,7 @@ from kohaku_ir.ir.records import register
 from kohaku_ir.machine import Machine, resolve_machine
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.manager.registry import PassLike, with_options
+from kohaku_ir.manager.running import Instrument
 from kohaku_ir.plugins import load_plugins
 
 
@@ -54,7 +55,12 @@ def default_pipeline(target: str = "tpu") -> Pipeline:
 
 
 def compile(
-    module: Module, target: str = "tpu", *, pipeline: Iterable[PassLike] | None = None, **options: Any
+    module: Module,
+    target: str = "tpu",
+    *,
+    pipeline: Iterable[PassLike] | None = None,
+    instruments: Sequence[Instrument] = (),
+    **options: Any,
 ) -> Executable:
     """Lower a copy of the module and make it ready to run.
 
@@ -62,4 +68,4 @@ def compile(
     """
     backend = make_target(target, **options)
     passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
-    return backend.build(passes.run(module, backend.hardware()))
+    return backend.build(passes.run(module, backend.hardware(), instruments=instruments))

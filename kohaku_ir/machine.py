@@ -3,6 +3,7 @@
 import attrs
 
 from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.plugins import load_plugins
 
 Coord = tuple[int, int]
 
@@ -65,7 +66,7 @@ class Machine:
         return 19 + self.dram_latency
 
 
-_BUILT_IN = {
+_BY_NAME = {
     "6+4": Machine(
         "6+4",
         clusters=((1, 1), (2, 1), (1, 2), (2, 2), (1, 3), (2, 3)),
@@ -77,12 +78,21 @@ _BUILT_IN = {
 }
 
 
+def register_machine(machine: Machine) -> Machine:
+    """Let `machine=` and `--machine` find a machine by its name."""
+    if _BY_NAME.setdefault(machine.name, machine) != machine:
+        raise KohakuError(f"another machine is already named {machine.name!r}")
+    return machine
+
+
 def resolve_machine(machine: Machine | str, dram_latency: int | None = None) -> Machine:
     """The machine of that name, or the one given, with `dram_latency` if that is not None."""
     if not isinstance(machine, Machine):
-        if not isinstance(machine, str) or machine not in _BUILT_IN:
-            raise unknown("machine", machine, _BUILT_IN)
-        machine = _BUILT_IN[machine]
+        if isinstance(machine, str) and machine not in _BY_NAME:
+            load_plugins()
+        if not isinstance(machine, str) or machine not in _BY_NAME:
+            raise unknown("machine", machine, _BY_NAME)
+        machine = _BY_NAME[machine]
     if dram_latency is None:
         return machine
     if not isinstance(dram_latency, int) or not 1 <= dram_latency <= 10_000:

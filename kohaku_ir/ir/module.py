@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, overload
 
-from kohaku_ir.errors import unknown
-from kohaku_ir.ir.op import OPS, Block, Op, OpT, flatten
+from kohaku_ir.ir.op import Block, Op, OpT, flatten, op_class
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.ir.signature import ModuleInput, ModuleOutput
 from kohaku_ir.ir.types import TensorType
@@ -38,9 +37,7 @@ class Module:
 
         The module may be edited meanwhile: erased ops are skipped and new ones are not visited.
         """
-        if isinstance(kind, str) and kind not in OPS:
-            raise unknown("op", kind, OPS)
-        wanted = OPS[kind] if isinstance(kind, str) else kind or Op
+        wanted = op_class(kind) if isinstance(kind, str) else kind or Op
         return (op for op in flatten(self.body) if isinstance(op, wanted) and not op._place.erased)
 
     @property
@@ -61,10 +58,14 @@ class Module:
         return self._graph[1]
 
     def copy(self) -> Module:
+        """An equal module that shares only the immutable contents of constants."""
         copies: dict[Op, Op] = {}
         for op in self.body:
             copies[op] = op.copy({used: copies[used] for used in _outer_operands(op) if used in copies})
-        return Module(copies.values())
+        twin = Module(copies.values())
+        for original, op in zip(flatten(self.body), flatten(twin.body), strict=True):
+            op._place.checked = original._place.checked
+        return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the text to `path`, and any large constants to an `.npz` beside it."""

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast, dataclass_
 
 import attrs
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.records import register
 from kohaku_ir.ir.types import TensorType
+from kohaku_ir.plugins import load_plugins
 
 if TYPE_CHECKING:
     from kohaku_ir.ir.module import Module
@@ -99,7 +100,11 @@ class Op:
         """Every op that this one refers to, in field order, with repeats."""
         found: list[Op] = []
         for field in self.operand_fields:
-            _collect_ops(getattr(self, field), found)
+            value = getattr(self, field)
+            if isinstance(value, Op):
+                found.append(value)
+            else:
+                _collect_ops(value, found)
         return found
 
     @property
@@ -132,7 +137,7 @@ class Op:
 
     def nested(self) -> list[Op]:
         """This op and all inside it, in the order of the text."""
-        return flatten([self])
+        return flatten([self]) if self.has_body else [self]
 
     def copy(self, replacements: Mapping[Op, Op] | None = None, **changes: Any) -> Self:
         """A detached copy, body included, that refers to `replacements[op]` in place of each such op."""
@@ -216,6 +221,14 @@ def op(name: str) -> Callable[[type[OpT]], type[OpT]]:
     return declare
 
 
+def op_class(name: str) -> type[Op]:
+    if name not in OPS:
+        load_plugins()
+        if name not in OPS:
+            raise unknown("op", name, OPS)
+    return OPS[name]
+
+
 def flatten(ops: Iterable[Op]) -> list[Op]:
     """The ops and all inside them, in the order of the text."""
     found: list[Op] = []
@@ -228,6 +241,13 @@ def flatten(ops: Iterable[Op]) -> list[Op]:
                 break
         else:
             stack.pop()
+    return found
+
+
+def ops_in(value: Any) -> list[Op]:
+    """The ops in a field's value, in order."""
+    found: list[Op] = []
+    _collect_ops(value, found)
     return found
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.ir.op import Block, Op, OpT, substitute
+from kohaku_ir.ir.op import Block, Op, OpT, ops_in, substitute
 
 if TYPE_CHECKING:
     from kohaku_ir.ir.module import Module
@@ -28,6 +28,8 @@ class Rewriter:
         self, op: OpT, *, before: Op | None = None, after: Op | None = None, into: Op | None = None
     ) -> OpT:
         """Place a new op by another, at the end of another's body, or at the end of the module."""
+        if not isinstance(op, Op):
+            raise KohakuError(f"expected an op, not {op!r:.80}")
         if op._place.block is not None or op._place.erased:
             raise KohakuError(f"{op!r} is or was in a module; insert op.copy(), or use move")
         self._insert_new(op, *self._position(before, after, into), before or after)
@@ -55,11 +57,13 @@ class Rewriter:
                 raise unknown(f"field of {op.name}", field, op.fields)
             converter = fields[field].converter
             changes[field] = converter(value) if callable(converter) else value
+        # New operands go in first: if one is refused, the op is still as it was.
+        for used in ops_in(tuple([changes[field] for field in op.operand_fields if field in changes])):
+            self._insert_new(used, block, op, op)
         self._forget_uses(op)
         for field, value in changes.items():
             object.__setattr__(op, field, value)
         for used in op.operands:
-            self._insert_new(used, block, op, op)
             used._place.users[op] = None
         self._touch(op)
         for user in op._place.users:
@@ -67,8 +71,8 @@ class Rewriter:
 
     def replace(self, old: Op, new: OpT) -> OpT:
         """Make all users of `old` use `new`, and erase `old` unless `new` is computed from it."""
-        users = old.users
-        self._insert_new(new, self._block_of(old), old._place.next, old)
+        block, users = self._block_of(old), old.users
+        self._insert_new(new, block, old._place.next, old)
         for user in users:
             if user is not new and old is not new:
                 self.replace_operand(user, old, new)
@@ -77,6 +81,7 @@ class Rewriter:
         return new
 
     def replace_operand(self, user: Op, old: Op, new: Op) -> None:
+        """Make one user of `old` use `new`."""
         self.update(user, **{f: substitute(getattr(user, f), {old: new}) for f in user.operand_fields})
 
     def erase(self, op: Op) -> None:
@@ -92,6 +97,36 @@ class Rewriter:
         for inner in doomed:
             self._forget_uses(inner)
             inner._place.erased, inner._place.module = True, None
+
+    def missing(self, root: Op) -> list[Op]:
+        """`root` and the ops behind it that are in no module yet, operands first."""
+        if not isinstance(root, Op):
+            raise KohakuError(f"expected an op, not {root!r:.80}")
+        if root._place.module is self._module:
+            return []
+        if root._place.block is None and not (root.has_body or root._place.erased):
+            for used in root.operands:
+                if used._place.module is not self._module:
+                    break
+            else:
+                return [root]
+        ordered: list[Op] = []
+        seen: set[Op] = set()
+        stack: list[tuple[Op | None, Iterator[Op]]] = [(None, iter([root]))]
+        while stack:
+            for op in stack[-1][1]:
+                place = op._place
+                if place.erased or place.module not in (None, self._module):
+                    self._block_of(op)
+                if place.block is None and op not in seen:
+                    seen.add(op)
+                    stack.append((op, (used for inner in op.nested() for used in inner.operands)))
+                    break
+            else:
+                finished = stack.pop()[0]
+                if finished is not None:
+                    ordered.append(finished)
+        return ordered
 
     def _block_of(self, op: Op) -> Block:
         if not isinstance(op, Op):
@@ -111,9 +146,9 @@ class Rewriter:
         return self._module.body, None
 
     def _insert_new(self, root: Op, block: Block, successor: Op | None, source: Op | None) -> None:
-        for op in self._new_ops(root):
+        for op in self.missing(root):
             block._link(op, successor)
-            for inner in op.nested() if op.has_body else (op,):
+            for inner in op.nested():
                 inner._place.module = self._module
                 for used in inner.operands:
                     used._place.users[inner] = None
@@ -122,33 +157,20 @@ class Rewriter:
                 object.__setattr__(op, "location", op.location or source.location)
             self._touch(op)
 
-    def _new_ops(self, root: Op) -> list[Op]:
-        """`root` and the ops behind it that are in no module yet, operands first."""
-        ordered: list[Op] = []
-        seen: set[Op] = set()
-        stack: list[tuple[Op | None, Iterator[Op]]] = [(None, iter([root]))]
-        while stack:
-            for op in stack[-1][1]:
-                place = op._place
-                if place.erased or place.module not in (None, self._module):
-                    self._block_of(op)
-                if place.block is None and op not in seen:
-                    seen.add(op)
-                    stack.append((op, (used for inner in op.nested() for used in inner.operands)))
-                    break
-            else:
-                finished = stack.pop()[0]
-                if finished is not None:
-                    ordered.append(finished)
-        return ordered
-
     def _forget_uses(self, op: Op) -> None:
         for used in op.operands:
             used._place.users.pop(op, None)
 
-    def _touch(self, op: Op | None) -> None:
-        """Have the verifier look again at an op and at all that enclose it."""
+    def _touch(self, op: Op) -> None:
+        """Have the verifier look again at an op, at all that enclose it, and at the users of those."""
         self._module.version += 1
-        while op is not None:
-            op._place.checked = False
-            op = op.parent
+        op._place.checked = False
+        stale = [op.parent, *op._place.users] if op.has_body else [op.parent]
+        while stale:
+            outer = stale.pop()
+            # Whatever encloses an unchecked op is unchecked already.
+            if outer is not None and outer._place.checked:
+                outer._place.checked = False
+                stale.append(outer.parent)
+                if outer.has_body:
+                    stale += outer._place.users

@@ -1,6 +1,7 @@
 """The type of a tensor value."""
 
 import math
+import operator
 from collections.abc import Iterable
 
 import attrs
@@ -15,12 +16,14 @@ DTYPES = ("float32", "int32", "int64", "bool")
 
 def _as_shape(sizes: Iterable[int]) -> tuple[int, ...]:
     try:
-        shape = tuple(size.__index__() for size in sizes)
-    except (TypeError, AttributeError):
+        shape = tuple(map(operator.index, sizes))
+    except TypeError:
         raise KohakuError(f"a shape is a sequence of whole numbers, not {sizes!r}") from None
-    if any(size < 0 for size in shape):
+    if shape and min(shape) < 0:
         raise KohakuError(f"the shape {shape} has a negative size")
-    limits.require("tensor_elements", math.prod(size or 1 for size in shape), f"the shape {shape}")
+    elements = math.prod(filter(None, shape))
+    if elements > limits.tensor_elements:
+        limits.require("tensor_elements", elements, f"the shape {shape!s:.80}")
     return shape
 
 

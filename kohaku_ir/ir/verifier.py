@@ -58,7 +58,7 @@ def _check_fields(op: Op) -> None:
 def _check_meaning(op: Op) -> None:
     try:
         inferred = op.infer()
-        if inferred is not None and inferred.with_layout(None) != op.tensor_type.with_layout(None):
+        if inferred is not None and (inferred.shape, inferred.dtype) != (op.shape, op.tensor_type.dtype):
             raise KohakuError(f"its type is {op.type}, but its operands give {inferred}")
         if op.type is not None and op.type.layout is not None:
             op.type.layout.nbytes(op.shape)

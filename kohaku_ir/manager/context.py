@@ -1,11 +1,14 @@
 """What a pass is given beside the module."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.machine import Machine
+
+if TYPE_CHECKING:
+    from kohaku_ir.manager.running import Instrument
 
 T = TypeVar("T")
 
@@ -13,9 +16,10 @@ T = TypeVar("T")
 class Context:
     """The rewriter, the machine and the analyses of one run of a pipeline."""
 
-    def __init__(self, module: Module, machine: Machine) -> None:
+    def __init__(self, module: Module, machine: Machine, instruments: Sequence["Instrument"] = ()) -> None:
         self.rewriter = Rewriter(module)
         self.machine = machine
+        self.instruments = instruments
         self._module = module
         self._analyses: dict[Callable[[Module], Any], Any] = {}
         self._version = module.version

@@ -1,29 +1,40 @@
-"""An immutable list of passes, and running it."""
+"""An immutable list of passes, which prints as a string that parses back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
-from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.ir.diagnostics import VerifyError, describe
+from kohaku_ir.errors import unknown
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.verifier import verify
+from kohaku_ir.limits import limits
 from kohaku_ir.machine import Machine, resolve_machine
 from kohaku_ir.manager.context import Context
-from kohaku_ir.manager.registry import Pass, PassLike, make_pass
+from kohaku_ir.manager.registry import Pass, PassLike, make_pass, registered_passes
+from kohaku_ir.manager.running import Instrument, PassError, run_pass
+from kohaku_ir.text.tokens import END, Tokens
+from kohaku_ir.text.values import ValueReader, construct, look_up, separator
+
+_ROUNDS = 20
 
 
-class PassError(KohakuError):
-    """A pass could not run, or raised. What it raised is the `__cause__`."""
-
-
-def _as_passes(steps: Iterable[PassLike]) -> tuple[Pass, ...]:
-    return tuple(map(make_pass, [steps] if isinstance(steps, str) else steps))
+def _as_passes(steps: "PassLike | Iterable[PassLike | Pipeline]") -> tuple[Pass, ...]:
+    passes: list[Pass] = []
+    for step in steps if isinstance(steps, Iterable) and not isinstance(steps, str) else [steps]:
+        if isinstance(step, str):
+            passes += _read_passes(Tokens(step.replace("\n", " "), "<pipeline>"), END, 0)
+        else:
+            passes += step if isinstance(step, Pipeline) else [make_pass(step)]
+    return tuple(passes)
 
 
 @attrs.frozen
 class Pipeline:
-    """Passes in order. The editing methods return a new pipeline."""
+    """Passes in order. The editing methods return a new pipeline.
+
+    A step is a pass, a function, another pipeline, or text such as `a, b{depth=2}, fixpoint(c, d)`.
+    """
 
     passes: tuple[Pass, ...] = attrs.field(default=(), converter=_as_passes)
 
@@ -43,13 +54,17 @@ class Pipeline:
         """The passes up to and including the first of that name."""
         return Pipeline(self.passes[: self._positions(name)[0] + 1])
 
-    def run(self, module: Module, machine: Machine | str = "6+4") -> Module:
+    def run(
+        self, module: Module, machine: Machine | str = "6+4", *, instruments: Sequence[Instrument] = ()
+    ) -> Module:
         """A copy of the module after all the passes, verified after each."""
         verify(module)
         module = module.copy()
-        ctx = Context(module, resolve_machine(machine))
+        ctx = Context(module, resolve_machine(machine), instruments)
+        for instrument in instruments:
+            instrument.start(module, ctx.machine)
         for step in self.passes:
-            _run_pass(step, module, ctx)
+            _run_step(step, module, ctx)
         return module
 
     def _positions(self, name: str) -> list[int]:
@@ -65,22 +80,56 @@ class Pipeline:
         return ", ".join(map(str, self.passes))
 
 
-def _run_pass(step: Pass, module: Module, ctx: Context) -> None:
-    for need in step.needs:
-        for op in module.walk():
-            if not need.holds_for(op):
-                raise PassError(
-                    f"pass {step.name!r} needs {need.description}, but found {describe(op)}; "
-                    f"run {need.provided_by!r} before it"
-                )
-    try:
+class FixedPoint(Pass):
+    """Runs its passes again and again until they leave the module as it was."""
+
+    name = "fixpoint"
+    passes: tuple[Pass, ...] = attrs.field(converter=_as_passes)
+    limit: int = _ROUNDS
+
+    def run(self, module: Module, ctx: Context) -> None:
+        text = str(module)
+        for _ in range(self.limit):
+            version = module.version
+            for step in self.passes:
+                _run_step(step, module, ctx)
+            previous, text = text, text if module.version == version else str(module)
+            if text == previous:
+                return
+        raise PassError(
+            f"{self} reached no fixed point in {self.limit} rounds; raise its limit, or mend a pass"
+        )
+
+    def __str__(self) -> str:
+        options = f"{{limit={self.limit}}}" * (self.limit != _ROUNDS)
+        return f"{self.name}{options}({Pipeline(self.passes)})"
+
+
+def _run_step(step: Pass, module: Module, ctx: Context) -> None:
+    # Instruments and errors speak of the passes inside a fixed point, not of the loop around them.
+    if isinstance(step, FixedPoint):
         step.run(module, ctx)
-    except VerifyError:
-        raise
-    except Exception as error:
-        kind = "" if isinstance(error, KohakuError) else f"{type(error).__name__}: "
-        raise PassError(f"pass {step.name!r} failed: {kind}{error}") from error
-    try:
-        verify(module)
-    except VerifyError as error:
-        raise VerifyError(error.diagnostics, after_pass=step.name) from None
+    else:
+        run_pass(step, module, ctx)
+
+
+def _read_passes(tokens: Tokens, closing: str, depth: int) -> list[Pass]:
+    limits.require("nesting", depth, "the depth of this pipeline")
+    known = registered_passes() | {FixedPoint.name: FixedPoint}
+    reader = ValueReader({}, bare_strings=True)
+    passes = []
+    while not tokens.accept(closing):
+        start = tokens.at
+        tokens.take("a pass")
+        cls = look_up(known, "pass", tokens, start)
+        options: dict[str, Any] = {}
+        if tokens.accept("{"):
+            while not tokens.accept("}"):
+                reader.field(tokens, cls, options)
+                tokens.accept(",")
+        if cls is FixedPoint:
+            tokens.expect("(")
+            options["passes"] = _read_passes(tokens, ")", depth + 1)
+        passes.append(construct(cls, options, tokens, start))
+        separator(tokens, closing)
+    return passes

@@ -1,5 +1,6 @@
 """Passes, and the table that finds them by name."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, dataclass_transform
 
@@ -11,6 +12,7 @@ from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import mistyped_field, register
 from kohaku_ir.manager.context import Context
 from kohaku_ir.plugins import load_plugins
+from kohaku_ir.text.printer import Printer
 
 _PASSES: dict[str, type["Pass"]] = {}
 
@@ -45,7 +47,7 @@ class Pass:
         raise NotImplementedError(f"{type(self).__name__} must define run(self, module, ctx)")
 
     def __str__(self) -> str:
-        options = [f"{field.name}={getattr(self, field.name)!r}" for field in _options(type(self))]
+        options = Printer({}).fields(self, [field.name for field in _options(type(self))])
         return self.name + f"{{{', '.join(options)}}}" * bool(options)
 
 
@@ -69,8 +71,8 @@ def _pass_class(function: Callable[..., Any]) -> type[Pass]:
 
 def register_pass(name: str, *, needs: Sequence[Need] = ()) -> Callable[[Any], Any]:
     """Register a function of `(module, ctx)`, or a subclass of `Pass`, under a name."""
-    if not isinstance(name, str):
-        raise KohakuError('register_pass takes a name: write @register_pass("my-pass")')
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w.]*(-\w+)*", name):
+        raise KohakuError('register_pass takes a name of words and hyphens: write @register_pass("my-pass")')
 
     def decorate(definition: Any) -> Any:
         is_class = isinstance(definition, type) and issubclass(definition, Pass)

@@ -1,5 +1,6 @@
 """Modules and values as text."""
 
+import base64
 import functools
 import json
 import re
@@ -18,11 +19,13 @@ from kohaku_ir.ir.signature import ModuleOutput
 from kohaku_ir.ir.types import TensorType
 
 VERSION = 1
+EMBEDDED = "base64:"
 _INLINE_ELEMENTS = 16
 
 
-def print_module(module: Module) -> str:
-    return f"kir {VERSION}\n" + "".join(f"{line}\n" for line in Printer(name_ops(module)).lines(module.body))
+def print_module(module: Module, *, embed: bool = False) -> str:
+    """The text. With `embed` it holds large constants too, and so stands alone."""
+    return "\n".join([f"kir {VERSION}", *Printer(name_ops(module), embed).lines(module.body), ""])
 
 
 def large_constants(module: Module) -> dict[str, np.ndarray]:
@@ -61,8 +64,9 @@ def _stem(prefix: str) -> str:
 class Printer:
     """Writes ops and values, calling ops by the given names."""
 
-    def __init__(self, names: Mapping[Op, str]) -> None:
+    def __init__(self, names: Mapping[Op, str], embed: bool = False) -> None:
         self.names = names
+        self._embed = embed
         self.constants: dict[str, np.ndarray] = {}
 
     def lines(self, ops: Iterable[Op]) -> Iterator[str]:
@@ -125,7 +129,10 @@ class Printer:
     def _data(self, data: Data) -> str:
         array = data.array
         content = _inline(array)
-        if content is None:
+        if content is None and self._embed:
+            raw = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+            content = f'"{EMBEDDED}{base64.b64encode(raw).decode()}"'
+        elif content is None:
             self.constants[data.digest] = array
             content = f'"{data.digest}"'
         return f"Data({array.dtype.name}[{','.join(map(str, array.shape))}], {content})"

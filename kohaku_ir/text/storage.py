@@ -15,13 +15,13 @@ from kohaku_ir.text.parser import parse
 from kohaku_ir.text.printer import large_constants
 
 
-def save_module(module: Module, path: str | os.PathLike[str], preamble: str = "") -> None:
+def save_module(module: Module, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     if path.suffix.lower() != ".kir":
         raise KohakuError(f"a module is saved as a .kir file, not as {str(path)!r}")
     constants = large_constants(module)
     beside = {path.with_suffix(".npz"): npz_bytes(constants)} if constants else {}
-    write_files(beside | {path: f"{preamble}{module}".encode()})
+    write_files(beside | {path: str(module).encode()})
 
 
 def load_module(path: Path) -> Module:

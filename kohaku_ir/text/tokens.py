@@ -10,12 +10,13 @@ _TOKEN = re.compile(
       | [-+]?\d++[ \t]*+\*[ \t]*+%[\w.]++                 # a term of an affine index
       | [-+][ \t]*+(?:\d++[ \t]*+\*[ \t]*+)?%[\w.]++
       | (?:[-+][ \t]*+)?(?:\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?|inf\b)
-      | "(?:[^"\\]|\\.)*+"
+      | "(?:[^"\\]++|\\.)*+"
       | '[^']*+'
       | (?://|\#).*
       | \S""",
     re.VERBOSE,
 )
+_COMMENT = ("//", "#")
 END = ""
 _SHOWN_WIDTH = 120
 
@@ -42,7 +43,7 @@ class Tokens:
     def __init__(self, text: str, source: str, line: int = 1) -> None:
         self.text, self.source, self.line = text, source, line
         self.items: list[str] = _TOKEN.findall(text)
-        if self.items and self.items[-1].startswith(("//", "#")):
+        if self.items and self.items[-1].startswith(_COMMENT):
             self.items.pop()
         self.items.append(END)
         self.at = 0
@@ -77,3 +78,9 @@ class Tokens:
         starts = [match.start() for match in _TOKEN.finditer(self.text)] + [len(self.text.rstrip())]
         column = starts[self.at if at is None else at] + 1
         return ParseError(str(message), self.source, self.line, column, self.text)
+
+
+def comment_of(line: str) -> str:
+    """The comment that ends a line, with its marker, or "" if there is none."""
+    tokens: list[str] = _TOKEN.findall(line)
+    return tokens[-1] if tokens and tokens[-1].startswith(_COMMENT) else ""

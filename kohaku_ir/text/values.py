@@ -1,5 +1,6 @@
 """Reads the values of fields: numbers, strings, lists, types, indices, constants and records."""
 
+import base64
 import functools
 import json
 import math
@@ -17,6 +18,7 @@ from kohaku_ir.ir.records import RECORDS, mistyped_field
 from kohaku_ir.ir.types import TensorType
 from kohaku_ir.limits import limits
 from kohaku_ir.plugins import load_plugins
+from kohaku_ir.text.printer import EMBEDDED
 from kohaku_ir.text.tokens import ParseError, Tokens
 
 _WORDS = {"none": None, "true": True, "false": False, "inf": math.inf, "nan": math.nan}
@@ -27,7 +29,14 @@ _DATA_DTYPES = ("bool", "float16", "float32", "float64", *_INTEGERS)
 class ValueReader:
     """Reads values, resolving `%names` through `scope` and digests through `constants`."""
 
-    def __init__(self, scope: Mapping[str, Op], constants: Mapping[str, np.ndarray] | None = None) -> None:
+    def __init__(
+        self,
+        scope: Mapping[str, Op],
+        constants: Mapping[str, np.ndarray] | None = None,
+        *,
+        bare_strings: bool = False,
+    ) -> None:
+        self._bare_strings = bare_strings
         self._scope = scope
         self._constants = constants
         self._data: dict[str, Data] = {}
@@ -57,6 +66,8 @@ class ValueReader:
             raise
         except KohakuError as error:
             raise tokens.error(error, start) from None
+        if self._bare_strings and first.isalpha():
+            return _WORDS.get(token.lower(), token)
         raise tokens.expected("a value (strings go in double quotes)", start)
 
     def field(self, tokens: Tokens, cls: type, fields: dict[str, Any], depth: int = 0) -> None:
@@ -144,6 +155,8 @@ class ValueReader:
         tokens.expect(")")
         if not isinstance(content, str):
             return Data(_array(content, dtype, shape))
+        if content.startswith(EMBEDDED):
+            return Data(_decode(content.removeprefix(EMBEDDED), dtype, shape))
         if content not in self._data:
             self._data[content] = self._stored(content)
         data = self._data[content]
@@ -164,7 +177,7 @@ class ValueReader:
 
 def separator(tokens: Tokens, closing: str) -> None:
     if not tokens.accept(",") and tokens.peek() != closing:
-        raise tokens.expected(f"',' or {closing!r}")
+        raise tokens.expected(f"',' or {closing!r}" if closing else "','")
 
 
 def look_up(table: Mapping[str, Any], kind: str, tokens: Tokens, at: int) -> Any:
@@ -234,3 +247,10 @@ def _array(items: Any, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
             return np.array(items, dtype).reshape(shape)
     except (OverflowError, FloatingPointError, ValueError):
         raise KohakuError(f"these values do not fit {dtype}{list(shape)}") from None
+
+
+def _decode(text: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    try:
+        return np.frombuffer(base64.b64decode(text), np.dtype(dtype).newbyteorder("<")).reshape(shape)
+    except ValueError:
+        raise KohakuError(f"these bytes are not those of a {dtype}{list(shape)}") from None

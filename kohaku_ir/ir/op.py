@@ -117,6 +117,10 @@ class Op:
         return list(self._place.users)
 
     @property
+    def user_count(self) -> int:
+        return len(self._place.users)
+
+    @property
     def body(self) -> Block:
         if self._place.body is None:
             raise KohakuError(f"{self.name} has no body")

@@ -35,13 +35,25 @@ class Layout:
     def key(self) -> str:
         raise NotImplementedError
 
+    @property
+    def dtype(self) -> str:
+        return "fp16"
+
+    @property
+    def repeats(self) -> tuple[int, ...]:
+        """Each element stands at all these distances from its offset, within one word."""
+        return (0,)
+
     def elements(self, shape: Shape) -> int:
         """The length of the image, padding included. Raises `LayoutError` if the shape does not fit."""
         raise NotImplementedError
 
     def offsets(self, shape: Shape) -> list[np.ndarray]:
-        """One array for each axis: element `(i, j, ...)` is at `offsets[0][i] + offsets[1][j] + ...`."""
-        raise NotImplementedError
+        """One array for each axis: element `(i, j, ...)` is at `offsets[0][i] + offsets[1][j] + ...`.
+
+        Raises `LayoutError` for an order without such a form, which only the host can pack.
+        """
+        raise LayoutError(f"only the host can put an array in the order {self.key}")
 
     def nbytes(self, shape: Sequence[int]) -> int:
         return 2 * self.elements(tuple(shape))
@@ -53,7 +65,9 @@ class Layout:
     def pack(self, array: np.ndarray) -> bytes:
         halves = to_fp16(array)
         image = np.zeros(self.elements(halves.shape) + 1, "<f2")
-        image[np.maximum(self.places(halves.shape), -1)] = halves
+        places = self.places(halves.shape)
+        for repeat in self.repeats:
+            image[np.maximum(places + repeat, -1)] = halves
         return image[:-1].tobytes()
 
     def unpack(self, raw: bytes, shape: Sequence[int]) -> np.ndarray:

@@ -1,0 +1,88 @@
+"""How ops name words of a tensor and tiles of a buffer."""
+
+import functools
+import math
+
+import numpy as np
+
+from kohaku_ir.dialects.choreo.resources import Fifo, Param
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.affine import Index
+from kohaku_ir.ir.records import record
+
+Dims = tuple[tuple[int, int], ...]
+"""Pairs (count, stride), the outermost first."""
+
+MAX_DIMS = 6
+
+
+def walk(dims: Dims) -> np.ndarray:
+    """The offsets that `dims` visit, in order."""
+    steps = (np.arange(count, dtype=np.int64) * stride for count, stride in dims)
+    return functools.reduce(np.add.outer, steps, np.zeros((), np.int64)).reshape(-1)
+
+
+def span(dims: Dims) -> tuple[int, int]:
+    """The least and the greatest offset that `dims` visit."""
+    reaches = [(count - 1) * stride for count, stride in dims]
+    return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
+
+
+def simplest(dims: Dims) -> Dims:
+    """The same walk in the fewest dimensions."""
+    merged: list[tuple[int, int]] = []
+    for count, stride in dims:
+        if merged and merged[-1][1] == count * stride:
+            merged[-1] = (merged[-1][0] * count, stride)
+        elif count != 1:
+            merged.append((count, stride))
+    return tuple(merged)
+
+
+@record
+class Bound:
+    """A word is inside if `0 <= start + sum(index * step) < extent`, with a step for each dimension."""
+
+    start: Index
+    steps: tuple[int, ...]
+    extent: int
+
+
+@record
+class Lookup:
+    """Adds `source[element] * stride`. The host refuses a value outside `-extent` to `extent - 1`
+    before the run; a negative one counts from the end."""
+
+    source: Param
+    element: Index
+    stride: int
+    extent: int
+
+
+@record
+class Pattern:
+    """Words of a tensor. One that is outside a bound reads as zero and is not written."""
+
+    base: Index
+    dims: Dims
+    bounds: tuple[Bound, ...] = ()
+    lookup: Lookup | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if len(self.dims) > MAX_DIMS or any(count < 1 for count, _ in self.dims):
+            raise KohakuError(f"a pattern has up to {MAX_DIMS} dimensions, none empty, not {self.dims}")
+        if any(len(bound.steps) != len(self.dims) for bound in self.bounds):
+            raise KohakuError("a bound has one step for each dimension of its pattern")
+
+    @property
+    def words(self) -> int:
+        return math.prod(count for count, _ in self.dims)
+
+
+@record
+class View:
+    """A page of a buffer from a tile on. Pages count from the front of those that are visible."""
+
+    buffer: Fifo
+    page: Index = 0
+    offset: Index = 0

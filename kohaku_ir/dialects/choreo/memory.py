@@ -1,0 +1,82 @@
+"""The top level of a choreography: what goes in and out, and the tensors in global memory."""
+
+from typing import Literal
+
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.data import Data
+from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.signature import ModuleInput, ModuleOutput
+from kohaku_ir.layouts.base import Layout
+from kohaku_ir.machine import WORD_BYTES
+
+
+@op("choreo.input")
+class Input(ModuleInput):
+    """An array that each run is given. The host packs it into every tensor whose `source` it is."""
+
+    gradient: bool = False
+    """The outputs that depend on it are linear in it, so the host may scale it by a power of two."""
+
+
+@op("choreo.tensor")
+class Tensor(Op):
+    """Words of global memory, in the order that its type's layout gives.
+
+    An input or a constant starts full, its padding zero, and is never written. An activation starts
+    undefined. An integer input has no layout and stays on the host, to give addresses and counts.
+    """
+
+    prefix = "t"
+
+    role: Literal["input", "constant", "activation"] = "activation"
+    source: Op | None = operand(default=None)
+    data: Data | None = None
+    address: int | None = None
+    """In words. `plan-memory` sets it."""
+
+    @property
+    def is_index(self) -> bool:
+        return self.tensor_type.layout is None
+
+    @property
+    def layout(self) -> Layout:
+        if self.tensor_type.layout is None:
+            raise KohakuError("a tensor in global memory needs a layout")
+        return self.tensor_type.layout
+
+    @property
+    def words(self) -> int:
+        return 0 if self.is_index else -(-self.layout.nbytes(self.shape) // WORD_BYTES)
+
+    def check(self) -> None:
+        if self.parent is not None:
+            raise KohakuError("tensors are declared at the top level; a section takes them as parameters")
+        if (self.role == "input", self.role == "constant") != (
+            self.source is not None,
+            self.data is not None,
+        ):
+            raise KohakuError("an input has a source, a constant has data, and an activation has neither")
+        given = self.data.array.shape if self.data else self.source.shape if self.source else self.shape
+        if given != self.shape:
+            raise KohakuError(f"its shape is {self.shape}, but it is filled from an array of shape {given}")
+        if self.is_index and (self.role == "activation" or self.tensor_type.dtype == "float32"):
+            raise KohakuError("a tensor in global memory needs a layout")
+        if self.address is not None and self.address < 0:
+            raise KohakuError(f"its address, {self.address}, is negative")
+
+
+@op("choreo.output")
+class Output(ModuleOutput):
+    """An array that the host unpacks from a tensor after the run, by the layout of this op's type."""
+
+    tensor: Tensor = operand()
+    gradient: bool = False
+    """It is linear in the gradient inputs, so the host undoes their scale on it."""
+
+    def check(self) -> None:
+        super().check()
+        layout = self.tensor_type.layout
+        if layout is None or layout.nbytes(self.shape) > self.tensor.words * WORD_BYTES:
+            raise KohakuError(
+                f"{self.key!r} needs a layout that fits its tensor of {self.tensor.words} words"
+            )

@@ -1,0 +1,87 @@
+"""Sections: shared bodies of engine programs, and the calls that bind them to tensors."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import attrs
+
+from kohaku_ir.dialects.choreo.memory import Tensor
+from kohaku_ir.dialects.choreo.resources import Declaration, Param
+from kohaku_ir.dialects.choreo.steps import Loop
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.op import Op, op, operand
+
+
+@op("choreo.engine")
+class Engine(Declaration):
+    """One sequential program at a site. All of a section's engines run at once, at any speeds."""
+
+    has_body = True
+
+    site: str
+    kind: Literal["read", "compute", "write", "host"]
+
+    def unroll(self, counters: dict[Op, int]) -> Iterator[Op]:
+        """Each op as it is executed, loops aside. Meanwhile `counters` holds the loops' counters."""
+        stack: list[tuple[Loop | None, Iterator[Op]]] = [(None, iter(self.body))]
+        while stack:
+            loop, remaining = stack[-1]
+            for step in remaining:
+                if not isinstance(step, Loop):
+                    yield step
+                elif step.count:
+                    counters[step] = 0
+                    stack.append((step, iter(step.body)))
+                    break
+            else:
+                stack.pop()
+                if loop is not None and counters[loop] + 1 < loop.count:
+                    counters[loop] += 1
+                    stack.append((loop, iter(loop.body)))
+
+
+@op("choreo.section")
+class Section(Op):
+    """Declarations and engine programs. It does nothing until it is called."""
+
+    has_body = True
+
+    @property
+    def params(self) -> list[Param]:
+        return [inner for inner in self.body if isinstance(inner, Param)]
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [inner for inner in self.body if isinstance(inner, Engine)]
+
+    def check(self) -> None:
+        if self.parent is not None:
+            raise KohakuError("sections stand at the top level")
+        for inner in self.body:
+            if not isinstance(inner, Declaration):
+                raise KohakuError(f"a section holds declarations and engines, not {inner.name}")
+        programs = [(engine.site, engine.kind) for engine in self.engines]
+        if len(set(programs)) < len(programs):
+            raise KohakuError("a site has at most one engine of each kind")
+
+
+@op("choreo.call")
+class Call(Op):
+    """Run a section, once all before it have ended. Its patterns count from `bases`, by default 0."""
+
+    section: Section = operand()
+    tensors: tuple[Tensor, ...] = operand(converter=tuple)
+    bases: tuple[int, ...] = attrs.field(default=(), converter=tuple)
+
+    @property
+    def bindings(self) -> list[tuple[Tensor, int]]:
+        return list(zip(self.tensors, self.bases or [0] * len(self.tensors), strict=True))
+
+    def check(self) -> None:
+        params = self.section.params
+        if len(self.tensors) != len(params) or len(self.bases) not in (0, len(params)):
+            raise KohakuError(f"its section takes {len(params)} tensors, and as many bases or none")
+        for number, (param, tensor) in enumerate(zip(params, self.tensors, strict=True)):
+            dtype = "index" if tensor.is_index else tensor.layout.dtype
+            if dtype != param.dtype:
+                raise KohakuError(f"parameter {number} is {param.dtype}, but its tensor is {dtype}")

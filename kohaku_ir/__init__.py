@@ -1,34 +1,64 @@
 """A graph IR, pass manager and back ends for the KohakuTPU accelerator."""
 
-from kohaku_ir.compiler import compile, default_pipeline
+from kohaku_ir.autodiff import grad
+from kohaku_ir.compiler import Target, compile, default_pipeline, register_target
+from kohaku_ir.draw import to_dot
 from kohaku_ir.errors import KohakuError, KohakuWarning
 from kohaku_ir.executable import Executable, Result
+from kohaku_ir.frontends.builder import Builder
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.records import record
+from kohaku_ir.ir.rewriter import Rewriter
+from kohaku_ir.ir.types import TensorType
 from kohaku_ir.ir.verifier import verify
 from kohaku_ir.limits import limits
 from kohaku_ir.loading import load
-from kohaku_ir.machine import Machine
-from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.machine import Machine, register_machine
+from kohaku_ir.manager.context import Context
+from kohaku_ir.manager.patterns import Decline, RewritePass, match, rule
+from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
 from kohaku_ir.manager.registry import Need, Pass, register_pass
+from kohaku_ir.manager.running import Instrument, PassError
 from kohaku_ir.text.parser import parse
 
 __all__ = [
+    "Context",
+    "Decline",
+    "Builder",
     "Executable",
+    "FixedPoint",
+    "Instrument",
     "KohakuError",
     "KohakuWarning",
     "Machine",
     "Module",
     "Need",
+    "Op",
     "Pass",
+    "PassError",
     "Pipeline",
     "Result",
+    "RewritePass",
+    "Rewriter",
+    "Target",
+    "TensorType",
     "VerifyError",
     "compile",
     "default_pipeline",
+    "grad",
     "limits",
     "load",
+    "match",
+    "op",
+    "operand",
     "parse",
+    "record",
+    "register_machine",
     "register_pass",
+    "register_target",
+    "rule",
+    "to_dot",
     "verify",
 ]

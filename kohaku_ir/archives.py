@@ -1,14 +1,24 @@
 """Named arrays as `.npz` files: the same bytes every time, and no code run on loading."""
 
+import contextlib
 import io
+import math
 import zipfile
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from kohaku_ir.errors import KohakuError
+from kohaku_ir.files import require_readable
+from kohaku_ir.limits import limits
+
+
+def npy_bytes(array: np.ndarray) -> bytes:
+    raw = io.BytesIO()
+    np.save(raw, array, allow_pickle=False)
+    return raw.getvalue()
 
 
 def npz_bytes(arrays: Mapping[str, np.ndarray]) -> bytes:
@@ -22,13 +32,37 @@ def npz_bytes(arrays: Mapping[str, np.ndarray]) -> bytes:
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
+    with _reading(path, ".npz"), zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        size = sum(member.file_size for member in members)
+        limits.require("file_bytes", size, f"{path}, at {size} bytes when decompressed,")
+        return {m.filename.removesuffix(".npy"): _read_array(archive.open(m), m.file_size) for m in members}
+
+
+def read_npy(path: Path) -> np.ndarray:
+    with _reading(path, ".npy"), path.open("rb") as file:
+        return _read_array(file, path.stat().st_size)
+
+
+@contextlib.contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    require_readable(path)
     try:
-        with zipfile.ZipFile(path) as archive:
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
-                for name in archive.namelist()
-            }
-    except OSError as error:
-        raise KohakuError(f"cannot read {path}: {error.strerror or error}") from error
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, NotImplementedError, MemoryError) as error:
-        raise KohakuError(f"{path} is damaged or is not an .npz file: {error}") from error
+        yield
+    except KohakuError:
+        raise
+    except Exception as error:  # zipfile and numpy's header parser raise a dozen kinds between them
+        raise KohakuError(f"{path} is damaged or is not an {kind} file: {error!s:.200}") from error
+
+
+def _read_array(file: IO[bytes], size: int) -> np.ndarray:
+    # numpy would allocate whatever the header claims before it finds the data missing.
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled Python objects, which are never loaded")
+    if math.prod(shape) * dtype.itemsize > size - file.tell():
+        raise ValueError(f"it ends before its array of shape {shape} does")
+    file.seek(0)
+    return npy.read_array(file, allow_pickle=False)

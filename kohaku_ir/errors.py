@@ -1,6 +1,7 @@
 """The one family of errors and warnings that users can cause."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -19,3 +20,13 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> KohakuError:
     hint = f"did you mean {nearest[0]!r}? " if nearest else ""
     listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
     return KohakuError(f"unknown {kind} {name!r}; {hint}Known: {listed or 'none'}")
+
+
+def describe_exception(error: BaseException) -> str:
+    """An exception from a user's code in one line, with the place that raised it."""
+    if isinstance(error, KohakuError | SyntaxError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
+    place = f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"

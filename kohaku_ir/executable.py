@@ -64,17 +64,22 @@ class Executable(abc.ABC):
         """Run on inputs that have the declared shapes and dtypes. They must not be modified."""
 
     def _checked(self, inputs: Mapping[str, Any] | None) -> Arrays:
-        declared = self.module.inputs
-        inputs = {} if inputs is None else inputs
-        if not isinstance(inputs, Mapping):
-            raise KohakuError(f"give the inputs as a mapping from the names {list(declared)} to arrays")
-        for name in inputs:
-            if name not in declared:
-                raise unknown("input", name, declared)
-        missing = [f"{name!r} ({declared[name]})" for name in declared if name not in inputs]
-        if missing:
-            raise KohakuError(f"no array was given for the input {', '.join(missing)}")
-        return {name: _as_array(name, inputs[name], expected) for name, expected in declared.items()}
+        return check_inputs(self.module, inputs)
+
+
+def check_inputs(module: Module, inputs: Mapping[str, Any] | None) -> Arrays:
+    """The inputs as arrays of the shapes and dtypes that the module declares."""
+    declared = module.inputs
+    inputs = {} if inputs is None else inputs
+    if not isinstance(inputs, Mapping):
+        raise KohakuError(f"give the inputs as a mapping from the names {list(declared)} to arrays")
+    for name in inputs:
+        if name not in declared:
+            raise unknown("input", name, declared)
+    missing = [f"{name!r} ({declared[name]})" for name in declared if name not in inputs]
+    if missing:
+        raise KohakuError(f"no array was given for the input {', '.join(missing)}")
+    return {name: _as_array(name, inputs[name], expected) for name, expected in declared.items()}
 
 
 def _as_array(name: str, value: Any, expected: TensorType) -> np.ndarray:

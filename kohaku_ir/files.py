@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import os
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -41,14 +40,21 @@ def read_text(path: Path) -> str:
         raise KohakuError(f"{path} is not a text file: line {line} is not UTF-8") from None
 
 
+def require_writable(path: Path) -> None:
+    """Refuse early a path that `write_files` would refuse only after long work."""
+    if os.path.isdir(path):
+        raise KohakuError(f"cannot write {path}: it is a folder")
+    if not os.path.isdir(path.parent):
+        raise KohakuError(f"cannot write {path}: there is no folder {path.parent}")
+
+
 def write_files(contents: Mapping[Path, bytes]) -> None:
     """Write every file in full beside its place, and only then move them all in."""
-    staged = {path: path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp") for path in contents}
-    path = None
+    for path in contents:
+        require_writable(path)
+    staged = {path: path.with_name(f".{path.name:.50}.{os.urandom(4).hex()}.tmp") for path in contents}
     try:
         for path, data in contents.items():
-            if path.is_dir():
-                raise IsADirectoryError(0, "it is a folder")
             staged[path].write_bytes(data)
         for path, temporary in staged.items():
             os.replace(temporary, path)

@@ -17,6 +17,8 @@ class Limits:
     """Elements of one tensor."""
     file_bytes: int = 1 << 33
     """Bytes of one file, after decompression."""
+    render_seconds: int = 30
+    """The time that Graphviz gets for one picture."""
 
     def require(self, name: str, amount: int, what: str) -> None:
         """Refuse `what` if `amount` is beyond the limit of that name."""

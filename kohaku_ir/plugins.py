@@ -1,15 +1,20 @@
 """Finds passes, targets, ops and layouts: importing a plugin's module registers what it defines."""
 
 import functools
-from importlib import metadata
+import sys
+from importlib import util
+from pathlib import Path
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.errors import KohakuError, describe_exception
+from kohaku_ir.files import require_readable
 
 GROUP = "kohaku_ir.plugins"
 
 
 @functools.cache
 def load_plugins() -> None:
+    from importlib import metadata  # slow to import
+
     entries = sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.value)
     if not entries:
         raise KohakuError("kohaku_ir is not installed, so its passes cannot be found; run `pip install -e .`")
@@ -18,3 +23,19 @@ def load_plugins() -> None:
             entry.load()
         except Exception as error:
             raise KohakuError(f"the plugin {entry.name!r} ({entry.value}) failed to load: {error}") from error
+
+
+def load_file(path: Path) -> None:
+    """Import a Python file for what it registers, under a name that no installed module has."""
+    require_readable(path)
+    name = f"<{path.resolve()}>"
+    spec = util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise KohakuError(f"cannot load {path}: its name must end in .py")
+    sys.modules[name] = module = util.module_from_spec(spec)
+    # As for a script, the files beside it can be imported; but they come last, so they hide nothing.
+    sys.path.append(str(path.resolve().parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise KohakuError(f"cannot load {path}: {describe_exception(error)}") from error

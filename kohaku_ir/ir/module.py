@@ -81,6 +81,12 @@ class Module:
     def __repr__(self) -> str:
         return f"<Module of {len(flatten(self.body))} ops: {list(self.inputs)} -> {list(self.outputs)}>"
 
+    def _repr_svg_(self) -> str | None:
+        """A diagram for Jupyter, which shows the `repr` instead if there is none."""
+        from kohaku_ir.draw import rendering, to_dot
+
+        return rendering.render(to_dot(self).source, "svg").decode() if rendering.can_render() else None
+
     def __copy__(self) -> Module:
         return self.copy()
 

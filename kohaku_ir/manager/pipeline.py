@@ -38,6 +38,12 @@ class Pipeline:
 
     passes: tuple[Pass, ...] = attrs.field(default=(), converter=_as_passes)
 
+    @property
+    def names(self) -> list[str]:
+        """The names of the passes in order, those inside fixed points too."""
+        groups = (Pipeline(s.passes).names if isinstance(s, FixedPoint) else [s.name] for s in self.passes)
+        return [name for group in groups for name in group]
+
     def insert_before(self, name: str, *steps: PassLike) -> "Pipeline":
         at = self._positions(name)[0]
         return Pipeline([*self.passes[:at], *steps, *self.passes[at:]])

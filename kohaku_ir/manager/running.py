@@ -1,8 +1,6 @@
 """Running one pass: its needs are checked before it, the module after it, and instruments watch."""
 
-import traceback
-
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.errors import KohakuError, describe_exception
 from kohaku_ir.ir.diagnostics import VerifyError, describe
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -62,8 +60,6 @@ def _apply(step: Pass, module: Module, ctx: Context) -> None:
         returned: object = step.run(module, ctx)  # type: ignore[func-returns-value]
     except VerifyError:
         raise
-    except KohakuError as error:
-        raise PassError(f"pass {step.name!r} failed: {error}") from error
     except Exception as error:
         raise PassError(f"pass {step.name!r} failed: {describe_exception(error)}") from error
     if isinstance(returned, Module | Op) and returned is not module:
@@ -74,11 +70,3 @@ def _apply(step: Pass, module: Module, ctx: Context) -> None:
         verify(module)
     except VerifyError as error:
         raise VerifyError(error.diagnostics, after_pass=step.name) from None
-
-
-def describe_exception(error: BaseException) -> str:
-    """An exception from a user's code in one line, with the place that raised it."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    place = f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"

@@ -94,7 +94,7 @@ class Printer:
 
     def fields(self, owner: Any, names: Iterable[str]) -> list[str]:
         """`field=value` for each of the named fields that differs from its default."""
-        defaults = _defaults(owner.__class__)
+        defaults = default_texts(owner.__class__)
         parts = []
         for name in names:
             text = self.value(getattr(owner, name))
@@ -152,7 +152,7 @@ def _inline(array: np.ndarray) -> str | None:
 
 
 @functools.cache
-def _defaults(cls: Any) -> dict[str, str]:
+def default_texts(cls: Any) -> dict[str, str]:
     """Defaults as text, which tells 0 from -0.0 and 1 from true."""
     printer = Printer({})
     defaults = {}

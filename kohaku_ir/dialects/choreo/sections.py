@@ -5,6 +5,7 @@ from typing import Literal
 
 import attrs
 
+from kohaku_ir.dialects.choreo.edges import section_edges
 from kohaku_ir.dialects.choreo.memory import Tensor
 from kohaku_ir.dialects.choreo.resources import Declaration, Param
 from kohaku_ir.dialects.choreo.steps import Loop
@@ -53,6 +54,9 @@ class Section(Op):
     @property
     def engines(self) -> list[Engine]:
         return [inner for inner in self.body if isinstance(inner, Engine)]
+
+    def graph_edges(self) -> Iterator[tuple[Op, Op, str]]:
+        return section_edges((engine.site, engine.nested()) for engine in self.engines)
 
     def check(self) -> None:
         if self.parent is not None:

@@ -1,0 +1,83 @@
+"""`kohaku-ir dot`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import kohaku_ir as kir
+from kohaku_ir.cli.options import Lowering, Model
+from kohaku_ir.debug import Snapshots
+from kohaku_ir.draw import MAX_NODES
+from kohaku_ir.draw.rendering import format_of, save_diagram
+from kohaku_ir.errors import KohakuError
+
+
+def dot(
+    model: Model,
+    lowering: Lowering,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A .dot, .svg, .png or .pdf file; else print DOT."
+        ),
+    ] = None,
+    lowered: Annotated[bool, typer.Option("--lowered", help="Draw it after the whole pipeline.")] = False,
+    each_pass: Annotated[
+        bool, typer.Option("--each-pass", help="Write a numbered file after every pass that edits it.")
+    ] = False,
+    section: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One section's engines: its number, name or layer.")
+    ] = None,
+    around: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One op's neighbours: its name or layer.")
+    ] = None,
+    radius: Annotated[int, typer.Option(min=0, help="How many edges --around follows.")] = 2,
+    max_nodes: Annotated[
+        int, typer.Option(min=0, help="Collapse beyond this many nodes; 0 never does.")
+    ] = MAX_NODES,
+) -> None:
+    """Draw a module, as it is or after passes.
+
+    \b
+    Examples:
+      kohaku-ir dot model.onnx -o model.svg
+      kohaku-ir dot model.onnx --lowered -o sections.svg
+      kohaku-ir dot model.onnx --lowered --section 3 -o engines.png
+      kohaku-ir dot model.onnx --stop-after assign-layouts --around %conv2d_4 -o conv.svg
+      kohaku-ir dot model.onnx --each-pass -o steps.svg
+    """
+    if each_pass and (output is None or section or around):
+        raise typer.BadParameter("--each-pass needs --output, and goes with neither --section nor --around")
+    if output is not None:
+        format_of(output)
+    module = model.read()
+    if each_pass and output is not None:
+        _draw_each_pass(module, lowering, output, max_nodes or None)
+        return
+    if lowered or lowering.edits_pipeline:
+        module = lowering.lower(module)
+    picked = int(section) if section and section.isdecimal() else section
+    source = kir.to_dot(
+        module, section=picked, around=around, radius=radius, max_nodes=max_nodes or None
+    ).source
+    if output is None:
+        sys.stdout.write(source)
+    else:
+        save_diagram(source, output)
+
+
+def _draw_each_pass(module: kir.Module, lowering: Lowering, output: Path, max_nodes: int | None) -> None:
+    snapshots, failure = Snapshots(), None
+    try:
+        lowering.lower(module, snapshots)
+    except KohakuError as error:
+        failure = error  # the passes before it are the ones worth seeing
+    for number, (name, snapshot) in enumerate(snapshots.modules):
+        if number == 0 or snapshot is not snapshots.modules[number - 1][1]:
+            path = output.with_stem(f"{output.stem}.{number:02}.{name}")
+            save_diagram(kir.to_dot(snapshot, max_nodes=max_nodes).source, path)
+            print(path)
+    if failure is not None:
+        raise failure

@@ -1,0 +1,77 @@
+"""`kohaku-ir run`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kohaku_ir.archives import npy_bytes, npz_bytes
+from kohaku_ir.cli.console import print_json, print_report, progress_bar
+from kohaku_ir.cli.options import Inputs, Json, Lowering, Model
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.executable import check_inputs
+from kohaku_ir.files import require_writable, write_files
+from kohaku_ir.reporting import summary
+
+
+def run(
+    model: Model,
+    inputs: Inputs,
+    lowering: Lowering,
+    random: Annotated[
+        bool, typer.Option("--random", help="Use seeded random arrays for the inputs that are not given.")
+    ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="An .npz, or an .npy for one output. [default: MODEL.outputs.npz]",
+        ),
+    ] = None,
+    export: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", help="Also write the program for the hardware or `replay`."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compile a model, run it, write its outputs and print its cycles by layer.
+
+    \b
+    Examples:
+      kohaku-ir run model.onnx --input x=image.npy
+      kohaku-ir run model.onnx --grad x --input x=image.npy --input d_logits=seed.npy -o out.npz
+      kohaku-ir run model.onnx --shape x=1,3,224,224 --random --machine 2+2 --json
+    """
+    module = model.read()
+    # Everything that can be refused is, before the long part.
+    arrays = check_inputs(module, inputs.read(module, fill=random))
+    output = output or Path(f"{model.path.stem}.outputs.npz")
+    single = output.suffix.lower() == ".npy"
+    if output.suffix.lower() != ".npz" and not (single and len(module.outputs) == 1):
+        raise KohakuError(f"cannot write the outputs {list(module.outputs)} to {output}; name an .npz file")
+    beside = [model.path.with_suffix(".npz")] * (model.path.suffix.lower() == ".kir")
+    beside += [export.with_suffix(".npz")] if export else []
+    if output.resolve() in [path.resolve() for path in beside]:
+        raise KohakuError(f"{output} is where the model or the export keeps its arrays; choose another name")
+    for path in filter(None, (output, export)):
+        require_writable(path)
+
+    executable = lowering.compile(module)
+    with progress_bar("running") as progress:
+        result = executable.run(arrays, progress=progress)
+    if export is not None:
+        executable.export(export, arrays)
+    write_files({output: npy_bytes(*result.values()) if single else npz_bytes(result)})
+
+    timed = summary.has_cycles(result.report)
+    if as_json:
+        outputs = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in result.items()}
+        print_json(
+            {"file": str(output), "outputs": outputs} | (summary.as_dict(result.report) if timed else {})
+        )
+        return
+    if timed:
+        print_report(result.report)
+    print(f"wrote {output}: {', '.join(f'{name} {kind}' for name, kind in module.outputs.items())}")

@@ -1,0 +1,147 @@
+"""One section from near: a lane for each site, holding its engines' programs and its buffers."""
+
+from collections.abc import Iterator
+
+from kohaku_ir.dialects import choreo
+from kohaku_ir.draw.sheet import FAINT, RULE, Sheet, bold, escape, faint, type_text
+from kohaku_ir.ir.op import Op, flatten
+
+_ENGINE = {"read": "#d6e8fd", "compute": "#ffe3b8", "write": "#d8f3dc", "host": "#e9e3f8"}
+_BUFFER, _TENSOR, _SEMAPHORE, _SIGNAL = "#fff8d6", "#f1f3f5", "#fde2ef", "#c2407d"
+_LANE, _MARKED_ROW = "#fafbfc", "#ffb4ab"
+_LONGEST_STEP = 64
+_LEAST_ROWS = 40
+
+
+def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: int | None) -> None:
+    engines = section.engines
+    rows = None if max_nodes is None else max(_LEAST_ROWS, max_nodes // max(1, len(engines)))
+    placed = [op for op in section.body if isinstance(op, choreo.Engine | choreo.Fifo)]
+    semaphores = [op for op in section.body if isinstance(op, choreo.Semaphore)]
+    sites = dict.fromkeys([op.site for op in placed] + [site for each in semaphores for site in each.sites])
+    calls = [user for user in section.users if isinstance(user, choreo.Call)]
+    origins = ", ".join(dict.fromkeys(op.origin for op in (section, *calls) if op.origin))
+    title = f"{bold(sheet.printer.value(section))} {faint(origins, 120)}"
+
+    shown: set[Op] = set()
+    with sheet.box(title, style="filled,rounded", fillcolor=colour, color=RULE):
+        for number, param in enumerate(section.params):
+            bound = [
+                type_text(call.tensors[number].tensor_type)
+                for call in calls[:1]
+                if number < len(call.tensors)
+            ]
+            label = "<br/>".join([bold(sheet.printer.value(param)), *map(faint, bound)])
+            sheet.node(param, label, shape="cylinder", style="filled", fillcolor=_TENSOR)
+        for site in sites:
+            with sheet.box(bold(site), style="filled,rounded", fillcolor=_LANE, color=RULE):
+                for op in placed:
+                    if op.site == site and isinstance(op, choreo.Engine):
+                        sheet.node(op, _program(sheet, op, rows, shown), shape="plain", style="")
+                    elif op.site == site and isinstance(op, choreo.Fifo):
+                        size = faint(f"{op.depth} x {op.page_tiles} tiles, {op.space}")
+                        sheet.node(op, f"{bold(sheet.printer.value(op))}<br/>{size}", fillcolor=_BUFFER)
+                for semaphore in semaphores:
+                    if site in semaphore.sites:
+                        label = escape(sheet.printer.value(semaphore))
+                        sheet.node(
+                            (semaphore, site),
+                            label,
+                            shape="hexagon",
+                            style="filled",
+                            fillcolor=_SEMAPHORE,
+                            margin=0,
+                        )
+    for engine in engines:
+        _draw_links(sheet, engine, shown)
+
+
+def _program(sheet: Sheet, engine: choreo.Engine, rows: int | None, shown: set[Op]) -> str:
+    """The engine's program as a table, with a table inside for each loop."""
+    steps = flatten(engine.body)
+    kept = steps if rows is None or not sheet.marked.isdisjoint(steps) else steps[:rows]
+    shown.update(kept)
+    parts = [_table(bold(engine.kind), _ENGINE.get(engine.kind, _TENSOR), FAINT)]
+    open_loops: list[Op] = [engine]
+    for step in kept:
+        while step.parent is not open_loops[-1]:
+            open_loops.pop()
+            parts.append("</table></td></tr>")
+        marked = step in sheet.marked
+        if step.has_body:
+            open_loops.append(step)
+            title = bold(_step_text(sheet, step))
+            parts.append(
+                '<tr><td cellpadding="3">' + _table(title, _MARKED_ROW if marked else "#eceff3", RULE)
+            )
+        else:
+            style = f' bgcolor="{_MARKED_ROW}"' * marked
+            text = f'<font point-size="9">{escape(_step_text(sheet, step), _LONGEST_STEP)}</font>'
+            parts.append(f'<tr><td align="left" port="{sheet.id(step)}"{style}>{text}</td></tr>')
+    parts += ["</table></td></tr>"] * (len(open_loops) - 1)
+    if len(kept) < len(steps):
+        parts.append(f"<tr><td>{faint(f'… and {len(steps) - len(kept)} more ops')}</td></tr>")
+    return "".join(parts) + "</table>"
+
+
+def _table(title: str, colour: str, border: str) -> str:
+    return (
+        f'<table border="1" color="{border}" bgcolor="white" cellborder="0" cellspacing="0" cellpadding="2">'
+        f'<tr><td align="left" bgcolor="{colour}">{title}</td></tr>'
+    )
+
+
+def _step_text(sheet: Sheet, step: Op) -> str:
+    """A step in brief: ops by name alone, patterns by size and base."""
+    printer = sheet.printer
+    if isinstance(step, choreo.Loop):
+        return f"loop {printer.names.get(step, '')} x {printer.value(step.count)}".replace("  ", " ")
+    parts = [step.name.rpartition(".")[2]]
+    for field in step.fields:
+        value = getattr(step, field)
+        if isinstance(value, Op):
+            parts.append(printer.value(value))
+        elif isinstance(value, choreo.Pattern):
+            parts.append(f"[{value.words} words at {printer.value(value.base)}]")
+        elif isinstance(value, choreo.Gemm):
+            parts.append(f"gemm {value.rows}x{value.columns}x{value.blocks}")
+        elif isinstance(value, choreo.Kernel):
+            parts.append(f"kernel of {len(value.formula.steps)} steps x {value.points}")
+        elif not (isinstance(step, choreo.Compute) and field in step.operand_fields):
+            parts += printer.fields(step, [field])
+    return " ".join(parts)
+
+
+def _draw_links(sheet: Sheet, engine: choreo.Engine, shown: set[Op]) -> None:
+    """One edge for each thing that the engine reads or writes, from the first step that does."""
+    drawn: set[tuple[object, bool]] = set()
+    for step in flatten(engine.body):
+        for other, outward in _links(step, engine.site):
+            if (other, outward) in drawn:
+                continue
+            drawn.add((other, outward))
+            row = sheet.id(engine) + (f":{sheet.id(step)}:{'e' if outward else 'w'}" if step in shown else "")
+            ends = (row, sheet.id(other)) if outward else (sheet.id(other), row)
+            if isinstance(other, tuple):
+                # Signals go both ways between lanes; were they to rank the nodes, lanes would not align.
+                sheet.edge(*ends, color=_SIGNAL, style="dashed", constraint=str(not outward).lower())
+            elif isinstance(step, choreo.McastSend):
+                sheet.edge(*ends, color="#2563eb", penwidth=1.5)
+            else:
+                sheet.edge(*ends)
+
+
+def _links(step: Op, site: str) -> Iterator[tuple[object, bool]]:
+    """The nodes that a step is joined to, and whether the edge leaves the step."""
+    if isinstance(step, choreo.Push | choreo.Wait):
+        yield step.buffer, isinstance(step, choreo.Push)
+    elif isinstance(step, choreo.ReadTiles | choreo.WriteTiles) and step.tensor is not None:
+        yield step.tensor, isinstance(step, choreo.WriteTiles)
+    elif isinstance(step, choreo.McastSend):
+        yield from ((buffer, True) for buffer in step.group.receivers)
+    elif isinstance(step, choreo.SemWait):
+        yield (step.semaphore, site), False
+    elif isinstance(step, choreo.SemInc):
+        yield (step.semaphore, step.at), True
+    elif isinstance(step, choreo.McastSetValid):
+        yield from (((step.semaphore, buffer.site), True) for buffer in step.group.receivers)

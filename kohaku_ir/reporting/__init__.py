@@ -1,0 +1,1 @@
+"""A run on the machine, told as a table, a web page or a trace."""

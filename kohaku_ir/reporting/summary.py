@@ -1,0 +1,39 @@
+"""The headline figures of a target's report, and its table by layer."""
+
+from typing import Any
+
+HEADINGS = ("layer", "cycles", "of run", "MMACs", "of peak", "saturated", "flushed")
+ALIGN = "<>>>>>>"
+_TOTALS = ("total_cycles", "share_of_peak", "rounds", "host_waits")
+_BY_LAYER = ("name", "cycles", "macs", "share_of_peak", "saturated", "flushed")
+
+
+def has_cycles(report: Any) -> bool:
+    return hasattr(report, "total_cycles") and hasattr(report, "layers")
+
+
+def headline(report: Any) -> str:
+    return (
+        f"{report.total_cycles:,} cycles, {report.share_of_peak:.1%} of peak, "
+        f"{report.rounds:,} rounds, {report.host_waits:,} host waits"
+    )
+
+
+def layer_rows(report: Any) -> list[tuple[str, ...]]:
+    return [
+        (
+            layer.name or "(unnamed)",
+            f"{layer.cycles:,}",
+            f"{layer.cycles / max(1, report.total_cycles):.1%}",
+            f"{layer.macs / 1e6:,.2f}",
+            f"{layer.share_of_peak:.1%}",
+            f"{layer.saturated:,}",
+            f"{layer.flushed:,}",
+        )
+        for layer in report.layers
+    ]
+
+
+def as_dict(report: Any) -> dict[str, Any]:
+    layers = [{name: getattr(layer, name) for name in _BY_LAYER} for layer in report.layers]
+    return {name: getattr(report, name) for name in _TOTALS} | {"layers": layers}

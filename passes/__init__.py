@@ -1,1 +1,26 @@
 """The built-in passes, one job a file."""
+
+from kohaku_ir.passes import (  # noqa: F401
+    center_lm_head,
+    conv_grad_to_phases,
+    eliminate_common_subexpressions,
+    eliminate_dead_code,
+    fold_batch_norm,
+    fold_constants,
+    fuse_elementwise,
+    recognize_gelu,
+    simplify,
+)
+
+TENSOR_PASSES = (
+    "eliminate-dead-code",
+    "simplify",
+    "fold-constants",
+    "simplify",
+    "eliminate-common-subexpressions",
+    "fold-batch-norm",
+    "recognize-gelu",
+    "center-lm-head",
+    "fuse-elementwise",
+)
+"""What the default pipeline of an optimising target starts with."""

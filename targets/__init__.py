@@ -1,1 +1,3 @@
 """The built-in targets."""
+
+from kohaku_ir.targets import reference  # noqa: F401

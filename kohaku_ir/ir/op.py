@@ -44,7 +44,13 @@ class Place:
         self.erased = False
 
 
-@attrs.frozen(eq=False, repr=False)
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(attrs.field, operand))
+def op_family(cls: type[OpT]) -> type[OpT]:
+    """Declare a base class of ops, with the fields that they share."""
+    return attrs.frozen(cls, eq=False, repr=False)
+
+
+@op_family
 class Op:
     """The base of all ops. Fields are read-only; a `Rewriter` changes them."""
 

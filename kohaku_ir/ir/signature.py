@@ -1,12 +1,10 @@
 """What marks an op as a way into or out of a module, in whichever dialect."""
 
-import attrs
-
 from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.op import Op, op_family
 
 
-@attrs.frozen(eq=False, repr=False)
+@op_family
 class Boundary(Op):
     key: str
     """The name under which users give or get the array."""

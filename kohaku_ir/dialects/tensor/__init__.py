@@ -40,7 +40,16 @@ from kohaku_ir.dialects.tensor.elementwise import (
     Unary,
     Where,
 )
-from kohaku_ir.dialects.tensor.movement import BroadcastTo, Concat, Gather, Pad, Reshape, Slice, Transpose
+from kohaku_ir.dialects.tensor.movement import (
+    BroadcastTo,
+    Concat,
+    Gather,
+    Movement,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+)
 from kohaku_ir.dialects.tensor.pooling import (
     AvgPool,
     AvgPoolGrad,
@@ -82,6 +91,7 @@ __all__ = [
     "MaxPoolGrad",
     "Maximum",
     "Minimum",
+    "Movement",
     "Mul",
     "Neg",
     "Output",

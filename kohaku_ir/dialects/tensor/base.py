@@ -2,14 +2,12 @@
 
 import operator
 from collections.abc import Iterable
-from typing import dataclass_transform
 
-import attrs
 import numpy as np
 
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.data import Data
-from kohaku_ir.ir.op import Op, OpT, op, operand
+from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.signature import ModuleInput, ModuleOutput
 from kohaku_ir.ir.types import TensorType
 
@@ -49,12 +47,6 @@ def require_float(what: str, *values: Op) -> None:
 def widen(array: np.ndarray) -> np.ndarray:
     """An array as `evaluate` takes it: floats in float64, integers and truth values as they are."""
     return array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
-
-
-@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(attrs.field, operand))
-def op_family(cls: type[OpT]) -> type[OpT]:
-    """Declare a base class of ops, with the fields that they share."""
-    return attrs.frozen(cls, eq=False, repr=False)
 
 
 @op_family

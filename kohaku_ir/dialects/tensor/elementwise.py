@@ -1,15 +1,16 @@
 """Ops that apply a formula to each element of their broadcast operands."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 import attrs
 import numpy as np
 
-from kohaku_ir.dialects.tensor.base import TensorOp, broadcast_shapes, dtype_of, op_family
+from kohaku_ir.dialects.tensor.base import TensorOp, broadcast_shapes, dtype_of
 from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.formula import Formula, Term, argument
-from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.types import DTYPES, TensorType
 
 
@@ -38,17 +39,19 @@ class Elementwise(TensorOp):
     def infer(self) -> TensorType:
         operands = self.operands
         shape = broadcast_shapes(*(value.shape for value in operands))
-        return TensorType(shape, self.gives or max(map(dtype_of, operands), key=_BY_WIDTH.index))
+        return TensorType(shape, self.gives or widest_dtype(map(dtype_of, operands)))
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
-        numbers = [array.astype(np.int64) if array.dtype == bool else array for array in arrays]
-        if dtype_of(self) == "float32":
-            numbers = [array.astype(np.float64, copy=False) for array in numbers]
+        exact = dtype_of(self) != "float32" and all(array.dtype.kind != "f" for array in arrays)
+        numbers = [array.astype(np.int64 if exact else np.float64, copy=False) for array in arrays]
         return np.broadcast_to(self.formula.evaluate(*numbers)[0], self.shape)
 
 
 _TRACED: dict[tuple[type, int, str], Formula] = {}
-_BY_WIDTH = ("bool", "int32", "int64", "float32")
+
+
+def widest_dtype(dtypes: Iterable[str]) -> str:
+    return max(dtypes, key=("bool", "int32", "int64", "float32").index)
 
 
 @op_family
@@ -178,7 +181,7 @@ class Where(Elementwise):
 
     def infer(self) -> TensorType:
         shape = broadcast_shapes(self.test.shape, self.a.shape, self.b.shape)
-        return TensorType(shape, max(dtype_of(self.a), dtype_of(self.b), key=_BY_WIDTH.index))
+        return TensorType(shape, widest_dtype(map(dtype_of, (self.a, self.b))))
 
 
 @op("tensor.cast")

@@ -7,7 +7,7 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor.base import Shape, TensorOp, broadcast_shapes, dtype_of, ints
 from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.types import TensorType
 
 
@@ -22,8 +22,13 @@ def _check_axis(axis: int, value: Op) -> None:
         raise KohakuError(f"the shape {value.shape} has no axis {axis}")
 
 
+@op_family
+class Movement(TensorOp):
+    """Every element of the result is an element of an operand, or zero."""
+
+
 @op("tensor.reshape")
-class Reshape(TensorOp):
+class Reshape(Movement):
     """The same elements in row-major order under another shape."""
 
     value: Op = operand()
@@ -39,7 +44,7 @@ class Reshape(TensorOp):
 
 
 @op("tensor.transpose")
-class Transpose(TensorOp):
+class Transpose(Movement):
     """Axis `i` of the result is axis `perm[i]` of the value."""
 
     value: Op = operand()
@@ -56,7 +61,7 @@ class Transpose(TensorOp):
 
 
 @op("tensor.broadcast_to")
-class BroadcastTo(TensorOp):
+class BroadcastTo(Movement):
     """The value repeated along new leading axes and along its axes of size one."""
 
     value: Op = operand()
@@ -72,13 +77,20 @@ class BroadcastTo(TensorOp):
 
 
 @op("tensor.slice")
-class Slice(TensorOp):
+class Slice(Movement):
     """On each axis, the `size` elements at `start`, `start + step`, ...; a step may be negative."""
 
     value: Op = operand()
     starts: Shape = attrs.field(converter=ints)
     sizes: Shape = attrs.field(converter=ints)
     steps: Shape = attrs.field(converter=ints)
+
+    @staticmethod
+    def along(value: Op, axis: int, kept: range) -> "Slice":
+        """The slice that keeps those positions of one axis, and all of the others."""
+        runs = [(kept or range(0)) if at == axis else range(size) for at, size in enumerate(value.shape)]
+        steps = tuple(run.step if len(run) > 1 else 1 for run in runs)
+        return Slice(value, tuple(run.start for run in runs), tuple(map(len, runs)), steps)
 
     def infer(self) -> TensorType:
         _one_for_each_axis(self.value, starts=self.starts, sizes=self.sizes, steps=self.steps)
@@ -99,7 +111,7 @@ class Slice(TensorOp):
 
 
 @op("tensor.pad")
-class Pad(TensorOp):
+class Pad(Movement):
     """On each axis, zeros before, after and between the elements."""
 
     value: Op = operand()
@@ -123,7 +135,7 @@ class Pad(TensorOp):
 
 
 @op("tensor.concat")
-class Concat(TensorOp):
+class Concat(Movement):
     """The inputs one after another along an axis."""
 
     inputs: tuple[Op, ...] = operand(converter=tuple)
@@ -146,7 +158,7 @@ class Concat(TensorOp):
 
 
 @op("tensor.gather")
-class Gather(TensorOp):
+class Gather(Movement):
     """The table's entries along an axis at the indices; a negative index counts from the end."""
 
     table: Op = operand()

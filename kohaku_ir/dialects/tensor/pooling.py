@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from kohaku_ir.dialects.tensor.base import Shape, TensorOp, ints, op_family, require_float
+from kohaku_ir.dialects.tensor.base import Shape, TensorOp, ints, require_float
 from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.records import record
 from kohaku_ir.ir.types import TensorType
 

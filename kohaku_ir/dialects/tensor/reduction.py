@@ -5,9 +5,9 @@ import math
 import attrs
 import numpy as np
 
-from kohaku_ir.dialects.tensor.base import Shape, TensorOp, dtype_of, ints, op_family
+from kohaku_ir.dialects.tensor.base import Shape, TensorOp, dtype_of, ints
 from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.types import TensorType
 
 

@@ -1,0 +1,120 @@
+"""`grad`: the walk from the outputs back to the inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from kohaku_ir.autodiff.rules import composite_gradient, gradient, has_gradient
+from kohaku_ir.dialects.tensor import Add, BroadcastTo, Input, Output, constant, dtype_of
+from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.ir.diagnostics import describe
+from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.rewriter import Rewriter
+from kohaku_ir.ir.signature import Boundary
+from kohaku_ir.ir.types import TensorType
+from kohaku_ir.ir.verifier import verify
+
+BoundaryT = TypeVar("BoundaryT", bound=Boundary)
+
+
+def grad(module: Module, wrt: Sequence[str] | None = None, *, of: Sequence[str] | None = None) -> Module:
+    """A copy of the module that also computes the gradients of the inputs `wrt`.
+
+    It takes a gradient `d_<name>` for each output in `of`, and gives `d_<name>` for each input in `wrt`.
+    Both default to all that hold floats. The original outputs stay.
+    """
+    verify(module)
+    module = module.copy()
+    inputs = _chosen("input", {op.key: op for op in module.walk(Input)}, wrt)
+    outputs = _chosen("output", {op.key: op for op in module.walk(Output)}, of)
+    _require_free(outputs, module.inputs, "input")
+    _require_free(inputs, module.outputs, "output")
+    forward = list(module.body)
+    active = _active(forward, inputs, outputs)
+    tape = _Tape(module)
+    for output in outputs:
+        seed = tape.rewriter.insert(Input(f"d_{output.key}", type=TensorType(output.shape)))
+        tape.add(output.operands[0], seed, output.operands[0])
+    for op in reversed(forward):
+        if op in active and op in tape.gradients and not isinstance(op, Input):
+            _propagate(op, tape, active)
+    for value in inputs:
+        total = tape.gradients.get(value) or BroadcastTo(constant(0), value.shape)
+        tape.rewriter.insert(Output(f"d_{value.key}", total))
+    verify(module)
+    return module
+
+
+class _Tape:
+    """The gradient of each value so far."""
+
+    def __init__(self, module: Module) -> None:
+        self.rewriter = Rewriter(module)
+        self.gradients: dict[Op, Op] = {}
+
+    def add(self, value: Op, share: Op, source: Op) -> None:
+        total = Add(self.gradients[value], share) if value in self.gradients else share
+        # New ops take their origin from the op that they are placed by.
+        origin = f"{source.origin}.grad" if source.origin else ""
+        marker = self.rewriter.insert(Output("", value, origin=origin, location=source.location))
+        self.rewriter.update(marker, value=total)
+        self.rewriter.erase(marker)
+        self.gradients[value] = total
+
+
+def _propagate(op: Op, tape: _Tape, active: set[Op]) -> None:
+    d = tape.gradients[op]
+    composite = composite_gradient(op, d)
+    if composite is not None:
+        tape.add(*composite, op)
+        return
+    for index, value in enumerate(op.operands):
+        share = gradient(op, d, index) if value in active else None
+        if share is not None:
+            if share.shape != value.shape:
+                raise KohakuError(f"the gradient rule of {describe(op)} gave {share.type} for {value.type}")
+            tape.add(value, share, op)
+
+
+def _chosen(side: str, known: dict[str, BoundaryT], names: Sequence[str] | None) -> list[BoundaryT]:
+    if names is None:
+        names = [name for name, op in known.items() if dtype_of(op) == "float32"]
+    names = list(dict.fromkeys([names] if isinstance(names, str) else names))
+    for name in names:
+        if name not in known:
+            raise unknown(side, name, known)
+        if dtype_of(known[name]) != "float32":
+            raise KohakuError(f"the {side} {name!r} is {known[name].type}, and only floats have gradients")
+    if not names:
+        raise KohakuError(f"there is no {side} of floats to differentiate; grad takes a module of tensor ops")
+    return [known[name] for name in names]
+
+
+def _require_free(ops: Sequence[Boundary], taken: Mapping[str, TensorType], side: str) -> None:
+    for op in ops:
+        if f"d_{op.key}" in taken:
+            raise KohakuError(
+                f"the module already has an {side} named 'd_{op.key}'; choose with wrt= and of="
+            )
+
+
+def _active(forward: list[Op], inputs: Sequence[Op], outputs: Sequence[Op]) -> set[Op]:
+    """The floats that lie on a path from the inputs to the outputs."""
+    varying = set(inputs)
+    for op in forward:
+        holds_floats = op.type is not None and op.type.dtype == "float32" and op.type.size
+        if holds_floats and any(value in varying for value in op.operands):
+            varying.add(op)
+    active = set(outputs)
+    for op in reversed(forward):
+        if op in active:
+            active.update(value for value in op.operands if value in varying and value.tensor_type.size)
+    missing = {
+        op.name: op for op in forward if op in active and not (isinstance(op, Boundary) or has_gradient(op))
+    }
+    if missing:
+        raise KohakuError(
+            f"cannot differentiate {', '.join(map(describe, missing.values()))}; "
+            "call grad before lowering, or add a rule with @kohaku_ir.autodiff.gradient.register"
+        )
+    return active

@@ -1,0 +1,231 @@
+"""The gradient of each tensor op, as more tensor ops."""
+
+import functools
+import math
+
+import numpy as np
+
+from kohaku_ir.autodiff.formulas import pullback
+from kohaku_ir.dialects import tensor as t
+from kohaku_ir.dialects.tensor.known import scalar_of
+from kohaku_ir.dialects.tensor.patterns import match_normalization, match_softmax
+from kohaku_ir.formula import Formula, argument
+from kohaku_ir.ir.op import Op
+
+_IDENTITY = Formula.of(argument(0))
+_PRODUCT = Formula.of(argument(0) * argument(1))
+
+
+@functools.singledispatch
+def gradient(op: Op, d: Op, index: int) -> Op | None:
+    """New ops for the gradient of `op.operands[index]`, given that of the op; None if it is zero.
+
+    `@gradient.register` adds the rule for an op of your own.
+    """
+    raise NotImplementedError
+
+
+def has_gradient(op: Op) -> bool:
+    return gradient.dispatch(op.__class__) is not gradient.dispatch(object)
+
+
+def composite_gradient(op: Op, d: Op) -> tuple[Op, Op] | None:
+    """The input and its gradient, if the op ends a softmax or a normalisation.
+
+    Op by op, their gradients would go through sums that cancel or that FP16 cannot hold.
+    """
+    if softmax := match_softmax(op):
+        return softmax.value, t.Mul(op, t.Sub(d, t.ReduceSum(t.Mul(d, op), softmax.axes, True)))
+    if norm := match_normalization(op):
+        across = t.Sub(d, t.Mul(op, t.ReduceMean(t.Mul(d, op), norm.axes, True)))
+        return norm.value, (t.Mul if isinstance(norm.root, t.Rsqrt) else t.Div)(across, norm.root)
+    return None
+
+
+def _reshaped(value: Op, shape: t.Shape) -> Op:
+    return value if value.shape == shape else t.Reshape(value, shape)
+
+
+def _broadcast(value: Op, shape: t.Shape) -> Op:
+    return value if value.shape == shape else t.BroadcastTo(value, shape)
+
+
+def _summed_to(d: Op, shape: t.Shape) -> Op:
+    """The gradient of a value of that shape, given that of its broadcast."""
+    sizes = (1,) * (len(d.shape) - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(sizes) if size != d.shape[axis])
+    return _reshaped(t.ReduceSum(d, axes, True) if axes else d, shape)
+
+
+def _swapped(value: Op, first: int, second: int) -> Op:
+    perm = list(range(len(value.shape)))
+    perm[first], perm[second] = perm[second], perm[first]
+    return t.Transpose(value, tuple(perm))
+
+
+@gradient.register
+def _elementwise(op: t.Elementwise, d: Op, index: int) -> Op | None:
+    operands = op.operands
+    formula = pullback(op.formula, len(operands), index)
+    if formula is None:
+        return None
+    available = [*operands, op, d]
+    used = list(dict.fromkeys(int(step.numbers[0]) for step in formula.steps if step.kind == "arg"))
+    inputs = tuple(available[at] for at in used)
+    formula = Formula.of(
+        *formula.apply(*(argument(used.index(at) if at in used else 0) for at in range(len(available))))
+    )
+    # Plain ops where they suffice, so that other passes know them.
+    share = d if formula == _IDENTITY else t.Mul(*inputs) if formula == _PRODUCT else t.Fused(inputs, formula)
+    return _summed_to(share, operands[index].shape)
+
+
+@gradient.register
+def _extremum(op: t.Maximum | t.Minimum, d: Op, index: int) -> Op | None:
+    """Two tensors share a tie equally. Against a constant bound, this is a ReLU."""
+    if scalar_of(op.b) is not None:
+        return _elementwise(op, d, index)
+    own, other, gradient = map(argument, range(3))
+    wins = own > other if isinstance(op, t.Maximum) else own < other
+    formula = Formula.of(gradient * (wins + own.equals(other) * 0.5))
+    value, rival = op.operands[index], op.operands[1 - index]
+    return _summed_to(t.Fused((value, rival, d), formula), value.shape)
+
+
+@gradient.register
+def _matmul(op: t.Matmul, d: Op, index: int) -> Op:
+    if index == 0:
+        return _summed_to(t.Matmul(d, _swapped(op.b, -2, -1)), op.a.shape)
+    return _summed_to(t.Matmul(_swapped(op.a, -2, -1), d), op.b.shape)
+
+
+@gradient.register
+def _conv(op: t.Conv2d, d: Op, index: int) -> Op:
+    if index == 0:
+        return t.Conv2dInputGrad(d, op.w, op.x.shape, op.stride, op.padding, op.dilation, op.groups)
+    return _weight_gradient(op, op.x, d)
+
+
+@gradient.register
+def _conv_input_grad(op: t.Conv2dInputGrad, d: Op, index: int) -> Op:
+    if index == 0:
+        return t.Conv2d(d, op.w, op.stride, op.padding, op.dilation, op.groups)
+    return _weight_gradient(op, d, op.d)
+
+
+def _weight_gradient(conv: t.Conv2d | t.Conv2dInputGrad, x: Op, d: Op) -> Op:
+    """A convolution of x by d that sums over the batch, with stride and dilation exchanged."""
+    (batch, _, *plane), groups, width = x.shape, conv.groups, conv.w.shape[1]
+    by_channel = _swapped(t.Reshape(x, (batch, groups, width, *plane)), 0, 2)
+    images = t.Reshape(by_channel, (width, groups * batch, *plane))
+    full = _swapped(
+        t.Conv2d(images, _swapped(d, 0, 1), conv.dilation, conv.padding, conv.stride, groups), 0, 1
+    )
+    return t.Slice(full, (0,) * 4, conv.w.shape, (1,) * 4)
+
+
+@gradient.register
+def _reshape(op: t.Reshape, d: Op, index: int) -> Op:
+    return _reshaped(d, op.value.shape)
+
+
+@gradient.register
+def _transpose(op: t.Transpose, d: Op, index: int) -> Op:
+    return t.Transpose(d, tuple(map(op.perm.index, range(len(op.perm)))))
+
+
+@gradient.register
+def _broadcast_to(op: t.BroadcastTo, d: Op, index: int) -> Op:
+    return _summed_to(d, op.value.shape)
+
+
+@gradient.register
+def _slice(op: t.Slice, d: Op, index: int) -> Op:
+    kept = [
+        range(start, start + size * step, step)
+        for start, size, step in zip(op.starts, op.sizes, op.steps, strict=True)
+    ]
+    for axis, run in enumerate(kept):
+        if run.step < 0:
+            d, kept[axis] = t.Slice.along(d, axis, range(len(run))[::-1]), run[::-1]
+    after = tuple(extent - 1 - run[-1] for extent, run in zip(op.value.shape, kept, strict=True))
+    return t.Pad(d, tuple(run[0] for run in kept), after, tuple(run.step - 1 for run in kept))
+
+
+@gradient.register
+def _pad(op: t.Pad, d: Op, index: int) -> Op:
+    return t.Slice(d, op.before, op.value.shape, tuple(gap + 1 for gap in op.interior))
+
+
+@gradient.register
+def _concat(op: t.Concat, d: Op, index: int) -> Op:
+    start = sum(value.shape[op.axis] for value in op.inputs[:index])
+    return t.Slice.along(d, op.axis, range(start, start + op.inputs[index].shape[op.axis]))
+
+
+@gradient.register
+def _gather(op: t.Gather, d: Op, index: int) -> Op:
+    """A scatter that adds, written as the product with a matrix of ones and zeros."""
+    shape, count = op.table.shape, op.indices.tensor_type.size
+    entries = np.arange(shape[op.axis])[:, None]
+    asked = t.Reshape(op.indices, (1, count))
+    hits = [
+        t.Compare(asked, t.constant(names, t.dtype_of(asked)), "eq")
+        for names in (entries, entries - len(entries))
+    ]
+    rows = t.Reshape(d, (math.prod(shape[: op.axis]), count, math.prod(shape[op.axis + 1 :])))
+    return t.Reshape(t.Matmul(t.Cast(t.Maximum(*hits), "float32"), rows), shape)
+
+
+@gradient.register
+def _reduce_sum(op: t.ReduceSum, d: Op, index: int) -> Op:
+    return _broadcast(_reshaped(d, op.kept_shape), op.value.shape)
+
+
+@gradient.register
+def _reduce_mean(op: t.ReduceMean, d: Op, index: int) -> Op:
+    # Scaled after the broadcast, so that the scale fuses into whatever reads it.
+    return t.Mul(_broadcast(_reshaped(d, op.kept_shape), op.value.shape), t.constant(1 / op.count))
+
+
+@gradient.register
+def _reduce_max(op: t.ReduceMax, d: Op, index: int) -> Op:
+    """Equal maxima share the gradient."""
+    winners = t.Cast(t.Compare(op.value, _reshaped(op, op.kept_shape), "eq"), "float32")
+    return t.Mul(winners, t.Div(_reshaped(d, op.kept_shape), t.ReduceSum(winners, op.axes, True)))
+
+
+@gradient.register
+def _max_pool(op: t.MaxPool, d: Op, index: int) -> Op:
+    return t.MaxPoolGrad(d, t.MaxPoolArgmax(op.value, op.windows), op.windows, op.value.shape)
+
+
+@gradient.register
+def _max_pool_argmax(op: t.MaxPoolArgmax, d: Op, index: int) -> None:
+    return None
+
+
+@gradient.register
+def _max_pool_grad(op: t.MaxPoolGrad, d: Op, index: int) -> Op | None:
+    """Each window takes the element of d at its winner."""
+    if index == 1:
+        return None
+    before = tuple(window.pad[0] for window in op.windows)
+    after = tuple(window.pad[1] + window.stride - 1 for window in op.windows)
+    padded = t.Pad(d, before, after, (0,) * len(before))
+    picked: Op = t.constant(0)
+    for number, tap in enumerate(np.ndindex(*(window.size for window in op.windows))):
+        starts = tuple(at * window.dilation for at, window in zip(tap, op.windows, strict=True))
+        met = t.Slice(padded, starts, op.d.shape, tuple(window.stride for window in op.windows))
+        picked = t.Where(t.Compare(op.winners, t.constant(number), "eq"), met, picked)
+    return picked
+
+
+@gradient.register
+def _avg_pool(op: t.AvgPool, d: Op, index: int) -> Op:
+    return t.AvgPoolGrad(d, op.windows, op.count_pad, op.value.shape)
+
+
+@gradient.register
+def _avg_pool_grad(op: t.AvgPoolGrad, d: Op, index: int) -> Op:
+    return t.AvgPool(d, op.windows, op.count_pad)

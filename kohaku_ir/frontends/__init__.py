@@ -1,0 +1,1 @@
+"""Ways to make a module of tensor ops: the builder, ONNX files and PyTorch models."""

@@ -1,0 +1,143 @@
+"""Inputs, constants, outputs, and the record of where each op came from."""
+
+import contextlib
+import operator
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import kohaku_ir
+from kohaku_ir.dialects.tensor import Input, Output, Shape, constant
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.types import TensorType
+from kohaku_ir.ir.verifier import verify
+
+Operand = Any
+"""An op of this builder, or an array, tensor, list or number that becomes a constant."""
+Axes = int | Sequence[int]
+
+_PACKAGE = os.path.dirname(kohaku_ir.__file__) + os.sep
+
+
+def dtype_name(dtype: Any) -> str:
+    """The IR's dtype for one of numpy's, torch's or Python's, or its name. Every float is float32."""
+    name = str(dtype).removeprefix("torch.")
+    with contextlib.suppress(TypeError, ValueError):
+        name = np.dtype(dtype if isinstance(dtype, type) else name).name
+    if name in ("float16", "bfloat16", "float32", "float64"):
+        return "float32"
+    if name in ("int32", "int64", "bool"):
+        return name
+    raise KohakuError(f"the dtype {name} is not supported; use a float, int32, int64 or bool")
+
+
+def whole(number: Any, what: str) -> int:
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise KohakuError(f"{what} must be a whole number, not {number!r:.80}") from None
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= whole(dim, "an axis") < rank:
+        raise KohakuError(f"a tensor of {rank} dimensions has no axis {dim}")
+    return int(dim) % rank
+
+
+def axes_of(dims: Axes | None, rank: int) -> Shape:
+    """Distinct axes in rising order; all of them for None."""
+    if dims is None:
+        return tuple(range(rank))
+    axes = sorted(axis_of(dim, rank) for dim in (dims if isinstance(dims, Iterable) else [dims]))
+    if len(set(axes)) < len(axes):
+        raise KohakuError(f"the axes {dims} name one axis twice")
+    return tuple(axes)
+
+
+class CoreBuilder:
+    def __init__(self) -> None:
+        self._ops: dict[Op, None] = {}
+        self._input_names: set[str] = set()
+        self._origin = ""
+
+    def input(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Op:
+        if not isinstance(name, str) or name in self._input_names:
+            raise KohakuError(f"an input needs a name of its own, not {name!r}")
+        value = self.emit(Input(name, type=TensorType(tuple(shape), dtype_name(dtype))))
+        self._input_names.add(name)
+        return value
+
+    def constant(self, values: Any, dtype: Any = None) -> Op:
+        """A copy of the values. Floats become float32, and narrow integers int64."""
+        if hasattr(values, "detach"):
+            values = values.detach().cpu()
+            values = (values.float() if values.is_floating_point() else values).numpy()
+        try:
+            array = np.asarray(values)
+        except ValueError as error:
+            raise KohakuError(f"a constant must be an array of numbers: {error}") from None
+        if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+            raise KohakuError(f"a constant must be an array of numbers, not {values!r:.80}")
+        if dtype is None:
+            dtype = "int64" if array.dtype.kind in "iu" and array.dtype.name != "int32" else array.dtype.name
+        return self.emit(constant(array, dtype_name(dtype)))
+
+    def emit(self, op: Op) -> Op:
+        """Add any op, such as one of your own, whose operands came from this builder."""
+        for used in op.operands:
+            self._own(used)
+        # The op is in no module yet, so there is no rewriter to tell.
+        object.__setattr__(op, "origin", op.origin or self._origin)
+        object.__setattr__(op, "location", op.location or self._location())
+        self._ops[op] = None
+        return op
+
+    @contextlib.contextmanager
+    def layer(self, name: str) -> Iterator[None]:
+        """Name the ops that are added inside, for reports and diagrams. Nested names join with dots."""
+        outer, self._origin = self._origin, f"{self._origin}.{name}" if self._origin else name
+        try:
+            yield
+        finally:
+            self._origin = outer
+
+    def finish(self, outputs: Mapping[str, Operand]) -> Module:
+        """The module with these outputs. The builder stays usable."""
+        if not isinstance(outputs, Mapping) or not all(isinstance(name, str) for name in outputs):
+            raise KohakuError('finish takes the outputs by name, as in b.finish({"y": y})')
+        ends = [
+            Output(name, self._value(value), location=self._location()) for name, value in outputs.items()
+        ]
+        copies: dict[Op, Op] = {}
+        for op in [*self._kept(ends), *ends]:
+            copies[op] = op.copy({used: copies[used] for used in op.operands})
+        module = Module(copies.values())
+        verify(module)
+        return module
+
+    def _kept(self, outputs: Sequence[Op]) -> Iterable[Op]:
+        return self._ops
+
+    def _own(self, op: Op) -> Op:
+        if op not in self._ops:
+            raise KohakuError(f"{op!r:.80} did not come from this builder")
+        return op
+
+    def _value(self, operand: Operand) -> Op:
+        return self._own(operand) if isinstance(operand, Op) else self.constant(operand)
+
+    def _float(self, operand: Operand) -> Op:
+        """Like `_value`, but an array of integers becomes float32."""
+        return self._own(operand) if isinstance(operand, Op) else self.constant(operand, "float32")
+
+    def _location(self) -> str:
+        frame = sys._getframe(1)
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+            frame = frame.f_back
+        return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -1,0 +1,320 @@
+"""Convolutions, matrix products, pools, normalisations and attention."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.tensor import Shape, Window, dtype_of
+from kohaku_ir.dialects.tensor.base import ints
+from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.frontends.builder.core import Operand, whole
+from kohaku_ir.frontends.builder.shapes import ShapeBuilder
+from kohaku_ir.ir.op import Op
+
+Sizes = int | Sequence[int]
+"""One number for all spatial axes, or one each. Padding may also be all befores, then all afters."""
+
+
+def _each(sizes: Sizes, count: int, what: str) -> Shape:
+    each = ints(sizes) if isinstance(sizes, Iterable) else (whole(sizes, what),)
+    if len(each) not in (1, count):
+        raise KohakuError(f"{what} takes 1 or {count} numbers, not {sizes}")
+    return each * (count // len(each))
+
+
+def _pads(padding: Sizes, rank: int) -> Shape:
+    if isinstance(padding, Sequence | np.ndarray) and len(padding) == 2 * rank:
+        return ints(padding)
+    return _each(padding, rank, "padding") * 2
+
+
+class LayerBuilder(ShapeBuilder):
+    def matmul(self, a: Operand, b: Operand) -> Op:
+        a, b = self._float(a), self._float(b)
+        is_row, is_column = len(a.shape) == 1, len(b.shape) == 1
+        left, right = self.unsqueeze(a, 0) if is_row else a, self.unsqueeze(b, 1) if is_column else b
+        product = self.emit(tensor.Matmul(left, right))
+        return self.squeeze(product, [-2] * is_row + [-1] * is_column)
+
+    def linear(self, x: Operand, weight: Operand, bias: Operand = None) -> Op:
+        weight = self._float(weight)
+        product = self.matmul(x, self.transpose(weight, 0, 1) if len(weight.shape) == 2 else weight)
+        return product if bias is None else self.add(product, self._float(bias))
+
+    def conv2d(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Op:
+        """Padding may also be (top, left, bottom, right), "same" or "valid"."""
+        x, weight = self._float(x), self._float(weight)
+        stride, dilation = _each(stride, 2, "stride"), _each(dilation, 2, "dilation")
+        if isinstance(padding, str):
+            if padding not in ("same", "valid"):
+                raise unknown("padding", padding, ("same", "valid"))
+            if padding == "same" and stride != (1, 1):
+                raise KohakuError('padding="same" needs stride 1; give (top, left, bottom, right) instead')
+            totals = [
+                e * (k - 1) * (padding == "same") for e, k in zip(dilation, weight.shape[2:], strict=False)
+            ]
+            padding = [total // 2 for total in totals] + [total - total // 2 for total in totals]
+        conv = tensor.Conv2d(x, weight, stride, _pads(padding, 2), dilation, whole(groups, "groups"))
+        return self._biased(self.emit(conv), bias)
+
+    def conv1d(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Op:
+        stride, dilation = (1, *_each(stride, 1, "stride")), (1, *_each(dilation, 1, "dilation"))
+        padding = padding if isinstance(padding, str) else _row_pads(padding)
+        return self.squeeze(
+            self.conv2d(self._row(x), self._row(weight), bias, stride, padding, dilation, groups), 2
+        )
+
+    def conv2d_input_grad(
+        self,
+        d: Operand,
+        weight: Operand,
+        input_shape: Sequence[int],
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Op:
+        """The gradient of `conv2d`'s input of that shape, given the gradient d of its output."""
+        geometry = (_each(stride, 2, "stride"), _pads(padding, 2), _each(dilation, 2, "dilation"))
+        operands = (self._float(d), self._float(weight))
+        return self.emit(
+            tensor.Conv2dInputGrad(*operands, ints(input_shape), *geometry, whole(groups, "groups"))
+        )
+
+    def conv_transpose2d(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand = None,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+    ) -> Op:
+        x, weight = self._float(x), self._float(weight)
+        if len(x.shape) != 4 or len(weight.shape) != 4 or x.shape[1] != weight.shape[0]:
+            raise KohakuError(
+                f"a transposed convolution takes [N,C,H,W] and weights [C,O/groups,kh,kw], "
+                f"not {x.shape} and {weight.shape}"
+            )
+        stride, dilation = _each(stride, 2, "stride"), _each(dilation, 2, "dilation")
+        pads, extras = list(_pads(padding, 2)), _each(output_padding, 2, "output_padding")
+        if min(extras) < 0:
+            raise KohakuError(f"output_padding {extras} cannot be negative")
+        plane, zeros = [], [0, 0, 0, 0]
+        for i, extra in enumerate(extras):
+            # What no convolution's input could hold, since it would change the output's size, is padded on.
+            if extra >= stride[i] or pads[2 + i] < 0:
+                pads[2 + i], extra = pads[2 + i] - extra, 0
+            for side in (i, 2 + i):
+                pads[side], zeros[side] = max(pads[side], 0), max(-pads[side], 0)
+            full = (x.shape[2 + i] - 1) * stride[i] + (weight.shape[2 + i] - 1) * dilation[i] + 1
+            plane.append(full - pads[i] - pads[2 + i] + extra)
+        shape = (x.shape[0], weight.shape[1] * whole(groups, "groups"), *plane)
+        y = self.conv2d_input_grad(x, weight, shape, stride, pads, dilation, groups)
+        return self._biased(self.pad(y, (*zeros[1::2], *zeros[0::2])) if any(zeros) else y, bias)
+
+    def conv_transpose1d(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand = None,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+    ) -> Op:
+        stride, dilation = (1, *_each(stride, 1, "stride")), (1, *_each(dilation, 1, "dilation"))
+        extra = (0, *_each(output_padding, 1, "output_padding"))
+        y = self.conv_transpose2d(
+            self._row(x), self._row(weight), bias, stride, _row_pads(padding), extra, groups, dilation
+        )
+        return self.squeeze(y, 2)
+
+    def max_pool2d(
+        self,
+        x: Operand,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+    ) -> Op:
+        x = self._float(x)
+        return self.emit(
+            tensor.MaxPool(x, pool_windows(x, 2, kernel_size, stride, padding, dilation, ceil_mode))
+        )
+
+    def avg_pool2d(
+        self,
+        x: Operand,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Op:
+        x = self._float(x)
+        windows = pool_windows(x, 2, kernel_size, stride, padding, 1, ceil_mode)
+        return self.emit(tensor.AvgPool(x, windows, bool(count_include_pad)))
+
+    def adaptive_avg_pool2d(self, x: Operand, output_size: Sizes) -> Op:
+        x, counts = self._float(x), _each(output_size, 2, "output_size")
+        if len(x.shape) < 2 or min(counts) < 1:
+            raise KohakuError(f"cannot pool {x.shape} to {counts}")
+        if counts == (1, 1):
+            return self.mean(x, (-2, -1), True)
+        if x.shape[-2] % counts[0] == 0 and x.shape[-1] % counts[1] == 0:
+            return self.avg_pool2d(x, (x.shape[-2] // counts[0], x.shape[-1] // counts[1]))
+        for axis, count in zip((-2, -1), counts, strict=True):
+            extent = x.shape[axis]
+            bins = [
+                self.slice(x, axis, i * extent // count, -(-(i + 1) * extent // count)) for i in range(count)
+            ]
+            x = self.cat([self.mean(part, axis, True) for part in bins], axis)
+        return x
+
+    def batch_norm(
+        self,
+        x: Operand,
+        running_mean: Operand,
+        running_var: Operand,
+        weight: Operand = None,
+        bias: Operand = None,
+        *,
+        eps: float = 1e-5,
+    ) -> Op:
+        """With the stored statistics, as in inference."""
+        x = self._float(x)
+        scale = self.rsqrt(self.add(self._float(running_var), eps))
+        scale = scale if weight is None else self.mul(scale, weight)
+        shift = self.sub(0 if bias is None else bias, self.mul(running_mean, scale))
+        return self._biased(self.mul(x, self._by_channel(scale, x)), shift)
+
+    def layer_norm(
+        self,
+        x: Operand,
+        normalized_shape: Sizes,
+        weight: Operand = None,
+        bias: Operand = None,
+        eps: float = 1e-5,
+    ) -> Op:
+        x = self._float(x)
+        centred = self.sub(x, self.mean(x, _last_axes(x, normalized_shape), True))
+        y = self.rms_norm(centred, normalized_shape, weight, eps)
+        return y if bias is None else self.add(y, bias)
+
+    def rms_norm(
+        self, x: Operand, normalized_shape: Sizes, weight: Operand = None, eps: float | None = None
+    ) -> Op:
+        x = self._float(x)
+        mean_square = self.mean(self.mul(x, x), _last_axes(x, normalized_shape), True)
+        y = self.mul(x, self.rsqrt(self.add(mean_square, 2.0**-23 if eps is None else eps)))
+        return y if weight is None else self.mul(y, weight)
+
+    def group_norm(
+        self, x: Operand, num_groups: int, weight: Operand = None, bias: Operand = None, eps: float = 1e-5
+    ) -> Op:
+        x = self._float(x)
+        if len(x.shape) < 2 or whole(num_groups, "num_groups") < 1 or x.shape[1] % num_groups:
+            raise KohakuError(f"the channels of {x.shape} do not divide into {num_groups} groups")
+        width = math.prod(x.shape[1:]) // num_groups
+        y = self.reshape(
+            self.layer_norm(self.reshape(x, (x.shape[0], num_groups, width)), width, eps=eps), x.shape
+        )
+        return self._biased(y if weight is None else self.mul(y, self._by_channel(weight, y)), bias)
+
+    def scaled_dot_product_attention(
+        self,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        attn_mask: Operand = None,
+        *,
+        is_causal: bool = False,
+        scale: float | None = None,
+    ) -> Op:
+        """A bool mask says which keys take part; a float one is added. A query with no key gives zeros."""
+        query = self._float(query)
+        scores = self.matmul(query, self.transpose(self._float(key), -2, -1))
+        scores = self.mul(scores, max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+        mask = None if attn_mask is None else self._value(attn_mask)
+        if mask is not None and dtype_of(mask) != "bool":
+            scores, mask = self.add(scores, mask), None
+        if is_causal:
+            causal = self.constant(np.tri(*scores.shape[-2:], dtype=bool))
+            mask = causal if mask is None else self.logical_and(mask, causal)
+        if mask is not None:
+            scores = self.where(mask, scores, float(np.finfo(np.float32).min))
+        result = self.matmul(self.softmax(scores), value)
+        if mask is None or (isinstance(mask, tensor.Constant) and mask.data.array.any(-1).all()):
+            return result
+        return self.where(self.amax(mask, -1, True), result, 0)
+
+    def _row(self, x: Operand) -> Op:
+        x = self._float(x)
+        if len(x.shape) != 3:
+            raise KohakuError(
+                f"a convolution along one axis takes operands of three dimensions, not {x.shape}"
+            )
+        return self.unsqueeze(x, 2)
+
+    def _by_channel(self, vector: Operand, x: Op) -> Op:
+        vector = self._float(vector)
+        if len(x.shape) < 2 or vector.shape != x.shape[1:2]:
+            raise KohakuError(
+                f"expected one number for each channel of {x.shape}, not the shape {vector.shape}"
+            )
+        return self.reshape(vector, vector.shape + (1,) * (len(x.shape) - 2))
+
+    def _biased(self, x: Op, bias: Operand) -> Op:
+        return x if bias is None else self.add(x, self._by_channel(bias, x))
+
+
+def pool_windows(
+    x: Op, rank: int, kernel: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil: bool
+) -> tuple[Window, ...]:
+    """The windows of a pool over the last `rank` axes."""
+    if not 0 < rank <= len(x.shape):
+        raise KohakuError(f"cannot pool over {rank} axes of {x.shape}")
+    sizes, pads = _each(kernel, rank, "kernel_size"), _pads(padding, rank)
+    strides, dilations = (
+        _each(sizes if stride is None else stride, rank, "stride"),
+        _each(dilation, rank, "dilation"),
+    )
+    sliding = [Window(sizes[i], strides[i], pads[i::rank], dilations[i], bool(ceil)) for i in range(rank)]
+    return (Window(),) * (len(x.shape) - rank) + tuple(sliding)
+
+
+def _row_pads(padding: Sizes) -> Shape:
+    before, after = _pads(padding, 1)
+    return (0, before, 0, after)
+
+
+def _last_axes(x: Op, shape: Sizes) -> Shape:
+    sizes = ints(shape) if isinstance(shape, Iterable) else (whole(shape, "normalized_shape"),)
+    if not sizes or x.shape[-len(sizes) :] != sizes:
+        raise KohakuError(f"the shape {x.shape} does not end in {sizes}")
+    return tuple(range(-len(sizes), 0))

@@ -28,6 +28,12 @@ def operand(*, default: Any = attrs.NOTHING, converter: Callable[[Any], Any] | N
     return attrs.field(default=default, converter=converter, metadata={"operand": True})
 
 
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(attrs.field, operand))
+def op_family(cls: type[T]) -> type[T]:
+    """Declare a base class of ops, with the fields that they share."""
+    return attrs.frozen(cls, eq=False, repr=False)
+
+
 class Place:
     """Where an op stands and who uses it. Only `Block` and the rewriter change this."""
 

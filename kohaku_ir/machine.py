@@ -41,6 +41,10 @@ class Machine:
     """A cluster's write is in memory once this many later words have left it."""
     core_fence_words: int = 46
     """The same for a vector core."""
+    mover: bool = True
+    """Whether programs may use the memory mover, which the hardware's own driver cannot drive."""
+    host_wait_cycles: int = 0
+    """What each wait of the host costs beyond an ideal host's. The schedule search weighs it."""
 
     @property
     def agent(self) -> Coord:

@@ -62,6 +62,7 @@ def _check_meaning(op: Op) -> None:
             raise KohakuError(f"its type is {op.type}, but its operands give {inferred}")
         if op.type is not None and op.type.layout is not None:
             op.type.layout.nbytes(op.shape)
+            op.type.layout.check_producer(op)
         op.check()
     except VerifyError:
         raise

@@ -17,6 +17,14 @@ class Limits:
     """Elements of one tensor."""
     file_bytes: int = 1 << 33
     """Bytes of one file, after decompression."""
+    buffer_tiles: int = 1 << 20
+    """Tiles of one buffer, and points of one kernel."""
+    proof_steps: int = 4_000_000
+    """Ops that the verifier follows one by one in a section, beside the periods that it skips."""
+    proof_ranges: int = 1 << 24
+    """Separate ranges of words that the verifier lists for one tensor."""
+    trip_combinations: int = 4096
+    """Combinations of run-time loop counts that are proved for one section."""
     render_seconds: int = 30
     """The time that Graphviz gets for one picture."""
 

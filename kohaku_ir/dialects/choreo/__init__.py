@@ -3,7 +3,7 @@
 The ops follow the spatial IR of logicaffeine, widened for KohakuTPU.
 """
 
-from kohaku_ir.dialects.choreo.access import Bound, Lookup, Pattern, View
+from kohaku_ir.dialects.choreo.access import Bound, Lookup, Pattern, Trip, View
 from kohaku_ir.dialects.choreo.bodies import Access, Gemm, Kernel
 from kohaku_ir.dialects.choreo.memory import Input, Output, Tensor
 from kohaku_ir.dialects.choreo.resources import (
@@ -19,6 +19,7 @@ from kohaku_ir.dialects.choreo.resources import (
 from kohaku_ir.dialects.choreo.sections import Call, Engine, Section
 from kohaku_ir.dialects.choreo.steps import (
     AcquireAcc,
+    Barrier,
     Compute,
     Flush,
     Loop,
@@ -44,6 +45,7 @@ __all__ = [
     "MOVER",
     "Access",
     "AcquireAcc",
+    "Barrier",
     "Bound",
     "Call",
     "Compute",
@@ -74,6 +76,7 @@ __all__ = [
     "SemWait",
     "Semaphore",
     "Tensor",
+    "Trip",
     "View",
     "Wait",
     "WriteBarrier",

@@ -28,6 +28,18 @@ def span(dims: Dims) -> tuple[int, int]:
     return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0)
 
 
+def bits(dims: Dims, start: int = 0) -> int:
+    """The offsets that `dims` visit from `start`, none negative, as the set bits of a number."""
+    mask = 1 << start + span(dims)[0]
+    for count, stride in dims:
+        covered = 1
+        while covered < count and stride:
+            more = min(covered, count - covered)
+            mask |= mask << more * abs(stride)
+            covered += more
+    return mask
+
+
 def simplest(dims: Dims) -> Dims:
     """The same walk in the fewest dimensions."""
     merged: list[tuple[int, int]] = []
@@ -57,6 +69,32 @@ class Lookup:
     element: Index
     stride: int
     extent: int
+
+
+@record
+class Trip:
+    """A loop count that is read before the run: `ceil((source[element] + bias) / per)`.
+
+    The host refuses a value outside `least` to `most`, both included.
+    """
+
+    source: Param
+    least: int
+    most: int
+    element: int = 0
+    bias: int = 0
+    per: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        if self.per < 1:
+            raise KohakuError(f"a trip's `per` is 1 or more, not {self.per}")
+        if self.least > self.most:
+            raise KohakuError(f"a trip from {self.least} to {self.most} admits no value")
+        if self.rounds(self.least) < 1:
+            raise KohakuError(f"a trip runs at least once, but the value {self.least} gives no round")
+
+    def rounds(self, value: int) -> int:
+        return -(-(value + self.bias) // self.per)
 
 
 @record

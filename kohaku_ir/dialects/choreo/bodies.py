@@ -2,6 +2,7 @@
 
 import math
 
+from kohaku_ir.dialects.choreo.access import Dims
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import Formula
 from kohaku_ir.ir.records import record
@@ -22,6 +23,10 @@ class Gemm:
     def __attrs_post_init__(self) -> None:
         if min(self.rows, self.columns, self.blocks) < 1:
             raise KohakuError(f"{self} multiplies nothing")
+
+    @property
+    def acc_tiles(self) -> int:
+        return self.rows * self.columns
 
 
 @record
@@ -52,6 +57,8 @@ class Kernel:
         arguments, results = len(self.loads) + self.accumulators, len(self.stores) + self.accumulators
         if self.formula.arity > arguments or len(self.formula.results) != results:
             raise KohakuError(f"the kernel needs a formula of {arguments} arguments and {results} results")
+        if self.accumulators < 0:
+            raise KohakuError(f"a kernel cannot have {self.accumulators} accumulators")
         if min(self.space, default=1) < 1:
             raise KohakuError(f"the space {self.space} is empty")
         if any(len(access.strides) != len(self.space) for access in self.loads + self.stores):
@@ -60,3 +67,10 @@ class Kernel:
     @property
     def points(self) -> int:
         return math.prod(self.space)
+
+    @property
+    def acc_tiles(self) -> int:
+        return self.accumulators * self.points
+
+    def dims(self, access: Access) -> Dims:
+        return tuple(zip(self.space, access.strides, strict=True))

@@ -37,8 +37,12 @@ def section_edges(programs: Iterable[tuple[str, Iterable[Op]]]) -> Iterator[tupl
                 case steps.McastSetValid():
                     for buffer in op.group.receivers:
                         givers["semaphore", op.semaphore, buffer.site].append(op)
+                case steps.Barrier():
+                    givers["semaphore", op.group, ""].append(op)
+                    takers["semaphore", op.group, ""].append(op)
                 case steps.SemWait():
                     takers["semaphore", op.semaphore, site].append(op)
     for key, ops in givers.items():
         for giver, taker in itertools.product(ops, takers[key]):
-            yield giver, taker, key[0]
+            if giver is not taker:
+                yield giver, taker, key[0]

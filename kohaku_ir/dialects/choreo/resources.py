@@ -5,7 +5,8 @@ from typing import Literal
 import attrs
 
 from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.op import Op, op, op_family, operand
+from kohaku_ir.limits import limits
 
 HOST = "host"
 MOVER = "mover"
@@ -20,7 +21,7 @@ def core_site(index: int) -> str:
     return f"core{index}"
 
 
-@attrs.frozen(eq=False, repr=False)
+@op_family
 class Declaration(Op):
     def check(self) -> None:
         if self.parent is None or self.parent.name != "choreo.section":
@@ -51,15 +52,34 @@ class Fifo(Declaration):
     depth: int
     page_tiles: int
     space: Literal["a", "b", "local", "virtual"] = "local"
+    dtype: Literal["fp16", "fp22", "e8m15"] = "fp16"
+    """What words are rounded to. The wider two hold partial sums without loss."""
+    alias: "Fifo | None" = operand(default=None)
+    """A buffer whose memory this one shares, from its first tile on. Each keeps its own counters."""
+
+    @property
+    def holds_entries(self) -> bool:
+        return self.space in ("a", "b")
 
     def tile_words(self, tensor: Param | None) -> int:
         """The words of that tensor that make one tile."""
-        return ENTRY_WORDS["fp16" if tensor is None else tensor.dtype] if self.space in ("a", "b") else 1
+        return ENTRY_WORDS["fp16" if tensor is None else tensor.dtype] if self.holds_entries else 1
 
     def check(self) -> None:
         super().check()
         if self.depth < 1 or self.page_tiles < 1:
             raise KohakuError(f"{self.depth} pages of {self.page_tiles} tiles hold nothing")
+        limits.require("buffer_tiles", self.depth * self.page_tiles, "this buffer")
+        if self.holds_entries and self.dtype != "fp16":
+            raise KohakuError(f"the space {self.space!r} holds MXFP7 entries, not {self.dtype}")
+        other = self.alias
+        if other is not None:
+            if other.alias is not None or other is self or self.space == "virtual":
+                raise KohakuError("an alias names a buffer that has memory of its own")
+            if (other.site, other.space, other.dtype) != (self.site, self.space, self.dtype):
+                raise KohakuError("an alias has the site, space and dtype of the buffer that it names")
+            if self.depth * self.page_tiles > other.depth * other.page_tiles:
+                raise KohakuError("an alias is no larger than the buffer that it names")
 
 
 @op("choreo.semaphore")
@@ -71,6 +91,11 @@ class Semaphore(Declaration):
     sites: tuple[str, ...] = attrs.field(converter=tuple)
     init: int = 0
 
+    def check(self) -> None:
+        super().check()
+        if self.init < 0 or len(set(self.sites)) < len(self.sites):
+            raise KohakuError("a semaphore starts at 0 or more, and names each of its sites once")
+
 
 @op("choreo.group")
 class Group(Declaration):
@@ -78,9 +103,15 @@ class Group(Declaration):
 
     sender: str
     receivers: tuple[Fifo, ...] = operand(converter=tuple)
+    others: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    """Members that receive nothing, and only take part in barriers."""
+
+    @property
+    def sites(self) -> list[str]:
+        return [self.sender, *(buffer.site for buffer in self.receivers), *self.others]
 
     def check(self) -> None:
         super().check()
-        sites = [self.sender, *(buffer.site for buffer in self.receivers)]
+        sites = self.sites
         if len(set(sites)) < max(len(sites), 2):
             raise KohakuError(f"a group is a sender and at least one other site, each once, not {sites}")

@@ -1,10 +1,11 @@
 """Sections: shared bodies of engine programs, and the calls that bind them to tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import attrs
 
+from kohaku_ir.dialects.choreo.access import Trip
 from kohaku_ir.dialects.choreo.edges import section_edges
 from kohaku_ir.dialects.choreo.memory import Tensor
 from kohaku_ir.dialects.choreo.resources import Declaration, Param
@@ -22,8 +23,11 @@ class Engine(Declaration):
     site: str
     kind: Literal["read", "compute", "write", "host"]
 
-    def unroll(self, counters: dict[Op, int]) -> Iterator[Op]:
-        """Each op as it is executed, loops aside. Meanwhile `counters` holds the loops' counters."""
+    def unroll(self, counters: dict[Op, int], trips: Mapping[Trip, int] | None = None) -> Iterator[Op]:
+        """Each op as it is executed, loops aside. Meanwhile `counters` holds the loops' counters.
+
+        `trips` gives the rounds of each trip; by default the most.
+        """
         stack: list[tuple[Loop | None, Iterator[Op]]] = [(None, iter(self.body))]
         while stack:
             loop, remaining = stack[-1]
@@ -36,7 +40,7 @@ class Engine(Declaration):
                     break
             else:
                 stack.pop()
-                if loop is not None and counters[loop] + 1 < loop.count:
+                if loop is not None and counters[loop] + 1 < loop.rounds(trips):
                     counters[loop] += 1
                     stack.append((loop, iter(loop.body)))
 
@@ -54,6 +58,11 @@ class Section(Op):
     @property
     def engines(self) -> list[Engine]:
         return [inner for inner in self.body if isinstance(inner, Engine)]
+
+    @property
+    def trips(self) -> list[Trip]:
+        counts = (inner.count for inner in self.nested() if isinstance(inner, Loop))
+        return list(dict.fromkeys(count for count in counts if isinstance(count, Trip)))
 
     def graph_edges(self) -> Iterator[tuple[Op, Op, str]]:
         return section_edges((engine.site, engine.nested()) for engine in self.engines)

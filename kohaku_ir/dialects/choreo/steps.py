@@ -1,29 +1,123 @@
-"""The ops of an engine's program. Only `reserve`, `wait`, `sem_wait` and `barrier` block."""
+"""The ops of an engine's program. Only `reserve`, `wait`, `sem_wait` and `barrier` block.
 
-import attrs
+Each checks what can be seen from where it stands. What takes a run to see is left to `kohaku_ir.proof`.
+"""
 
-from kohaku_ir.dialects.choreo.access import Pattern, View
+from collections.abc import Mapping
+from typing import ClassVar
+
+from kohaku_ir.dialects.choreo.access import Dims, Pattern, Trip, View, span
 from kohaku_ir.dialects.choreo.bodies import Gemm, Kernel
 from kohaku_ir.dialects.choreo.resources import Fifo, Group, Param, Semaphore
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.affine import Affine, Index
-from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.ir.diagnostics import refuse
+from kohaku_ir.ir.op import Op, op, op_family, operand
+from kohaku_ir.limits import limits
 
 
-@attrs.frozen(eq=False, repr=False)
+@op_family
 class Step(Op):
-    def check(self) -> None:
-        if self.parent is None or self.parent.name not in ("choreo.engine", "choreo.loop"):
+    runs_in_trips: ClassVar[bool] = True
+    """False for ops whose effects leave the site: what they add up to would depend on the count."""
+    runs_on_host: ClassVar[bool] = False
+
+    @property
+    def loops(self) -> list["Loop"]:
+        """The loops around it, the outermost first."""
+        loops = []
+        outer = self.parent
+        while isinstance(outer, Loop):
+            loops.append(outer)
+            outer = outer.parent
+        return loops[::-1]
+
+    @property
+    def engine(self) -> Op:
+        outer = self.parent
+        while isinstance(outer, Loop):
+            outer = outer.parent
+        if outer is None or outer.name != "choreo.engine":
             raise KohakuError("it must stand in an engine's program")
+        return outer
+
+    @property
+    def site(self) -> str:
+        return self.engine.site  # type: ignore[attr-defined]
+
+    def check(self) -> None:
+        if self.engine.kind == "host" and not self.runs_on_host:  # type: ignore[attr-defined]
+            raise refuse(self, "wrong-site", "the host only posts and waits; it moves no data")
+        if not self.runs_in_trips:
+            self._require_no_trip()
+
+    def _require_no_trip(self) -> None:
+        if any(isinstance(loop.count, Trip) for loop in self.loops):
+            message = f"{self.name} cannot stand in a loop whose count is read from an input"
+            raise refuse(self, "trip", message, "such a loop may read and compute; do the rest after it")
+
+    def _require_local(self, buffer: Fifo) -> None:
+        if buffer.site != self.site:
+            message = f"the buffer is at {buffer.site}, but this engine is at {self.site}"
+            raise refuse(self, "wrong-site", message, "pages reach another site by choreo.mcast_send")
+
+    def _require_cell(self, semaphore: Semaphore, site: str) -> None:
+        if site not in semaphore.sites:
+            message = f"the semaphore has no cell at {site}, only at {', '.join(semaphore.sites)}"
+            raise refuse(self, "wrong-site", message)
+
+    def _require_sender(self, group: Group) -> None:
+        if group.sender != self.site or not group.receivers:
+            raise refuse(self, "wrong-site", f"{self.site} is not the sender of a group with receivers")
+
+    def _require_in_scope(self, *indices: Index) -> None:
+        counters = [loop for index in indices if isinstance(index, Affine) for loop, _ in index.terms]
+        if counters and not set(counters) <= set(self.loops):
+            raise KohakuError("it uses a counter that belongs to no loop around it")
+
+    def _require_in_page(self, buffer: Fifo, first: int, last: int) -> None:
+        if first < 0 or last >= buffer.page_tiles:
+            message = f"it reaches tiles {first} to {last}, but a page has {buffer.page_tiles}"
+            raise refuse(self, "out-of-page", message, "move less at a time, or make the pages larger")
+
+    def _check_transfer(self, tensor: Param | None, pattern: Pattern, buffer: Fifo, offset: int) -> None:
+        self._require_local(buffer)
+        self._require_in_scope(pattern.base, *(bound.start for bound in pattern.bounds))
+        if pattern.lookup is not None:
+            self._require_in_scope(pattern.lookup.element)
+            if pattern.lookup.source.dtype != "index" or pattern.lookup.extent < 1:
+                raise KohakuError("a lookup reads an integer input, and admits at least one value")
+        if tensor is not None and tensor.dtype != "fp16" and not buffer.holds_entries:
+            raise KohakuError(f"a buffer of words moves FP16 tensors, and this one is {tensor.dtype}")
+        if tensor is not None and tensor.dtype == "index":
+            raise KohakuError("an integer input stays on the host; use it in a Lookup or a Trip")
+        tiles, rest = divmod(pattern.words, buffer.tile_words(tensor))
+        if rest:
+            raise KohakuError(f"{pattern.words} words are not whole entries of {buffer.tile_words(tensor)}")
+        self._require_in_page(buffer, offset, offset + tiles - 1)
 
 
-@attrs.frozen(eq=False, repr=False)
+def sweep(index: Index) -> tuple[int, Dims]:
+    """Every value that an index takes, as a start and the dimensions of its loops at their longest."""
+    if isinstance(index, int):
+        return index, ()
+    return index.constant, tuple((max(loop.rounds(), 1), step) for loop, step in index.terms)  # type: ignore[attr-defined]
+
+
+def extremes(index: Index) -> tuple[int, int]:
+    start, dims = sweep(index)
+    low, high = span(dims)
+    return start + low, start + high
+
+
+@op_family
 class PageStep(Step):
     buffer: Fifo = operand()
     pages: int = 1
 
     def check(self) -> None:
         super().check()
+        self._require_local(self.buffer)
         if self.pages < 1:
             raise KohakuError(f"it must move at least one page, not {self.pages}")
 
@@ -60,6 +154,14 @@ class ReadTiles(Step):
     buffer: Fifo = operand()
     offset: int = 0
 
+    @property
+    def tiles(self) -> int:
+        return self.pattern.words // self.buffer.tile_words(self.tensor)
+
+    def check(self) -> None:
+        super().check()
+        self._check_transfer(self.tensor, self.pattern, self.buffer, self.offset)
+
 
 @op("choreo.read_barrier")
 class ReadBarrier(Step):
@@ -70,10 +172,18 @@ class ReadBarrier(Step):
 class WriteTiles(Step):
     """Start to copy the front page, from tile `offset` on, to words of a tensor."""
 
+    runs_in_trips = False
+
     buffer: Fifo = operand()
     tensor: Param = operand()
     pattern: Pattern = operand()
     offset: int = 0
+
+    def check(self) -> None:
+        super().check()
+        if self.buffer.holds_entries:
+            raise KohakuError("entries cannot be written back; only a Gemm reads an operand side")
+        self._check_transfer(self.tensor, self.pattern, self.buffer, self.offset)
 
 
 @op("choreo.write_barrier")
@@ -81,6 +191,11 @@ class WriteBarrier(Step):
     """Wait until this engine's writes, all but those of its last `keep` pages, are in memory."""
 
     keep: int = 0
+
+    def check(self) -> None:
+        super().check()
+        if self.keep < 0:
+            raise KohakuError(f"it cannot keep {self.keep} pages")
 
 
 @op("choreo.flush")
@@ -93,46 +208,102 @@ class McastSend(Step):
     """Start to copy the newest filled pages into each receiver's reservation.
 
     With `discard` the sender gives up those pages and their reservation, and does not push them.
+    The copy has landed at the group's next `mcast_set_valid`, if a `flush` came between or with `hold_path`.
     """
+
+    runs_in_trips = False
 
     buffer: Fifo = operand()
     group: Group = operand()
     pages: int = 1
     discard: bool = False
+    hold_path: bool = False
+
+    def check(self) -> None:
+        super().check()
+        self._require_local(self.buffer)
+        self._require_sender(self.group)
+        if self.pages < 1:
+            raise KohakuError(f"it must send at least one page, not {self.pages}")
+        if any(other.holds_entries != self.buffer.holds_entries for other in self.group.receivers):
+            raise KohakuError("the sender and the receivers must all hold entries, or all hold words")
 
 
 @op("choreo.mcast_set_valid")
 class McastSetValid(Step):
     """Set the semaphore to 1 at each receiver."""
 
+    runs_in_trips = False
+
     semaphore: Semaphore = operand()
     group: Group = operand()
 
+    def check(self) -> None:
+        super().check()
+        self._require_sender(self.group)
+        for buffer in self.group.receivers:
+            self._require_cell(self.semaphore, buffer.site)
+
+
+@op_family
+class Signal(Step):
+    runs_in_trips = False
+    runs_on_host = True
+
 
 @op("choreo.sem_set")
-class SemSet(Step):
+class SemSet(Signal):
     """Overwrite this site's cell."""
 
     semaphore: Semaphore = operand()
     value: int = 0
 
+    def check(self) -> None:
+        super().check()
+        self._require_cell(self.semaphore, self.site)
+        if self.value < 0:
+            raise KohakuError(f"a cell is unsigned, so it cannot hold {self.value}")
+
 
 @op("choreo.sem_inc")
-class SemInc(Step):
+class SemInc(Signal):
     """Add to the cell at a site."""
 
     semaphore: Semaphore = operand()
     at: str
     by: int = 1
 
+    def check(self) -> None:
+        super().check()
+        self._require_cell(self.semaphore, self.at)
+        if self.by < 1:
+            raise KohakuError(f"it must add 1 or more, not {self.by}")
+
 
 @op("choreo.sem_wait")
-class SemWait(Step):
+class SemWait(Signal):
     """Wait until this site's cell is at least `value`, or equal to it if `exact`. The cell is left alone."""
 
     semaphore: Semaphore = operand()
     value: Index = operand()
     exact: bool = False
+
+    def check(self) -> None:
+        super().check()
+        self._require_cell(self.semaphore, self.site)
+        self._require_in_scope(self.value)
+
+
+@op("choreo.barrier")
+class Barrier(Signal):
+    """Wait until one engine at each site of the group has reached as many of its barriers as this one."""
+
+    group: Group = operand()
+
+    def check(self) -> None:
+        super().check()
+        if self.site not in self.group.sites:
+            raise refuse(self, "wrong-site", f"{self.site} is not in the group {self.group.sites}")
 
 
 @op("choreo.acquire_acc")
@@ -140,6 +311,12 @@ class AcquireAcc(Step):
     """Take that many tiles of the site's accumulator, zeroed."""
 
     tiles: int
+
+    def check(self) -> None:
+        super().check()
+        if self.tiles < 1:
+            raise KohakuError(f"it must take at least one tile, not {self.tiles}")
+        limits.require("buffer_tiles", self.tiles, "this accumulator")
 
 
 @op("choreo.release_acc")
@@ -157,26 +334,82 @@ class Compute(Step):
     function: Gemm | Kernel
     ins: tuple[View, ...] = operand(default=(), converter=tuple)
     outs: tuple[Fifo, ...] = operand(default=(), converter=tuple)
+    acc_reload: Fifo | None = operand(default=None)
+    """Its front page first replaces the tiles of the accumulator that the body uses."""
+    lossy: bool = False
+    """Allows a reload from FP16, which is narrower than the accumulator."""
+
+    def reads(self) -> list[tuple[View, int, Dims]]:
+        """The tiles that it reads: each walk with its start, counted from the offset of its view."""
+        body = self.function
+        if isinstance(body, Gemm):
+            sizes = zip(self.ins, (body.rows, body.columns), strict=True)
+            walks: list[tuple[View, int, Dims]] = [(v, 0, ((n * body.blocks, 1),)) for v, n in sizes]
+        else:
+            walks = [(self.ins[load.view], load.offset, body.dims(load)) for load in body.loads]
+        if self.acc_reload is not None:
+            walks.append((View(self.acc_reload), 0, ((body.acc_tiles, 1),)))
+        return walks
 
     def check(self) -> None:
         super().check()
-        body = self.function
+        self._check_buffers()
+        for view in self.ins:
+            self._require_in_scope(view.page, view.offset)
+            first, last = extremes(view.page)
+            if first < 0 or last >= view.buffer.depth:
+                message = f"it views pages {first} to {last}, but the buffer has {view.buffer.depth}"
+                raise refuse(self, "exceeds-depth", message)
+        for view, start, dims in self.reads():
+            (first, last), (low, high) = extremes(view.offset), span(dims)
+            self._require_in_page(view.buffer, first + start + low, last + start + high)
+        if isinstance(self.function, Kernel):
+            limits.require("buffer_tiles", self.function.points, "this kernel")
+            for store in self.function.stores:
+                low, high = span(self.function.dims(store))
+                self._require_in_page(self.outs[store.view], store.offset + low, store.offset + high)
+
+    def _check_buffers(self) -> None:
+        body, reload = self.function, self.acc_reload
+        buffers = [*(view.buffer for view in self.ins), *self.outs]
         if isinstance(body, Gemm):
-            if len(self.ins) != 2 or self.outs:
-                raise KohakuError("a Gemm takes two views and leaves its result in the accumulator")
+            if [buffer.space for buffer in buffers] != ["a", "b"] or self.outs:
+                raise KohakuError('a Gemm takes views of the spaces "a" and "b", and has no outs')
         elif not (
             all(0 <= load.view < len(self.ins) for load in body.loads)
             and all(0 <= store.view < len(self.outs) for store in body.stores)
         ):
             raise KohakuError(f"its kernel reaches beyond {len(self.ins)} ins or {len(self.outs)} outs")
+        elif any(buffer.holds_entries for buffer in buffers):
+            raise KohakuError("a kernel works on words, not on entries")
+        if reload is not None:
+            if reload.holds_entries or not body.acc_tiles:
+                raise KohakuError("a reload takes a buffer of words, and a body that accumulates")
+            if reload.dtype == "fp16" and not self.lossy:
+                hint = 'give the buffer dtype="fp22" or "e8m15", or accept the loss with lossy=True'
+                raise refuse(self, "narrow-spill", "it reloads partial sums that were rounded to FP16", hint)
+            buffers.append(reload)
+        for buffer in buffers:
+            self._require_local(buffer)
 
 
 @op("choreo.pack_acc")
 class PackAcc(Step):
-    """Round the accumulator's first tiles to FP16 and fill the oldest unfilled reserved page with them."""
+    """Round the accumulator's first tiles to the buffer's dtype and fill the oldest unfilled reserved page.
+
+    With `accumulate` they are added to what the page's slot last held, even if that has been popped.
+    """
 
     buffer: Fifo = operand()
     tiles: int
+    accumulate: bool = False
+
+    def check(self) -> None:
+        super().check()
+        self._require_local(self.buffer)
+        if self.buffer.holds_entries or self.tiles < 1:
+            raise KohakuError("it packs one tile or more into a buffer of words")
+        self._require_in_page(self.buffer, 0, self.tiles - 1)
 
 
 @op("choreo.loop")
@@ -185,14 +418,26 @@ class Loop(Step):
 
     has_body = True
     prefix = "i"
+    runs_on_host = True
 
-    count: int
+    count: int | Trip = operand()
 
     @property
     def counter(self) -> Affine:
         return Affine(0, ((self, 1),))
 
+    def rounds(self, trips: Mapping[Trip, int] | None = None) -> int:
+        """How often it runs, given the rounds of each trip; by default as often as it may."""
+        count = self.count
+        if isinstance(count, int):
+            return count
+        return count.rounds(count.most) if trips is None else trips[count]
+
     def check(self) -> None:
         super().check()
-        if self.count < 0:
+        if isinstance(self.count, Trip):
+            self._require_no_trip()
+            if self.count.source.dtype != "index":
+                raise refuse(self, "trip", "a trip is read from an integer input")
+        elif self.count < 0:
             raise KohakuError(f"it cannot run {self.count} times")

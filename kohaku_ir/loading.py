@@ -28,11 +28,14 @@ def load(path: str | os.PathLike[str], shapes: Shapes | None = None) -> Module:
 
         return load_pt2(path, shapes)
     if suffix == ".kir":
-        return _with_shapes(load_module(path), shapes or {}, path)
+        return _checked(load_module(path), shapes or {}, path)
     raise KohakuError(f"cannot tell what {path} is: a model's name ends in .onnx, .pt2 or .kir")
 
 
-def _with_shapes(module: Module, shapes: Shapes, path: Path) -> Module:
+def _checked(module: Module, shapes: Shapes, path: Path) -> Module:
+    # A text that was cut at the end of a line still parses, but its outputs are gone.
+    if not module.outputs and not any(op.has_body for op in module.body):
+        raise KohakuError(f"{path} has no outputs; is it cut short?")
     inputs = module.inputs
     for name, shape in shapes.items():
         if name not in inputs:

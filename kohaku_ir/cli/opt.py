@@ -69,8 +69,8 @@ def opt(
     Examples:
       kohaku-ir opt model.onnx --stats -o lowered.kir
       kohaku-ir opt model.onnx --stop-after assign-layouts --diff
-      kohaku-ir opt model.kir --load my_passes.py -p 'fixpoint(simplify, dead-code)' --check
-      kohaku-ir opt tests/simplify.kir --load my_passes.py --expect
+      kohaku-ir opt model.kir --load my_passes.py -p 'fixpoint(my-pass, simplify)' --check
+      kohaku-ir opt tests/my_pass.kir --load my_passes.py --expect
     """
     if expect or update:
         debug.check_file(model.path, update=update)

@@ -36,7 +36,7 @@ def run(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile a model, run it, write its outputs and print its cycles by layer.
+    """Run a model, write its outputs and print its cycles by layer.
 
     \b
     Examples:

@@ -60,7 +60,7 @@ def to_dot(
     in_full = centre is None and (
         max_nodes is None or sum(len(each.nested()) for each in colours) <= max_nodes
     )
-    for each in colours if in_full else ():
+    for each in reversed(colours) if in_full else ():  # Graphviz stacks them from the bottom
         draw_section(sheet, each, colours[each], max_nodes)
     if colours and not in_full:
         sheet.notes.append(
@@ -72,7 +72,7 @@ def to_dot(
 def _find(
     module: Module, sheet: Sheet, wanted: Op | str, kind: str, among: type | tuple[type, ...] = Op
 ) -> Op:
-    ops = [op for op in module.walk() if isinstance(op, among)]
+    ops: list[Op] = [op for op in module.walk() if isinstance(op, among)]
     if isinstance(wanted, Op):
         if wanted not in ops:
             raise KohakuError(f"{wanted!r} is not {'an' if kind == 'op' else 'a'} {kind} of this module")

@@ -33,7 +33,7 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
             ]
             label = "<br/>".join([bold(sheet.printer.value(param)), *map(faint, bound)])
             sheet.node(param, label, shape="cylinder", style="filled", fillcolor=_TENSOR)
-        for site in sites:
+        for site in reversed(sites):  # Graphviz stacks them from the bottom
             with sheet.box(bold(site), style="filled,rounded", fillcolor=_LANE, color=RULE):
                 for op in placed:
                     if op.site == site and isinstance(op, choreo.Engine):
@@ -120,7 +120,8 @@ def _draw_links(sheet: Sheet, engine: choreo.Engine, shown: set[Op]) -> None:
             if (other, outward) in drawn:
                 continue
             drawn.add((other, outward))
-            row = sheet.id(engine) + (f":{sheet.id(step)}:{'e' if outward else 'w'}" if step in shown else "")
+            side = "e" if outward and not isinstance(other, tuple) else "w"
+            row = sheet.id(engine) + (f":{sheet.id(step)}:{side}" if step in shown else "")
             ends = (row, sheet.id(other)) if outward else (sheet.id(other), row)
             if isinstance(other, tuple):
                 # Signals go both ways between lanes; were they to rank the nodes, lanes would not align.
@@ -139,6 +140,8 @@ def _links(step: Op, site: str) -> Iterator[tuple[object, bool]]:
         yield step.tensor, isinstance(step, choreo.WriteTiles)
     elif isinstance(step, choreo.McastSend):
         yield from ((buffer, True) for buffer in step.group.receivers)
+        if step.discard:
+            yield step.buffer, True
     elif isinstance(step, choreo.SemWait):
         yield (step.semaphore, site), False
     elif isinstance(step, choreo.SemInc):

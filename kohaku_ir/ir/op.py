@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast, dataclass_
 import attrs
 
 from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.ir.records import register
+from kohaku_ir.ir.records import fields_of, register
 from kohaku_ir.ir.types import TensorType
 from kohaku_ir.plugins import load_plugins
 
@@ -26,12 +26,6 @@ OPS: dict[str, type[Op]] = {}
 def operand(*, default: Any = attrs.NOTHING, converter: Callable[[Any], Any] | None = None) -> Any:
     """A field that refers to other ops: one, a tuple of them, or records that hold some."""
     return attrs.field(default=default, converter=converter, metadata={"operand": True})
-
-
-@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(attrs.field, operand))
-def op_family(cls: type[T]) -> type[T]:
-    """Declare a base class of ops, with the fields that they share."""
-    return attrs.frozen(cls, eq=False, repr=False)
 
 
 class Place:
@@ -225,9 +219,9 @@ def op(name: str) -> Callable[[type[OpT]], type[OpT]]:
     """Declare an op. Its annotated fields are all that generic code needs to know about it."""
 
     def declare(cls: type[OpT]) -> type[OpT]:
-        declared = attrs.frozen(cls, eq=False, repr=False)
-        own = attrs.fields(declared)
-        common = {field.name for field in attrs.fields(Op)}
+        declared = op_family(cls)
+        own = fields_of(declared).values()
+        common = fields_of(Op)
         declared.name = name
         declared.fields = tuple(field.name for field in own if field.name not in common)
         declared.operand_fields = tuple(field.name for field in own if field.metadata.get("operand"))

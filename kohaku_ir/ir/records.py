@@ -33,6 +33,11 @@ def record(cls: type[T]) -> type[T]:
     return frozen
 
 
+def fields_of(cls: Any) -> dict[str, Any]:
+    """The attrs fields that an op, record or pass is made from, by name."""
+    return {field.name: field for field in attrs.fields(cls) if field.init}
+
+
 def _test_for(hint: Any) -> Callable[[Any], bool]:
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
@@ -65,7 +70,7 @@ def _test_for(hint: Any) -> Callable[[Any], bool]:
 @functools.cache
 def _field_tests(cls: type) -> list[tuple[str, Any, Callable[[Any], bool]]]:
     hints = typing.get_type_hints(cls)
-    return [(f.name, hints[f.name], _test_for(hints[f.name])) for f in attrs.fields(cls) if f.init]
+    return [(name, hints[name], _test_for(hints[name])) for name in fields_of(cls)]
 
 
 def mistyped_field(value: Any) -> str | None:

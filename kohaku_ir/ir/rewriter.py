@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import attrs
-
 from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.op import Block, Op, OpT, ops_in, substitute
+from kohaku_ir.ir.records import fields_of
 
 if TYPE_CHECKING:
     from kohaku_ir.ir.module import Module
@@ -51,9 +50,9 @@ class Rewriter:
     def update(self, op: Op, **changes: Any) -> None:
         """Change fields of an op in place. In a section's body this changes every call of the section."""
         block = self._block_of(op)
-        fields = attrs.fields_dict(op.__class__)
+        fields = fields_of(op.__class__)
         for field, value in changes.items():
-            if field not in fields or not fields[field].init:
+            if field not in fields:
                 raise unknown(f"field of {op.name}", field, op.fields)
             converter = fields[field].converter
             changes[field] = converter(value) if callable(converter) else value

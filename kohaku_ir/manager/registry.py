@@ -9,7 +9,7 @@ import attrs
 from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
-from kohaku_ir.ir.records import mistyped_field, register
+from kohaku_ir.ir.records import fields_of, mistyped_field, register
 from kohaku_ir.manager.context import Context
 from kohaku_ir.plugins import load_plugins
 from kohaku_ir.text.printer import Printer
@@ -47,15 +47,11 @@ class Pass:
         raise NotImplementedError(f"{type(self).__name__} must define run(self, module, ctx)")
 
     def __str__(self) -> str:
-        options = Printer({}).fields(self, [field.name for field in _options(type(self))])
+        options = Printer({}).fields(self, fields_of(self.__class__))
         return self.name + f"{{{', '.join(options)}}}" * bool(options)
 
 
 PassLike = Pass | type[Pass] | str | Callable[[Module, Context], None]
-
-
-def _options(cls: Any) -> tuple[Any, ...]:
-    return tuple(attrs.fields(cls))
 
 
 def _pass_class(function: Callable[..., Any]) -> type[Pass]:
@@ -113,11 +109,11 @@ def make_pass(step: PassLike, **options: Any) -> Pass:
 
 def with_options(cls: Any, owner: str, options: dict[str, Any]) -> Any:
     """An instance of an attrs class, with a clear error for an unknown or missing option."""
-    names = [field.name for field in _options(cls)]
+    names = fields_of(cls)
     for option in options:
         if option not in names:
             raise unknown(f"option of {owner}:", option, names)
-    for field in _options(cls):
+    for field in names.values():
         if field.default is attrs.NOTHING and field.name not in options:
             raise KohakuError(f"{owner} needs the option {field.name!r}")
     return cls(**options)

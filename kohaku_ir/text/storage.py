@@ -1,6 +1,9 @@
 """`.kir` files, whose large constants are in an `.npz` of the same name."""
 
+import contextlib
 import os
+import re
+import zipfile
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -20,15 +23,26 @@ def save_module(module: Module, path: str | os.PathLike[str]) -> None:
     if path.suffix.lower() != ".kir":
         raise KohakuError(f"a module is saved as a .kir file, not as {str(path)!r}")
     constants = large_constants(module)
+    if constants:
+        _refuse_to_overwrite_others(path.with_suffix(".npz"))
     beside = {path.with_suffix(".npz"): npz_bytes(constants)} if constants else {}
     write_files(beside | {path: str(module).encode()})
 
 
+def _refuse_to_overwrite_others(path: Path) -> None:
+    """`model.npz` is also a likely name for a user's own inputs."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if not all(re.fullmatch(r"[0-9a-f]{24}\.npy", name) for name in archive.namelist()):
+            raise KohakuError(
+                f"the constants belong in {path}, which holds other arrays; choose another name"
+            )
+
+
 def load_module(path: Path) -> Module:
-    return parse(read_text(path), ConstantsBeside(path), source=str(path))
+    return parse(read_text(path), _ConstantsBeside(path), source=str(path))
 
 
-class ConstantsBeside(Mapping[str, np.ndarray]):
+class _ConstantsBeside(Mapping[str, np.ndarray]):
     """The constants of a `.kir` file. The `.npz` is opened only if the text names one."""
 
     def __init__(self, path: Path) -> None:

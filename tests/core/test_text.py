@@ -139,7 +139,7 @@ def test_mutated_text_is_refused_clearly_or_prints_stably():
         "none",
         "%i0",
         "Data",
-        "Window(",
+        "ToyRef(",
         "float32[",
         "1e999",
     ]

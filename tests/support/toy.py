@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from kohaku_ir import KohakuError, Module
+from kohaku_ir import KohakuError, Module, Pass, register_pass
 from kohaku_ir.ir.affine import Index
 from kohaku_ir.ir.data import Data
 from kohaku_ir.ir.op import Op, op, operand
@@ -64,14 +64,14 @@ class Loop(Op):
 
 
 @record
-class Window:
+class ToyRef:
     source: Op
     at: Index = 0
 
 
 @op("toy.touch")
 class Touch(Op):
-    window: Window = operand()
+    window: ToyRef = operand()
 
 
 @op("toy.note")
@@ -99,11 +99,34 @@ kir 1
 %add0 = toy.add a=%input0 b=%constant0 : float32[4] @"layer \\"1\\" // é"
 %i0 = toy.loop count=3 {
   %i1 = toy.loop count=2 {
-    toy.touch window=Window(source=%add0, at=8+4*%i0-1*%i1)
+    toy.touch window=ToyRef(source=%add0, at=8+4*%i0-1*%i1)
   }
   %scale0 = toy.scale x=%add0 by=0.5 : float32[4]
-  toy.touch window=Window(source=%scale0)
+  toy.touch window=ToyRef(source=%scale0)
 }
 toy.note value=[1, -2.5, "a", true, none, [], [[3]], int32[2,0]]
 toy.output key="y" value=%add0 : float32[4]
 """
+
+
+@register_pass("toy-multiply")
+class Multiply(Pass):
+    """Multiply every factor."""
+
+    by: float = 2.0
+    note: str = ""
+    sizes: tuple[int, ...] = ()
+
+    def run(self, module, ctx):
+        for scale in module.walk(Scale):
+            ctx.rewriter.update(scale, by=scale.by * self.by)
+
+
+@register_pass("toy-merge-one")
+def merge_one(module, ctx):
+    """Merge the first two scalings."""
+    for scale in module.walk(Scale):
+        if isinstance(inner := scale.x, Scale):
+            ctx.rewriter.update(scale, x=inner.x, by=scale.by * inner.by)
+            ctx.rewriter.erase(inner)
+            return

@@ -8,8 +8,6 @@ from kohaku_ir.targets.tpu.sim.jit import check_signals, compiled, hazard, refus
 from kohaku_ir.targets.tpu.sim.state import DELIVERED, DONE, LANDED, SENT, Record
 
 _FAULT, _BURSTS, _DONE = (mover_isa.STATUS.fields[name].low for name in ("fault", "bursts", "done"))
-BURST_COUNTER = mover_isa.STATUS(bursts=0xFFFF)
-MOVER_PROGRESS = mover_isa.STATUS(busy=1, done=0xFFFFFF)
 
 
 @compiled
@@ -111,10 +109,10 @@ def _poll(s: Record, u: Record, want: int, mask: int) -> None:
     if status & mask != want:
         refuse(s, "hang: the status comes to rest with {0} commands done, fault {1} and {2} bursts",
                s.mover_done & 0xFFFFFF, s.mover_fault, s.bursts & 0xFFFF)  # fmt: skip
-    if mask & MOVER_PROGRESS:
+    if mask & mover.PROGRESS:
         s.mover_busy = 0
         ordering.learn(s, s.clock, u.clock)
-    if mask & BURST_COUNTER == BURST_COUNTER:
+    if mask & mover.BURST_COUNTER == mover.BURST_COUNTER:
         # The counter runs ahead of memory by at most one burst a port.
         for index in range(s.n_units - 1):
             writer = st.units_at(s.units)[index]
@@ -131,6 +129,7 @@ def _end_round(s: Record) -> None:
         if u.produced != u.awaited:
             hazard(s, "only {0} of the {1} completions of {2:unit} are awaited, and the rest would spoil "
                    "the next round's counts", u.awaited, u.produced, index)  # fmt: skip
+        u.reported += u.produced
         u.produced = u.awaited = 0
     s.reads_retired = max(s.reads_retired, s.reads_at_command) if s.mover_busy else s.reads_made
     for row in range(4):
@@ -165,6 +164,7 @@ def _settle(s: Record) -> None:
             u.filling
         ) = 0
         s.clock[index, DONE], s.clock[index, DELIVERED] = u.executed, u.transfers
+        u.reported = 0
         s.clock[index, SENT] = s.clock[index, LANDED] = u.written
     s.mover_busy = s.mover_early = s.commands_head = s.commands_tail = s.n_notices = 0
     s.instructions = s.vector_instructions = s.host_waits = s.macs = s.crossings = 0
@@ -194,6 +194,7 @@ def execute_steps(address: int) -> None:
         elif step.kind == rounds.POLL:
             s.unit = the_mover.index
             _poll(s, the_mover, step.want, step.mask)
+            step.count = s.bursts
         elif step.kind == rounds.BEGIN:
             s.staged, s.seeded = step.count, 0
         elif step.kind == rounds.END:

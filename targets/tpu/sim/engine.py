@@ -14,6 +14,8 @@ from kohaku_ir.targets.tpu.sim.dispatch import execute_steps
 from kohaku_ir.targets.tpu.sim.errors import SimulationError
 from kohaku_ir.targets.tpu.sim.jit import RefusedError
 from kohaku_ir.targets.tpu.sim.report import Fault, Report
+from kohaku_ir.targets.tpu.sim.timing.host import time_steps
+from kohaku_ir.targets.tpu.sim.timing.recorder import Recorder
 
 _CORE_FAULTS = {
     1: "a type other than FP16 or FP32",
@@ -107,19 +109,16 @@ class Engine:
 
     def start(self, trace: bool) -> None:
         self._results: list[list[int]] = []
+        self._recorder = Recorder(self.machine, self.state, trace)
         self.run_steps([(rounds.START, 0, 0, 0, 0, 0)])
 
     def finish(self) -> Report:
         self.run_steps([(rounds.FINISH, 0, 0, 0, 0, 0)])
         s = self.state
         results = np.array(self._results, np.int64).reshape(-1, len(s["results"])).T
-        zeros = (0,) * len(self._results)
         return Report(
             machine=self.machine,
-            total_cycles=0,
-            round_cycles=zeros,
-            round_ends=zeros,
-            round_busy={},
+            **self._recorder.finish(),
             host_waits=int(s["host_waits"]),
             instructions=int(s["instructions"]),
             vector_instructions=int(s["vector_instructions"]),
@@ -164,6 +163,7 @@ class Engine:
         self.state["round"] = number
         self.run_steps([(rounds.BEGIN, 0, 0, len(flits), 0, 0), *parsed, (rounds.END, 0, 0, 0, 0, 0)])
         self._results.append(self.state["results"].tolist())
+        self._recorder.end_round()
 
     def run_steps(self, steps: Sequence[rounds.Step]) -> None:
         for start in range(0, len(steps), st.MAX_STEPS):
@@ -172,6 +172,7 @@ class Engine:
             self.state["n_steps"] = len(chunk)
             try:
                 execute_steps(self.address)
+                time_steps(self.address)
             except RefusedError:
                 index = start + int(self.state["step"])
                 raise self._error(index - 1, steps[index]) from None

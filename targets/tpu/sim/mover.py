@@ -9,6 +9,8 @@ from kohaku_ir.targets.tpu.sim.common import note_fault
 from kohaku_ir.targets.tpu.sim.jit import check_signals, compiled, hazard, refuse
 from kohaku_ir.targets.tpu.sim.state import DONE, LANDED, Record
 
+BURST_COUNTER, PROGRESS = isa.STATUS(bursts=0xFFFF), isa.STATUS(busy=1, done=0xFFFFFF)
+"""Masks of the status word."""
 _TOO_MANY_INDICES, _NO_SUCH_MODE, _BAD_WIDTH, _MISALIGNED = 1, 4, 5, 6
 _ADDRESS_MASK, _LOW = (1 << 40) - 1, (1 << 32) - 1
 _REGISTERS = (

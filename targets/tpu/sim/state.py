@@ -79,7 +79,8 @@ WORD, WORD_FIELDS = _decoded(
 
 STEP = record("kind unit first count want mask")
 """SEED has `count`; KICK `unit`, `first`, `count`; AWAIT `unit`, `count`; WRITE the offset in `first`
-and the value in `want`; POLL `want`, `mask`; BEGIN the number of staged flits in `count`."""
+and the value in `want`; POLL `want`, `mask`, and for the timing the bursts so far in `count`;
+BEGIN the number of staged flits in `count`."""
 
 TASK = record("kind delay count depth target acknowledged prequantised", followers=(np.int64, 3))
 """What the timing needs to know of an instruction.
@@ -118,7 +119,7 @@ SCALARS, CONSTANTS, RESULT, LEFT, RIGHT, ROWS = 16, 32, 36, 37, 38, 39
 
 _UNIT_SCALARS = """
     kind index node port fence_words
-    queue_head queue_tail kicks_queued kicks_made executed produced awaited tasks_head tasks_tail
+    queue_head queue_tail kicks_queued kicks_made executed produced awaited reported tasks_head tasks_tail
     written marks_head marks_tail transfers last_sender
 """
 _CLUSTER_SCALARS = """

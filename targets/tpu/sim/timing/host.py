@@ -1,0 +1,116 @@
+"""The host and the agent, and the loop that wakes every actor in turn."""
+
+from kohaku_ir.targets.tpu.sim import rounds
+from kohaku_ir.targets.tpu.sim import state as st
+from kohaku_ir.targets.tpu.sim.cache import kernel
+from kohaku_ir.targets.tpu.sim.jit import check_signals, compiled, refuse
+from kohaku_ir.targets.tpu.sim.mover import BURST_COUNTER, PROGRESS, starts_command
+from kohaku_ir.targets.tpu.sim.state import Record
+from kohaku_ir.targets.tpu.sim.timing import model
+from kohaku_ir.targets.tpu.sim.timing.model import HOP, NEVER, occupy
+from kohaku_ir.targets.tpu.sim.timing.mover import advance_mover, start_command
+from kohaku_ir.targets.tpu.sim.timing.ports import advance_port
+from kohaku_ir.targets.tpu.sim.timing.units import advance_unit
+
+_REGISTER, _FLIT, _KICK_GAP, _DELIVERY = 3, 5, 16, 40
+
+
+@compiled
+def _send_flit(s: Record, t: Record) -> None:
+    a = t.units[t.kick_unit]
+    t.credits, t.kick_left = t.credits - 1, t.kick_left - 1
+    arrival = t.now + _DELIVERY + HOP * a.far
+    # The low bit says whether its completion returns a credit.
+    a.arrivals[a.arrived % st.QUEUED_FLITS] = arrival << 1 | (t.kick_left > 0)
+    a.arrived += 1
+    if a.arrived == a.taken + 1:
+        model.wake(t, t.kick_unit, arrival)
+    t.kick_due = t.now + _FLIT + (0 if t.kick_left else _KICK_GAP)
+    occupy(t, s.n_units + t.n_ports, t.now, t.kick_due, model.KICK, t.kick_due - t.now)
+
+
+@compiled
+def _take_step(s: Record, t: Record, step: Record) -> bool:
+    """False if the host must wait for something else."""
+    host = s.n_units + t.n_ports
+    if step.kind == rounds.KICK and step.count:
+        if t.kick_left:
+            return False
+        t.kick_unit, t.kick_left, t.kick_due = step.unit, step.count, max(t.kick_due, t.now)
+        t.host_due = t.kick_due + 4 * _REGISTER
+    elif step.kind == rounds.AWAIT:
+        a = t.units[step.unit]
+        if a.seen < a.awaited + step.count:
+            return False
+        a.awaited += step.count
+    elif step.kind == rounds.SEED:
+        t.credits = step.count
+    elif step.kind == rounds.WRITE:
+        if starts_command(step):
+            if t.mover[0].running:
+                return False
+            start_command(s, t)
+        t.host_due = t.now + _REGISTER
+        t.busy[host] += _REGISTER
+    elif step.kind == rounds.POLL:
+        t.bursts_polled = step.count if step.mask & BURST_COUNTER else 0
+        return t.bursts >= t.bursts_polled and not (step.mask & PROGRESS and t.mover[0].running)
+    elif step.kind == rounds.BEGIN:
+        if t.rounds_begun and step.count:
+            t.host_due = t.now + _FLIT * step.count + _KICK_GAP
+            occupy(t, host, t.now, t.host_due, model.STAGE, t.host_due - t.now)
+        t.rounds_begun, t.round_start = t.rounds_begun + 1, max(t.host_due, t.now)
+    elif step.kind == rounds.END:
+        if t.kick_left:
+            return False
+        t.round_cycles, t.last_event = t.now - t.round_start, max(t.last_event, t.now)
+        # Completions that nothing awaited must not pass for the next round's.
+        for index in range(s.n_units - 1):
+            t.units[index].awaited = st.units_at(s.units)[index].reported
+    return step.kind != rounds.FINISH
+
+
+@compiled
+def _advance_host(s: Record, t: Record) -> None:
+    while t.step < s.n_steps and t.host_due <= t.now and _take_step(s, t, s.steps[t.step]):
+        t.step += 1
+    due = t.host_due if t.host_due > t.now else NEVER
+    # Outside strict mode a round may leave the credits unseeded.
+    if t.kick_left and (t.credits > 0 or not s.seeded):
+        if t.kick_due <= t.now:
+            _send_flit(s, t)
+        due = min(due, t.kick_due if t.kick_left else t.now)
+    t.wake[s.n_units + t.n_ports] = due
+
+
+@kernel
+def time_steps(address: int) -> None:
+    """Let time pass until the host has taken the steps, or after FINISH until nothing moves."""
+    s = st.state_at(address)[0]
+    t = model.timing_at(s.timing)[0]
+    mover, host = s.n_units - 1, s.n_units + t.n_ports
+    for actor in range(host + 1):
+        t.wake[actor] = t.now
+    t.step = wakings = 0
+    while t.step < s.n_steps:
+        now, actor = NEVER, 0
+        for other in range(host + 1):
+            if t.wake[other] < now:
+                now, actor = t.wake[other], other
+        if now == NEVER:
+            if s.steps[t.step].kind != rounds.FINISH:
+                s.step, s.unit = t.step, -1
+                refuse(s, "hang: the agent has run out of credits; seed more, such as 512")
+            return
+        t.now = max(now, t.now)
+        if actor < mover:
+            advance_unit(s, t, actor)
+        elif actor == mover:
+            advance_mover(s, t)
+        elif actor < host:
+            advance_port(s, t, actor - s.n_units)
+        else:
+            _advance_host(s, t)
+        wakings += 1
+        if wakings % 65536 == 0:
+            check_signals()

@@ -1,0 +1,157 @@
+"""The state of the cycle model, and what all its actors do with it."""
+
+import numpy as np
+
+from kohaku_ir.machine import Machine
+from kohaku_ir.targets.tpu.sim import state as st
+from kohaku_ir.targets.tpu.sim.jit import compiled, viewer
+from kohaku_ir.targets.tpu.sim.rounds import unit_names
+from kohaku_ir.targets.tpu.sim.state import MAX_UNITS, Record, record
+
+NEVER = 1 << 62
+HOP = 5
+"""Cycles through one router."""
+QUEUE_FLITS, RING = 514, 1024
+ACKNOWLEDGEMENTS, SPANS = 1 << 16, 1 << 21
+
+COMPLETION, FILL_REQUEST, WORD_REQUEST, HEAD, DATA, DIRECT = range(6)
+"""Kinds of flit. `value` is, in turn: 1 to return a credit, nothing, nothing, the words of the burst,
+1 on its last word, and for data that goes straight to a unit, 1 + the unit that then acknowledges."""
+
+SPAN_KINDS = ("FILL", "GEMM", "DRAIN", "RUN", "read", "write", "move", "stage", "kick")
+FILL, GEMM, DRAIN, RUN, READ, WRITE, MOVE, STAGE, KICK = range(len(SPAN_KINDS))
+
+FLIT = record("kind unit value ready")
+QUEUE = record("head tail", flits=(FLIT, RING))
+UNIT = record(
+    """
+    port far phase due started arrived taken stalled seen awaited acks_head acks_tail absorbed
+    fill_end fill_waiting offered sweep_end sweep_gap
+    unsent burst_due burst_end burst_target burst_acks burst_adds emitting
+    """,
+    arrivals=(np.int64, st.QUEUED_FLITS),
+    acks=(np.int64, ACKNOWLEDGEMENTS),
+)
+ROUTER = record("n_inputs turn", inputs=(np.int64, MAX_UNITS + 2))
+PORT = record(
+    """
+    distance holding routed_at reader_due reader_unit entries_left writer_due writer_unit slots_used
+    ready_head ready_tail
+    """,
+    routers=(ROUTER, 2),
+    held=(FLIT, 1),
+    reads=(QUEUE, 1),
+    writes=(QUEUE, 1),
+    ready_at=(np.int64, 16),
+    ready_words=(np.int64, 16),
+    open_words=(np.int64, MAX_UNITS),
+)
+BURST = record("words closed needs")
+MOVER = record(
+    """
+    running started clock produced outstanding fetched read_count read_last write_last write_kind
+    open_read open_write reads_head reads_tail writes_head writes_tail holding read_due write_due writing
+    """,
+    walkers=(st.WALKER, 2),
+    reads=(BURST, RING),
+    writes=(BURST, RING),
+    arrivals=(np.int64, RING),
+)
+SPAN = record("resource start end kind")
+TIMING = record(
+    """
+    now n_ports tracing n_spans step host_due rounds_begun round_start round_cycles last_event
+    kick_unit kick_left kick_due kick_started credits bursts bursts_polled read_channel write_channel
+    entry_cycles packed_entry_cycles burst_cycles word_read_cycles
+    """,
+    wake=(np.int64, 2 * MAX_UNITS),
+    busy=(np.int64, 3 * MAX_UNITS),
+    last_span=(np.int64, 3 * MAX_UNITS),
+    units=(UNIT, MAX_UNITS),
+    ports=(PORT, MAX_UNITS),
+    queues=(QUEUE, 2 * MAX_UNITS),
+    mover=(MOVER, 1),
+    spans=(SPAN, SPANS),
+)
+"""With U units, the mover last, and P ports, things are numbered like this:
+
+| index     | `wake`   | `queues`                           | `busy` and spans     |
+|-----------|----------|------------------------------------|----------------------|
+| u < U     | the unit | its outgoing queue                 | the unit             |
+| U + p     | the port | its east queue                     | the port's reader    |
+| U + P     | the host | completions on their way to port 0 | the host             |
+| U+P+1 + p |          |                                    | the port's writer    |
+"""
+timing_at = viewer(TIMING)
+
+
+def resource_names(machine: Machine) -> tuple[str, ...]:
+    ports = [f"port ({x},{y})" for x, y in machine.ports]
+    return (*unit_names(machine), *(f"{p} reader" for p in ports), "host", *(f"{p} writer" for p in ports))
+
+
+def new_timing(machine: Machine, s: Record, trace: bool) -> np.ndarray:
+    """The model of an idle machine, as an array of one `TIMING`."""
+    array = st.lazy_zeros(TIMING, 1)
+    t, n_units, n_ports = array[0], int(s["n_units"]), len(machine.ports)
+    t["n_ports"], t["tracing"], t["bursts"] = n_ports, trace, s["bursts"]
+    t["entry_cycles"], t["packed_entry_cycles"] = map(machine.entry_read_cycles, (False, True))
+    t["burst_cycles"], t["word_read_cycles"] = machine.burst_write_cycles(0), machine.core_read_cycles
+    inputs: list[tuple[list[int], list[int]]] = [([n_units + port], []) for port in range(n_ports)]
+    inputs[0][0].append(n_units + n_ports)
+    nodes = machine.clusters + machine.cores
+    ports = [machine.ports.index(machine.port_of(node)) for node in nodes]
+    far = [node in machine.far for node in nodes]
+    for index in range(len(nodes)):
+        inputs[ports[index]][far[index]].append(index)
+    units = t["units"][: len(nodes)]
+    units["port"], units["far"], units["sweep_end"] = ports, far, -NEVER
+    for port, node, lists in zip(t["ports"], machine.ports, inputs, strict=False):
+        port["distance"], port["routed_at"] = abs(node[1] - machine.agent[1]), -1
+        for router, queues in zip(port["routers"], lists, strict=True):
+            router["n_inputs"], router["inputs"][: len(queues)] = len(queues), queues
+    return array
+
+
+@compiled
+def wake(t: Record, actor: int, when: int) -> None:
+    t.wake[actor] = min(t.wake[actor], when)
+
+
+@compiled
+def push(queue: Record, kind: int, unit: int, value: int, ready: int) -> None:
+    flit = queue.flits[queue.tail & (RING - 1)]
+    flit.kind, flit.unit, flit.value, flit.ready = kind, unit, value, ready
+    queue.tail += 1
+
+
+@compiled
+def occupy(t: Record, resource: int, start: int, end: int, kind: int, busy: int) -> None:
+    """Count `busy` cycles of work. In a trace, spans of one kind that follow on are joined."""
+    t.busy[resource] += busy
+    if not t.tracing:
+        return
+    last = t.spans[t.last_span[resource]]
+    joins = t.last_span[resource] < t.n_spans and last.resource == resource and last.kind == kind
+    if joins and last.end == start and kind >= READ:
+        last.end = end
+    elif t.n_spans < SPANS:
+        span = t.spans[t.n_spans]
+        span.resource, span.start, span.end, span.kind = resource, start, end, kind
+        t.last_span[resource] = t.n_spans
+        t.n_spans += 1
+
+
+@compiled
+def wait_to_read(t: Record, words: int) -> int:
+    """Take a turn on DRAM's one read channel, and give the wait for it."""
+    wait = max(t.read_channel - t.now, 0)
+    t.read_channel = t.now + wait + words
+    return wait
+
+
+@compiled
+def wait_to_write(t: Record, words: int) -> int:
+    wait = max(t.write_channel - t.now, 0)
+    t.write_channel = t.now + wait + words + 1
+    return wait

@@ -72,7 +72,7 @@ def to_dot(
 def _find(
     module: Module, sheet: Sheet, wanted: Op | str, kind: str, among: type | tuple[type, ...] = Op
 ) -> Op:
-    ops: list[Op] = [op for op in module.walk() if isinstance(op, among)]
+    ops: list[Op] = [op for op in module.walk() if issubclass(op.__class__, among)]
     if isinstance(wanted, Op):
         if wanted not in ops:
             raise KohakuError(f"{wanted!r} is not {'an' if kind == 'op' else 'a'} {kind} of this module")

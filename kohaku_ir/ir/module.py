@@ -24,9 +24,7 @@ class Module:
         """Rises with every edit; whatever was derived under another version is stale."""
         self._verified_version = -1
         self._graph: tuple[int, nx.MultiDiGraph] | None = None
-        rewriter = Rewriter(self)
-        for op in ops:
-            rewriter.insert(op)
+        Rewriter(self).extend(ops)
 
     @overload
     def walk(self, kind: type[OpT]) -> Iterator[OpT]: ...

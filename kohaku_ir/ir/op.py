@@ -31,7 +31,7 @@ def operand(*, default: Any = attrs.NOTHING, converter: Callable[[Any], Any] | N
 class Place:
     """Where an op stands and who uses it. Only `Block` and the rewriter change this."""
 
-    __slots__ = ("block", "body", "checked", "erased", "module", "next", "previous", "users")
+    __slots__ = ("block", "body", "checked", "erased", "inferred", "module", "next", "previous", "users")
 
     def __init__(self) -> None:
         self.block: Block | None = None
@@ -41,6 +41,8 @@ class Place:
         self.module: Module | None = None
         self.users: dict[Op, None] = {}
         self.checked = False
+        self.inferred = False
+        """Whether `infer` gave the op's type, and no field of it or of an operand has changed since."""
         self.erased = False
 
 
@@ -59,6 +61,7 @@ class Op:
     """The declared fields, in order."""
     operand_fields: ClassVar[tuple[str, ...]] = ()
     has_body: ClassVar[bool] = False
+    trusted_in_fields: ClassVar[bool] = True  # an operand is verified where it stands
     prefix: ClassVar[str | None] = None
     """What the text calls such values; by default the name without its dialect."""
 
@@ -74,6 +77,7 @@ class Op:
             self._place.body = Block(self)
         if self.type is None:
             object.__setattr__(self, "type", self.infer())
+            self._place.inferred = not self.has_body
 
     def infer(self) -> TensorType | None:
         """The result's shape and dtype, if the fields decide them. Raises `KohakuError` on a mismatch."""
@@ -194,16 +198,21 @@ class Block:
 
     def _link(self, op: Op, before: Op | None) -> None:
         previous = self.last if before is None else before._place.previous
-        op._place.block = self
-        self._join(previous, op)
-        self._join(op, before)
+        place = op._place
+        place.block, place.previous, place.next = self, previous, before
+        if previous is None:
+            self.first = op
+        else:
+            previous._place.next = op
+        if before is None:
+            self.last = op
+        else:
+            before._place.previous = op
 
     def _unlink(self, op: Op) -> None:
         place = op._place
-        self._join(place.previous, place.next)
+        left, right = place.previous, place.next
         place.block = place.previous = place.next = None
-
-    def _join(self, left: Op | None, right: Op | None) -> None:
         if left is None:
             self.first = right
         else:

@@ -67,17 +67,26 @@ def _test_for(hint: Any) -> Callable[[Any], bool]:
     )
 
 
+def _sure_kinds(hint: Any) -> tuple[type, ...]:
+    """Classes whose instances all match the hint, which spares most fields the full test."""
+    options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+    return tuple(
+        kind for kind in options if kind in (str, types.NoneType) or getattr(kind, "trusted_in_fields", False)
+    )
+
+
 @functools.cache
-def _field_tests(cls: type) -> list[tuple[str, Any, Callable[[Any], bool]]]:
+def _field_tests(cls: type) -> list[tuple[str, tuple[type, ...], Callable[[Any], bool], Any]]:
     hints = typing.get_type_hints(cls)
-    return [(name, hints[name], _test_for(hints[name])) for name in fields_of(cls)]
+    return [(name, _sure_kinds(hints[name]), _test_for(hints[name]), hints[name]) for name in fields_of(cls)]
 
 
 def mistyped_field(value: Any) -> str | None:
     """Describe the first field of an attrs instance that does not match its annotation, if any."""
     cls: type = type(value)
-    for name, hint, test in _field_tests(cls):
-        if not test(getattr(value, name)):
+    for name, sure, test, hint in _field_tests(cls):
+        field = getattr(value, name)
+        if not (isinstance(field, sure) or test(field)):
             expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
-            return f"{name} must be {expected}, not {getattr(value, name)!r:.80}"
+            return f"{name} must be {expected}, not {field!r:.80}"
     return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from kohaku_ir.errors import KohakuError, unknown
@@ -33,6 +33,24 @@ class Rewriter:
             raise KohakuError(f"{op!r} is or was in a module; insert op.copy(), or use move")
         self._insert_new(op, *self._position(before, after, into), before or after)
         return op
+
+    def extend(self, ops: Iterable[Op]) -> None:
+        """Insert each op at the end of the module."""
+        module = self._module
+        for op in ops:
+            # The usual op, new and with its operands in place, needs none of the searching in `insert`.
+            operands = op.operands if isinstance(op, Op) and not op.has_body else None
+            for used in operands or ():
+                if used._place.module is not module:
+                    operands = None
+            if operands is None or op._place.block is not None or op._place.erased:
+                self.insert(op)
+                continue
+            module.body._link(op, None)
+            module.version += 1
+            op._place.module = module
+            for used in operands:
+                used._place.users[op] = None
 
     def move(
         self, op: Op, *, before: Op | None = None, after: Op | None = None, into: Op | None = None
@@ -154,7 +172,9 @@ class Rewriter:
             if source is not None:
                 object.__setattr__(op, "origin", op.origin or source.origin)
                 object.__setattr__(op, "location", op.location or source.location)
+            inferred = op._place.inferred
             self._touch(op)
+            op._place.inferred = inferred
 
     def _forget_uses(self, op: Op) -> None:
         for used in op.operands:
@@ -163,13 +183,16 @@ class Rewriter:
     def _touch(self, op: Op) -> None:
         """Have the verifier look again at an op, at all that enclose it, and at the users of those."""
         self._module.version += 1
-        op._place.checked = False
+        place = op._place
+        place.checked = place.inferred = False
+        if not op.has_body and place.block is self._module.body:
+            return
         stale = [op.parent, *op._place.users] if op.has_body else [op.parent]
         while stale:
             outer = stale.pop()
             # Whatever encloses an unchecked op is unchecked already.
             if outer is not None and outer._place.checked:
-                outer._place.checked = False
+                outer._place.checked = outer._place.inferred = False
                 stale.append(outer.parent)
                 if outer.has_body:
                     stale += outer._place.users

@@ -3,11 +3,12 @@
 import math
 import operator
 from collections.abc import Iterable
+from typing import ClassVar
 
 import attrs
 
 from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.ir.records import record
+from kohaku_ir.ir.records import mistyped_field, record
 from kohaku_ir.layouts.base import Layout
 from kohaku_ir.limits import limits
 
@@ -31,6 +32,8 @@ def _as_shape(sizes: Iterable[int]) -> tuple[int, ...]:
 class TensorType:
     """A shape, an element type and, once `assign-layouts` has run, a byte order."""
 
+    trusted_in_fields: ClassVar[bool] = True  # it checks its own
+
     shape: tuple[int, ...] = attrs.field(converter=_as_shape)
     dtype: str = "float32"
     layout: Layout | None = None
@@ -38,6 +41,8 @@ class TensorType:
     def __attrs_post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise unknown("dtype", self.dtype, DTYPES)
+        if self.layout is not None and (fault := mistyped_field(self)):
+            raise KohakuError(fault)
 
     @property
     def size(self) -> int:

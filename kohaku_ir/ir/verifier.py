@@ -41,7 +41,9 @@ def verify(module: Module) -> None:
 
 def _check_operands(op: Op, visible: set[Op]) -> None:
     # A body that is checked is not entered, but what it uses outside itself may have moved.
-    inside = op.nested() if op.has_body and op._place.checked else [op]
+    if not op.has_body and visible.issuperset(op.operands):
+        return
+    inside = op.nested() if op._place.checked else [op]
     own = set(inside) if len(inside) > 1 else ()
     for user in inside:
         for used in user.operands:
@@ -57,7 +59,7 @@ def _check_fields(op: Op) -> None:
 
 def _check_meaning(op: Op) -> None:
     try:
-        inferred = op.infer()
+        inferred = None if op._place.inferred else op.infer()
         if inferred is not None and (inferred.shape, inferred.dtype) != (op.shape, op.tensor_type.dtype):
             raise KohakuError(f"its type is {op.type}, but its operands give {inferred}")
         if op.type is not None and op.type.layout is not None:

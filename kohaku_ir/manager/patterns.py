@@ -101,8 +101,9 @@ def _search(root: Pattern, op: Op) -> _Found | Decline:
             if name is not None and found.names.setdefault(name, op) is not op:
                 fault = fault or f"is not the op already named {name!r}"
             if fault is not None:
-                if len(found.ops) > furthest:
-                    furthest, reason = len(found.ops), f"{path} {fault}"
+                progress = 2 * len(found.ops) + (isinstance(pattern, str) or isinstance(op, pattern.kind))
+                if progress > furthest:
+                    furthest, reason = progress, f"{path} {fault}"
                 break
             if isinstance(pattern, Pattern):
                 found.ops.append(op)

@@ -14,7 +14,7 @@ from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.affine import Affine
 from kohaku_ir.ir.data import Data
 from kohaku_ir.ir.op import Op
-from kohaku_ir.ir.records import RECORDS, mistyped_field
+from kohaku_ir.ir.records import RECORDS, fields_of, mistyped_field
 from kohaku_ir.ir.types import TensorType
 from kohaku_ir.limits import limits
 from kohaku_ir.plugins import load_plugins
@@ -122,9 +122,6 @@ class ValueReader:
             return self._types[key]
         laid_out = self._types[key].with_layout(self.value(tokens, depth))
         tokens.expect(">")
-        fault = mistyped_field(laid_out)
-        if fault is not None:
-            raise KohakuError(fault)
         return laid_out
 
     def _shape(self, tokens: Tokens) -> tuple[int, ...]:
@@ -211,9 +208,9 @@ def construct(cls: type, fields: dict[str, Any], tokens: Tokens, start: int) -> 
 def _settable(cls: Any) -> dict[str, bool]:
     """The fields that text may give, and whether it must."""
     return {
-        field.name: field.default is attrs.NOTHING
-        for field in attrs.fields(cls)
-        if field.init and (not issubclass(cls, Op) or field.name in cls.fields)
+        name: field.default is attrs.NOTHING
+        for name, field in fields_of(cls).items()
+        if not issubclass(cls, Op) or name in cls.fields
     }
 
 

@@ -38,6 +38,14 @@ class Elementwise(TensorOp):
 
     def infer(self) -> TensorType:
         operands = self.operands
+        first = operands[0].type if operands else None
+        if first and first.layout is None and self.gives in (None, first.dtype):
+            # Most operands share one type, which is then the result's.
+            for value in operands:
+                if value.type is not first and value.type != first:
+                    break
+            else:
+                return first
         shape = broadcast_shapes(*(value.shape for value in operands))
         return TensorType(shape, self.gives or widest_dtype(map(dtype_of, operands)))
 

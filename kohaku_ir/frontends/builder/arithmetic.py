@@ -146,6 +146,8 @@ class ArithmeticBuilder(CoreBuilder):
 
     def _promoted(self, a: Operand, b: Operand) -> tuple[Op, Op]:
         """Both in the wider dtype. A Python integer takes that of the other operand if it can."""
+        if isinstance(a, Op) and isinstance(b, Op) and dtype_of(a) == dtype_of(b):
+            return a, b
         a, b = (x if type(x) is int else self._value(x) for x in (a, b))
         dtypes = [dtype_of(x) if isinstance(x, Op) else "bool" for x in (a, b)]
         dtype = widest_dtype(dtypes)

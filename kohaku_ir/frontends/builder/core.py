@@ -65,6 +65,7 @@ class CoreBuilder:
         self._ops: dict[Op, None] = {}
         self._input_names: set[str] = set()
         self._origin = ""
+        self._first: tuple[Module, int] | None = None
 
     def input(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Op:
         if not isinstance(name, str) or name in self._input_names:
@@ -114,10 +115,18 @@ class CoreBuilder:
         ends = [
             Output(name, self._value(value), location=self._location()) for name, value in outputs.items()
         ]
-        copies: dict[Op, Op] = {}
-        for op in [*self._kept(ends), *ends]:
-            copies[op] = op.copy({used: copies[used] for used in op.operands})
-        module = Module(copies.values())
+        ops = [*self._kept(ends), *ends]
+        if self._first is None:
+            module = Module(ops)
+            self._first = module, module.version
+        elif self._first[0].version != self._first[1]:
+            raise KohakuError("the module that this builder finished has been edited; start a new builder")
+        else:
+            # The ops themselves stand in the first module.
+            copies: dict[Op, Op] = {}
+            for op in ops:
+                copies[op] = op.copy({used: copies[used] for used in op.operands})
+            module = Module(copies.values())
         verify(module)
         return module
 
@@ -140,4 +149,4 @@ class CoreBuilder:
         frame = sys._getframe(1)
         while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
             frame = frame.f_back
-        return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kohaku_ir.cli.demo import demo
 from kohaku_ir.cli.dot import dot
 from kohaku_ir.cli.opt import opt
 from kohaku_ir.cli.options import spread_groups
@@ -18,7 +19,7 @@ from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.manager.running import PassError
 
-COMMANDS: list[Callable[..., None]] = [run, opt, dot, passes]
+COMMANDS: list[Callable[..., None]] = [demo, run, opt, dot, passes]
 
 _EXIT_CODES = {NumbersChanged: 4, ExpectationError: 4, VerifyError: 3, PassError: 3, KohakuError: 1}
 

@@ -6,6 +6,7 @@ from kohaku_ir.draw import to_dot
 from kohaku_ir.errors import KohakuError, KohakuWarning
 from kohaku_ir.executable import Executable, Result
 from kohaku_ir.frontends.builder import Builder
+from kohaku_ir.frontends.torch import from_torch
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op, op, operand
@@ -47,6 +48,7 @@ __all__ = [
     "VerifyError",
     "compile",
     "default_pipeline",
+    "from_torch",
     "grad",
     "limits",
     "load",

@@ -260,18 +260,19 @@ class LayerBuilder(ShapeBuilder):
         query = self._float(query)
         scores = self.matmul(query, self.transpose(self._float(key), -2, -1))
         scores = self.mul(scores, max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
-        mask = None if attn_mask is None else self._value(attn_mask)
-        if mask is not None and dtype_of(mask) != "bool":
-            scores, mask = self.add(scores, mask), None
+        if attn_mask is None and not is_causal:
+            return self.matmul(self.softmax(scores), value)
+        bias = self._value(0.0 if attn_mask is None else attn_mask)
+        bias = self.where(bias, 0.0, -math.inf) if dtype_of(bias) == "bool" else bias
         if is_causal:
-            causal = self.constant(np.tri(*scores.shape[-2:], dtype=bool))
-            mask = causal if mask is None else self.logical_and(mask, causal)
-        if mask is not None:
-            scores = self.where(mask, scores, float(np.finfo(np.float32).min))
-        result = self.matmul(self.softmax(scores), value)
-        if mask is None or (isinstance(mask, tensor.Constant) and mask.data.array.any(-1).all()):
-            return result
-        return self.where(self.amax(mask, -1, True), result, 0)
+            bias = self.where(np.tri(scores.shape[-2], scores.shape[-1], dtype=bool), bias, -math.inf)
+        weights, has_keys = self.masked_softmax(scores, bias)
+        return self.where(has_keys, self.matmul(weights, value), 0)
+
+    def masked_softmax(self, scores: Operand, bias: Operand) -> tuple[Op, Op]:
+        """The softmax of `scores + bias`, never NaN, and which rows have a bias above minus infinity."""
+        weights = self.softmax(self.add(scores, self.maximum(bias, float(np.finfo(np.float32).min))))
+        return weights, self.amax(self.gt(bias, -math.inf), -1, True)
 
     def _row(self, x: Operand) -> Op:
         x = self._float(x)

@@ -127,7 +127,7 @@ class ShapeBuilder(ArithmeticBuilder):
         for axis, extent in enumerate(x.shape):
             start, end = max(-before[axis], 0), extent + min(after[axis], 0)
             if start > end:
-                raise KohakuError(f"cannot crop an axis of {extent} by {-before[axis]} and {-after[axis]}")
+                raise KohakuError(f"an axis of {extent} is too short to crop by {start} and {extent - end}")
             x = self.slice(x, axis, start, end)
         before, after = (tuple(max(n, 0) for n in side) for side in (before, after))
         if mode == "constant" and not isinstance(value, Op) and value == 0:

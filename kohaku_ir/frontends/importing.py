@@ -1,0 +1,197 @@
+"""What the importers share: a builder that folds as it goes, and the binding of open sizes."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.tensor import Shape, dtype_of
+from kohaku_ir.dialects.tensor.base import ints
+from kohaku_ir.dialects.tensor.known import folded
+from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.frontends.builder import Builder
+from kohaku_ir.frontends.builder.core import Operand, axis_of, whole
+from kohaku_ir.ir.op import Op
+
+Dims = Sequence[int | str | None]
+"""A declared shape: each size is fixed, named or unknown."""
+
+MALFORMED = (KohakuError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
+"""What a converter may raise when a file gives it nonsense."""
+
+
+class ImportBuilder(Builder):
+    """Folds each op of constants at once, so that shape arithmetic never enters the module."""
+
+    def emit(self, op: Op) -> Op:
+        for used in op.operands:
+            self._own(used)
+        is_float = op.type is not None and op.type.dtype == "float32"
+        return super().emit(folded(op, keep_broadcasts=is_float) or op)
+
+    def known(self, value: Operand, what: str) -> np.ndarray:
+        """The contents of a value that must not depend on the model's inputs."""
+        if isinstance(value, tensor.Constant):
+            return value.data.array
+        if isinstance(value, Op):
+            raise KohakuError(
+                f"{what} must be known when compiling, but depends on an input; make it a constant"
+            )
+        return np.asarray(value)
+
+    def known_ints(self, value: Operand, what: str) -> Shape:
+        return ints(self.known(value, what).ravel().tolist())
+
+    def full(self, shape: Sequence[int], value: Operand, dtype: Any = None) -> Op:
+        scalar = self._value(value) if dtype is None else self.cast(value, dtype)
+        return self.broadcast_to(self.reshape(scalar, ()), shape)
+
+    def floor(self, x: Op) -> Op:
+        if dtype_of(x) != "float32":
+            return x
+        whole_part = self.cast(self.cast(x, "int64"), "float32")
+        return self.where(self.lt(self.abs(x), 2.0**52), self.sub(whole_part, self.lt(x, whole_part)), x)
+
+    def trunc_divide(self, a: Operand, b: Operand) -> Op:
+        quotient = self.emit(tensor.Div(*self._promoted(a, b)))
+        if dtype_of(quotient) != "float32":
+            return quotient
+        return self.where(
+            self.lt(quotient, 0), self.neg(self.floor(self.neg(quotient))), self.floor(quotient)
+        )
+
+    def fmod(self, a: Operand, b: Operand) -> Op:
+        times = self.trunc_divide(a, b)
+        return self.where(self.eq(times, 0), a, self.sub(a, self.mul(times, b)))
+
+    def remainder(self, a: Operand, b: Operand) -> Op:
+        rest = self.fmod(a, b)
+        opposite = self.logical_and(self.ne(rest, 0), self.ne(self.lt(rest, 0), self.lt(b, 0)))
+        return self.where(opposite, self.add(rest, b), rest)
+
+    def cumsum(self, x: Op, dim: int) -> Op:
+        x = self.cast(x, "int64") if dtype_of(x) == "bool" else x
+        for power in range(max(x.shape[axis_of(dim, len(x.shape))] - 1, 0).bit_length()):
+            x = self.add(x, self.shifted(x, dim, 1 << power))
+        return x
+
+    def shifted(self, x: Op, dim: int, by: int) -> Op:
+        """x moved toward the end of an axis, with zeros coming in."""
+        return self.pad(x, (0, 0) * (len(x.shape) - 1 - axis_of(dim, len(x.shape))) + (by, -by))
+
+    def take(self, x: Op, first: int, indices: Sequence[Operand]) -> Op:
+        """numpy's `x[..., i, j, ...]`, with index arrays for the axes from `first` on."""
+        extents = x.shape[first : first + len(indices)]
+        if len(indices) == 1:
+            return self.index_select(x, first, indices[0])
+        flat, inside = self.constant(0), self.constant(True)
+        for index, extent in zip(indices, extents, strict=True):
+            inside = self.logical_and(
+                inside, self.logical_and(self.ge(index, -extent), self.lt(index, extent))
+            )
+            flat = self.add(
+                self.mul(flat, extent), self.where(self.lt(index, 0), self.add(index, extent), index)
+            )
+        # An index beyond its own axis must stay an error, and not land in the next row.
+        flat = self.where(inside, flat, math.prod(extents))
+        return self.index_select(self.flatten(x, first, first + len(indices) - 1), first, flat)
+
+    def gather(self, x: Op, dim: int, index: Op) -> Op:
+        indices: list[Operand] = list(np.indices(index.shape, sparse=True))
+        indices[axis_of(dim, len(x.shape))] = index
+        return self.take(x, 0, indices)
+
+    def interpolate(self, x: Op, axis: int, positions: np.ndarray) -> Op:
+        """x at fractional positions along an axis, linearly; positions outside take the edge."""
+        positions = np.clip(positions, 0, x.shape[axis] - 1)
+        below = self.index_select(x, axis, np.floor(positions).astype(np.int64))
+        weights = (positions % 1).reshape(-1, *(1,) * (len(x.shape) - 1 - axis))
+        if not weights.any():
+            return below
+        above = self.index_select(x, axis, np.ceil(positions).astype(np.int64))
+        return self.add(self.mul(below, 1 - weights), self.mul(above, weights))
+
+    def repeat_heads(self, x: Op, heads: int) -> Op:
+        """Keys or values [..., H, S, D] with each head repeated for its group of query heads."""
+        if not x.shape[-3] or heads % x.shape[-3]:
+            raise KohakuError(f"{heads} query heads cannot share {x.shape[-3]} key heads")
+        return (
+            x if x.shape[-3] == heads else self.index_select(x, -3, np.arange(heads) * x.shape[-3] // heads)
+        )
+
+    def _kept(self, outputs: Sequence[Op]) -> Iterable[Op]:
+        needed = {used for output in outputs for used in output.operands}
+        for op in reversed(self._ops):
+            if op in needed:
+                needed.update(op.operands)
+        return [op for op in self._ops if op in needed or isinstance(op, tensor.Input)]
+
+    def _location(self) -> str:
+        return ""
+
+
+def bind_shapes(declared: Mapping[str, Dims | None], shapes: Mapping[str, Any] | None) -> dict[str, Shape]:
+    """Every input's shape. `shapes` gives those of some inputs, or the sizes of named dimensions."""
+    shapes = {} if shapes is None else shapes
+    if not isinstance(shapes, Mapping):
+        raise KohakuError(
+            f"shapes maps input names to shapes, as in {{'x': (1, 3, 224, 224)}}, not {shapes!r:.80}"
+        )
+    names = {dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)}
+    bound: dict[str, Shape] = {}
+    sizes: dict[str, int] = {}
+    for name, given in shapes.items():
+        if name in declared:
+            dims = declared[name]
+            bound[name] = _fitting(name, dims, ints(given))
+            sizes |= {
+                dim: size for dim, size in zip(dims or (), bound[name], strict=False) if isinstance(dim, str)
+            }
+        elif name in names:
+            sizes[name] = whole(given[0] if np.shape(given) == (1,) else given, f"the size of {name}")
+        else:
+            raise unknown("input", name, declared)
+    for name, dims in declared.items():
+        if name not in bound:
+            bound[name] = _resolved(name, dims, sizes)
+    return bound
+
+
+def _fitting(name: str, dims: Dims | None, shape: Shape) -> Shape:
+    if dims is not None and (
+        len(dims) != len(shape)
+        or any(isinstance(d, int) and d != n for d, n in zip(dims, shape, strict=True))
+    ):
+        raise KohakuError(
+            f"the model declares input {name!r} as {_shown(dims)}, so it cannot have the shape {shape}"
+        )
+    return shape
+
+
+def _resolved(name: str, dims: Dims | None, sizes: Mapping[str, int]) -> Shape:
+    if dims is None:
+        raise KohakuError(f"input {name!r} has no declared shape; give one with shapes={{{name!r}: (...)}}")
+    shape = [sizes.get(dim) if isinstance(dim, str) else dim for dim in dims]
+    unbound = [str(dims[axis] or f"axis {axis}") for axis, size in enumerate(shape) if size is None]
+    example = tuple(1 if size is None else size for size in shape)
+    if unbound:
+        raise KohakuError(
+            f"input {name!r} has the shape {_shown(dims)}, which leaves {' and '.join(unbound)} open; "
+            f"bind the sizes, as in shapes={{{name!r}: {example}}}"
+        )
+    return example
+
+
+def _shown(dims: Dims) -> str:
+    return f"({', '.join('?' if dim is None else str(dim) for dim in dims)})"
+
+
+def missing_ops_error(uses: Mapping[str, Sequence[str]], registrar: str) -> KohakuError:
+    """One error for all the ops that have no converter, given the layers that use each."""
+    listed = [f"{name} ({len(layers)}x, first in {layers[0]!r})" for name, layers in sorted(uses.items())]
+    return KohakuError(
+        f"the model uses ops that are not supported: {', '.join(listed)}; "
+        f"replace them, or give each a converter with @{registrar}"
+    )

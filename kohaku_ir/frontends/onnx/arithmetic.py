@@ -1,0 +1,156 @@
+"""ONNX's elementwise ops and reductions."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from kohaku_ir.dialects.tensor import dtype_of
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.formula import Term
+from kohaku_ir.frontends.builder.core import Operand, axis_of
+from kohaku_ir.frontends.onnx.registry import DTYPES, OnnxBuilder, register_converter
+from kohaku_ir.ir.op import Op
+
+B = OnnxBuilder
+
+
+def _hard_sigmoid(x: Term, alpha: float, beta: float) -> Term:
+    return (x * alpha + beta).max(0).min(1)
+
+
+_SIMPLE: dict[str, Callable[..., Op]] = {
+    "Abs": B.abs,
+    "Add": B.add,
+    "And": B.logical_and,
+    "Ceil": lambda b, x: b.neg(b.floor(b.neg(x))),
+    "Celu": lambda b, x, *, alpha=1.0: b.mul(b.elu(b.div(x, alpha)), alpha),
+    "Clip": B.clamp,
+    "Div": lambda b, x, y: b.div(x, y) if dtype_of(x) == "float32" else b.trunc_divide(x, y),
+    "Elu": B.elu,
+    "Equal": B.eq,
+    "Erf": B.erf,
+    "Exp": B.exp,
+    "Floor": B.floor,
+    "Gelu": B.gelu,
+    "Greater": B.gt,
+    "GreaterOrEqual": B.ge,
+    "HardSigmoid": lambda b, x, *, alpha=0.2, beta=0.5: b.elementwise(
+        lambda x: _hard_sigmoid(x, alpha, beta), x
+    ),
+    "HardSwish": lambda b, x: b.elementwise(lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5), x),
+    "IsNaN": lambda b, x: b.ne(x, x),
+    "LeakyRelu": lambda b, x, *, alpha=0.01: b.leaky_relu(x, alpha),
+    "Less": B.lt,
+    "LessOrEqual": B.le,
+    "Log": B.log,
+    "Max": lambda b, *xs: functools.reduce(b.maximum, xs),
+    "Mean": lambda b, *xs: b.div(functools.reduce(b.add, xs), len(xs)),
+    "Min": lambda b, *xs: functools.reduce(b.minimum, xs),
+    "Mish": lambda b, x: b.mul(x, b.tanh(b.softplus(x))),
+    "Mod": lambda b, x, y, *, fmod=0: b.fmod(x, y) if fmod else b.remainder(x, y),
+    "Mul": B.mul,
+    "Neg": B.neg,
+    "Not": B.logical_not,
+    "Or": B.logical_or,
+    "PRelu": lambda b, x, slope: b.where(b.gt(x, 0), x, b.mul(x, slope)),
+    "Pow": lambda b, x, y: b.cast(b.pow(x, y), dtype_of(x)),
+    "Reciprocal": lambda b, x: b.div(1, x),
+    "Relu": B.relu,
+    "Selu": lambda b, x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: b.mul(b.elu(x, alpha), gamma),
+    "Sigmoid": B.sigmoid,
+    "Sign": lambda b, x: b.sub(b.cast(b.gt(x, 0), dtype_of(x)), b.lt(x, 0)),
+    "Softplus": B.softplus,
+    "Softsign": lambda b, x: b.elementwise(lambda x: x / (abs(x) + 1), x),
+    "Sqrt": B.sqrt,
+    "Sub": B.sub,
+    "Sum": lambda b, *xs: functools.reduce(b.add, xs),
+    "Swish": lambda b, x, *, alpha=1.0: b.mul(x, b.sigmoid(b.mul(x, alpha))),
+    "Tanh": B.tanh,
+    "ThresholdedRelu": lambda b, x, *, alpha=1.0: b.where(b.gt(x, alpha), x, 0),
+    "Where": B.where,
+    "Xor": B.ne,
+}
+for _name, _convert in _SIMPLE.items():
+    register_converter(_name)(_convert)
+
+
+@register_converter("Cast")
+def _cast(b: B, x: Op, *, to: int, saturate: int = 1, round_mode: str = "up") -> Op:
+    # The last two attributes concern 8-bit floats alone.
+    if to not in DTYPES:
+        raise KohakuError(
+            f"a cast to element type {to} is not supported; only floats, int32, int64 and bool are"
+        )
+    return b.cast(x, DTYPES[to])
+
+
+@register_converter("CastLike")
+def _cast_like(b: B, x: Op, like: Op, *, saturate: int = 1, round_mode: str = "up") -> Op:
+    return b.cast(x, dtype_of(like))
+
+
+@register_converter("CumSum")
+def _cumsum(b: B, x: Op, axis: Op, *, exclusive: int = 0, reverse: int = 0) -> Op:
+    (dim,), step = b.known_ints(axis, "the axis"), -1 if reverse else 1
+    x = b.slice(x, dim, step=step)
+    return b.slice(b.cumsum(b.shifted(x, dim, 1) if exclusive else x, dim), dim, step=step)
+
+
+def _log_sum_exp(b: B, x: Op, *how: Any) -> Op:
+    peak = b.clamp(b.amax(x, how[0], True), -3e38, 3e38)
+    total = b.log(b.sum(b.exp(b.sub(x, peak)), *how))
+    return b.add(total, b.reshape(peak, total.shape))
+
+
+def _reduction(reduce: Callable[..., Op]) -> Callable[..., Op]:
+    def convert(b: B, x: Op, axes: Operand = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Op:
+        dims = () if axes is None else b.known_ints(axes, "the axes")
+        return b.cast(
+            reduce(b, x, dims if dims or noop_with_empty_axes else None, bool(keepdims)), dtype_of(x)
+        )
+
+    return convert
+
+
+def _product(b: B, x: Op, dims: Any, keepdims: bool) -> Op:
+    return b.constant(b.known(x, "the operand of a product").prod(dims, keepdims=keepdims))
+
+
+_REDUCTIONS: dict[str, Callable[..., Op]] = {
+    "ReduceL1": lambda b, x, *how: b.sum(b.abs(x), *how),
+    "ReduceL2": lambda b, x, *how: b.sqrt(b.sum(b.mul(x, x), *how)),
+    "ReduceLogSum": lambda b, x, *how: b.log(b.sum(x, *how)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": B.amax,
+    "ReduceMean": B.mean,
+    "ReduceMin": B.amin,
+    "ReduceProd": _product,
+    "ReduceSum": B.sum,
+    "ReduceSumSquare": lambda b, x, *how: b.sum(b.mul(x, x), *how),
+}
+for _name, _convert in _REDUCTIONS.items():
+    register_converter(_name)(_reduction(_convert))
+
+
+def _softmax(apply: Callable[..., Op]) -> Callable[..., Op]:
+    def convert(b: B, x: Op, *, axis: int | None = None) -> Op:
+        if b.opset >= 13:
+            return apply(b, x, -1 if axis is None else axis)
+        # Older opsets take all the axes from that one on as one.
+        return apply(b, x, range(axis_of(1 if axis is None else axis, len(x.shape)), len(x.shape)))
+
+    return convert
+
+
+register_converter("Softmax")(_softmax(B.softmax))
+register_converter("LogSoftmax")(_softmax(B.log_softmax))
+
+
+@register_converter("IsInf")
+def _is_inf(b: B, x: Op, *, detect_negative: int = 1, detect_positive: int = 1) -> Op:
+    low, high = (
+        b.logical_and(b.eq(x, -math.inf), detect_negative),
+        b.logical_and(b.eq(x, math.inf), detect_positive),
+    )
+    return b.logical_or(low, high)

@@ -1,0 +1,40 @@
+"""Imports PyTorch models through `torch.export`. torch is loaded only when a model is."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.frontends.torch import arithmetic, layers, movement  # noqa: F401
+from kohaku_ir.frontends.torch.registry import register_converter, supported_ops
+from kohaku_ir.ir.module import Module
+
+__all__ = ["from_torch", "load_pt2", "register_converter", "supported_ops"]
+
+
+def from_torch(model: Any, example_args: Any = (), example_kwargs: Mapping[str, Any] | None = None) -> Module:
+    """Import a `torch.nn.Module` for the shapes of the example arguments, or an `ExportedProgram`.
+
+    Inputs keep the names of `forward`'s arguments. Outputs are `output`, `output_0`, ... or a mapping's keys.
+    """
+    _require_torch()
+    from kohaku_ir.frontends.torch.exporting import export
+    from kohaku_ir.frontends.torch.graph import import_program
+
+    return import_program(export(model, example_args, example_kwargs), None)
+
+
+def load_pt2(path: str | os.PathLike[str], shapes: Mapping[str, Any] | None = None) -> Module:
+    """Read a file of `torch.export.save`. torch's own loader may run code from it, so it must be trusted."""
+    _require_torch()
+    from kohaku_ir.frontends.torch.exporting import read_program
+    from kohaku_ir.frontends.torch.graph import import_program
+
+    return import_program(read_program(Path(path)), shapes)
+
+
+def _require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise KohakuError("PyTorch models need torch; run `pip install 'kohaku_ir[torch]'`")

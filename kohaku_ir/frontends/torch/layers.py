@@ -1,0 +1,155 @@
+"""ATen's convolutions, pools, matrix products, normalisations and attention."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kohaku_ir.dialects import tensor
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.frontends.builder.layers import pool_windows
+from kohaku_ir.frontends.importing import ImportBuilder as B
+from kohaku_ir.frontends.torch.registry import register_aten
+from kohaku_ir.ir.op import Op
+
+Ints = Sequence[int]
+
+_TRAINING = "training mode is not supported; call model.eval() first"
+
+
+def _convolution(
+    b: B,
+    x: Op,
+    weight: Op,
+    bias: Op | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Op:
+    if len(x.shape) not in (3, 4):
+        raise KohakuError(f"only convolutions over one or two spatial axes are supported, not over {x.shape}")
+    if transposed:
+        transpose = b.conv_transpose2d if len(x.shape) == 4 else b.conv_transpose1d
+        return transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return (b.conv2d if len(x.shape) == 4 else b.conv1d)(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _addmm(b: B, bias: Op, x: Op, y: Op, *, beta: float = 1, alpha: float = 1) -> Op:
+    product = b.matmul(x, y) if alpha == 1 else b.mul(b.matmul(x, y), alpha)
+    return product if beta == 0 else b.add(product, bias if beta == 1 else b.mul(bias, beta))
+
+
+def _max_pool(rank: int) -> Callable[..., list[Op]]:
+    def convert(
+        b: B, x: Op, kernel: Ints, stride: Ints = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+    ) -> list[Op]:
+        return [
+            b.emit(tensor.MaxPool(x, pool_windows(x, rank, kernel, stride or None, padding, dilation, ceil)))
+        ]
+
+    return convert
+
+
+def _avg_pool(rank: int) -> Callable[..., Op]:
+    def convert(
+        b: B,
+        x: Op,
+        kernel: Ints,
+        stride: Ints = (),
+        padding: Any = 0,
+        ceil: bool = False,
+        count_pad: bool = True,
+        divisor: int | None = None,
+    ) -> Op:
+        windows = pool_windows(x, rank, kernel, stride or None, padding, 1, ceil)
+        mean = b.emit(tensor.AvgPool(x, windows, count_pad))
+        if divisor is None:
+            return mean
+        return b.mul(mean, tensor.pool_divisors(x.shape[-rank:], windows[-rank:], count_pad) / divisor)
+
+    return convert
+
+
+def _batch_norm(
+    b: B, x: Op, weight: Op, bias: Op, mean: Op, variance: Op, momentum: float, eps: float
+) -> list[Op]:
+    return [b.batch_norm(x, mean, variance, weight, bias, eps=eps)]
+
+
+def _batch_norm_without_statistics(
+    b: B, x: Op, weight: Op, bias: Op, training: bool, momentum: float, eps: float
+) -> list[Op]:
+    """What an instance norm becomes."""
+    by_channel = b.unsqueeze(b.transpose(x, 0, 1), 0)
+    return [b.transpose(b.squeeze(b.group_norm(by_channel, x.shape[1], weight, bias, eps), 0), 0, 1)]
+
+
+def _dropout(b: B, x: Op, p: float, train: bool | None) -> list[Op]:
+    if p and train is not False:
+        raise KohakuError(_TRAINING)
+    return [x]
+
+
+def _attention(
+    b: B,
+    query: Op,
+    key: Op,
+    value: Op,
+    attn_mask: Op | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Op:
+    if dropout_p:
+        raise KohakuError(_TRAINING)
+    if enable_gqa:
+        key, value = b.repeat_heads(key, query.shape[-3]), b.repeat_heads(value, query.shape[-3])
+    return b.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale)
+
+
+def _upsample(
+    b: B, x: Op, sizes: Ints | None, factors: Sequence[float] | None, corners: bool | None = None
+) -> Op:
+    """To the nearest element if `corners` is None, and otherwise linearly."""
+    for at, extent in enumerate(x.shape[2:]):
+        count = int(extent * factors[at]) if factors else (sizes or ())[at]
+        step, places = 1 / factors[at] if factors else extent / count, np.arange(count)
+        if corners is None:
+            positions = np.floor(places.astype(np.float32) * np.float32(step))
+        else:
+            positions = places * (extent - 1) / max(count - 1, 1) if corners else (places + 0.5) * step - 0.5
+        x = x if count == extent else b.interpolate(x, 2 + at, positions)
+    return x
+
+
+register_aten(
+    {
+        "convolution": _convolution,
+        "linear.default": B.linear,
+        "matmul.default mm.default bmm.default": B.matmul,
+        "addmm.default": _addmm,
+        "max_pool2d_with_indices": _max_pool(2),
+        "max_pool3d_with_indices": _max_pool(3),
+        "avg_pool2d": _avg_pool(2),
+        "avg_pool3d": _avg_pool(3),
+        "_adaptive_avg_pool2d": B.adaptive_avg_pool2d,
+        "_native_batch_norm_legit_no_training": _batch_norm,
+        "_native_batch_norm_legit.no_stats": _batch_norm_without_statistics,
+        "native_layer_norm": lambda b, *args: [b.layer_norm(*args)],
+        "rms_norm": B.rms_norm,
+        "native_group_norm": lambda b, x, weight, bias, n, c, hw, groups, eps: [
+            b.group_norm(x, groups, weight, bias, eps)
+        ],
+        "native_dropout": _dropout,
+        "scaled_dot_product_attention": _attention,
+        "upsample_nearest2d.vec": _upsample,
+        "upsample_bilinear2d.vec": lambda b, x, sizes, corners, factors: _upsample(
+            b, x, sizes, factors, corners
+        ),
+    }
+)

@@ -1,0 +1,84 @@
+"""ATen's views, copies and indexing."""
+
+from collections.abc import Sequence
+
+from kohaku_ir.dialects.tensor import dtype_of
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.frontends.importing import ImportBuilder as B
+from kohaku_ir.frontends.torch.registry import register_aten
+from kohaku_ir.ir.op import Op
+
+
+def _expand(b: B, x: Op, size: Sequence[int], *, implicit: bool = False) -> Op:
+    return b.broadcast_to(x, [x.shape[axis] if n == -1 else n for axis, n in enumerate(size, -len(size))])
+
+
+def _cat(b: B, tensors: Sequence[Op], dim: int = 0) -> Op:
+    # An empty vector may stand beside tensors of any rank.
+    return b.cat([x for x in tensors if x.shape != (0,)] or tensors, dim)
+
+
+def _flip(b: B, x: Op, dims: Sequence[int]) -> Op:
+    for dim in dims:
+        x = b.slice(x, dim, step=-1)
+    return x
+
+
+def _index(b: B, x: Op, indices: Sequence[Op | None]) -> Op:
+    chosen = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(dtype_of(index) == "bool" for index in chosen.values()):
+        raise KohakuError("indexing by a mask gives a shape that depends on data; use torch.where")
+    axes = list(chosen)
+    if axes[-1] - axes[0] < len(axes):
+        return b.take(x, axes[0], list(chosen.values()))
+    rest = [axis for axis in range(len(x.shape)) if axis not in chosen]
+    return b.take(b.permute(x, axes + rest), 0, list(chosen.values()))
+
+
+def _slice_scatter(
+    b: B, x: Op, source: Op, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Op:
+    extent = x.shape[dim]
+    if step == 1:
+        first = range(extent)[start:end].start
+        return b.cat([b.slice(x, dim, 0, first), source, b.slice(x, dim, first + source.shape[dim])], dim)
+    order = list(range(extent))
+    order[start:end:step] = range(extent, extent + source.shape[dim])
+    return b.index_select(b.cat([x, source], dim), dim, b.constant(order, "int64"))
+
+
+def _select_scatter(b: B, x: Op, source: Op, dim: int, index: int) -> Op:
+    at = range(x.shape[dim])[index]
+    return _slice_scatter(b, x, b.unsqueeze(source, dim), dim, at, at + 1)
+
+
+register_aten(
+    {
+        "alias clone detach _to_copy lift_fresh_copy": lambda b, x: x,
+        "copy.default": lambda b, x, source, non_blocking=False: b.broadcast_to(source, x.shape),
+        "view.default _unsafe_view": B.reshape,
+        "permute": B.permute,
+        "squeeze.dim squeeze.dims": B.squeeze,
+        "unsqueeze": B.unsqueeze,
+        "expand": _expand,
+        "repeat": B.tile,
+        "slice.Tensor": B.slice,
+        "select.int": B.select,
+        "split_with_sizes": B.split,
+        "flip": _flip,
+        "cat": _cat,
+        "pad": lambda b, x, pad, mode="constant", value=None: b.pad(x, pad, mode, value or 0),
+        "constant_pad_nd": lambda b, x, pad, value=0: b.pad(x, pad, "constant", value),
+        "slice_scatter": _slice_scatter,
+        "select_scatter": _select_scatter,
+        "index.Tensor": _index,
+        "index_select.default": lambda b, x, dim, index: b.index_select(x, dim, b.flatten(index)),
+        "gather.default": lambda b, x, dim, index, sparse_grad=False: b.gather(x, dim, index),
+        # The further arguments concern the gradient of the table.
+        "embedding": lambda b, weight, indices, *_: b.embedding(indices, weight),
+        "full_like": lambda b, x, fill_value: b.full(x.shape, fill_value),
+        "empty_like": lambda b, x: b.full(x.shape, 0),
+        "sym_size.int": lambda b, x, dim: x.shape[dim],
+        "sym_numel": lambda b, x: x.tensor_type.size,
+    }
+)

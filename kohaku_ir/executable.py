@@ -10,6 +10,7 @@ import numpy as np
 from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.types import TensorType
+from kohaku_ir.reporting import summary
 
 Arrays = dict[str, np.ndarray]
 Progress = Callable[[int, int], None]
@@ -36,6 +37,10 @@ class Result(Mapping[str, np.ndarray]):
     def __repr__(self) -> str:
         return f"<Result {', '.join(f'{name!r}: {array.shape}' for name, array in self.items())}>"
 
+    def _repr_html_(self) -> str | None:
+        """For Jupyter: the outputs, and the cycles by layer if the target counts them."""
+        return summary.as_html(self.report, caption=repr(self)) if summary.has_cycles(self.report) else None
+
 
 class _UnknownOutputError(KohakuError, KeyError):
     __str__ = KohakuError.__str__
@@ -51,8 +56,12 @@ class Executable(abc.ABC):
         """Run on arrays given by name. `progress(done, total)` is called now and then."""
         return self._execute(self._checked(inputs), progress)
 
-    def estimate(self) -> Any:
-        """The report of a run, without data or arithmetic."""
+    @property
+    def counts_cycles(self) -> bool:
+        return type(self).estimate is not Executable.estimate
+
+    def estimate(self, *, trace: bool = False) -> Any:
+        """The report of a run, without data or arithmetic. `trace` fills `report.simulation.timeline`."""
         raise KohakuError('this target has no cost model; compile with target="tpu"')
 
     def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:

@@ -95,7 +95,8 @@ def _step_text(sheet: Sheet, step: Op) -> str:
     """A step in brief: ops by name alone, patterns by size and base."""
     printer = sheet.printer
     if isinstance(step, choreo.Loop):
-        return f"loop {printer.names.get(step, '')} x {printer.value(step.count)}".replace("  ", " ")
+        read = f"up to {step.rounds()}, from {printer.value(step.operands[0])}" if step.operands else None
+        return " ".join(filter(None, ["loop", printer.names.get(step), "x", read or str(step.count)]))
     parts = [step.name.rpartition(".")[2]]
     for field in step.fields:
         value = getattr(step, field)

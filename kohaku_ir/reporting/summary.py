@@ -1,5 +1,6 @@
 """The headline figures of a target's report, and its table by layer."""
 
+import html
 from typing import Any
 
 HEADINGS = ("layer", "cycles", "of run", "MMACs", "of peak", "saturated", "flushed")
@@ -37,3 +38,10 @@ def layer_rows(report: Any) -> list[tuple[str, ...]]:
 def as_dict(report: Any) -> dict[str, Any]:
     layers = [{name: getattr(layer, name) for name in _BY_LAYER} for layer in report.layers]
     return {name: getattr(report, name) for name in _TOTALS} | {"layers": layers}
+
+
+def as_html(report: Any, caption: str = "") -> str:
+    rows = [("th", HEADINGS), *(("td", row) for row in layer_rows(report))]
+    cells = ["".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in rows]
+    lines = "".join(f"<p>{html.escape(line)}</p>" for line in (caption, headline(report)) if line)
+    return f"{lines}<table><tr>{'</tr><tr>'.join(cells)}</tr></table>"

@@ -1,0 +1,51 @@
+"""`kohaku-ir report`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kohaku_ir.cli.console import progress_bar
+from kohaku_ir.cli.options import Lowering, Model
+from kohaku_ir.debug import Snapshots, Statistics
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.files import require_writable, write_files
+from kohaku_ir.reporting.page import report_page
+from kohaku_ir.reporting.timeline import chrome_trace
+
+
+def report(
+    model: Model,
+    lowering: Lowering,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.html", help="[default: MODEL.html]")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help="Also write the timeline for ui.perfetto.dev.")
+    ] = None,
+) -> None:
+    """Write a web page of the passes, cycles, timeline and memory.
+
+    The page is one file that needs no network. Cycles come from the cycle model, so no input is needed.
+    With --stop-after, or a target that counts no cycles, it shows only the passes.
+
+    \b
+    Examples:
+      kohaku-ir report model.onnx
+      kohaku-ir report model.onnx --grad x --machine 2+2 -o backward.html --trace backward.json
+    """
+    output = output or Path(f"{model.path.stem}.html")
+    for path in filter(None, (output, trace)):
+        require_writable(path)
+    snapshots, statistics = Snapshots(), Statistics()
+    module = lowering.lower(model.read(), snapshots, statistics)
+    executable = None if lowering.stop_after else lowering.backend().build(module)
+    estimate = executable.estimate(trace=True) if executable and executable.counts_cycles else None
+    if trace is not None and estimate is None:
+        raise KohakuError("--trace needs a whole pipeline and a target that counts cycles, such as tpu")
+    title = model.path.name + f" on {lowering.backend().hardware().name}" * (estimate is not None)
+    with progress_bar("drawing") as progress:
+        page = report_page(title, snapshots.modules, statistics.passes, estimate, progress)
+    files = {output: page} | ({trace: chrome_trace(estimate)} if trace else {})
+    write_files({path: text.encode(errors="replace") for path, text in files.items()})
+    print(*(f"wrote {path}" for path in files), sep="\n")

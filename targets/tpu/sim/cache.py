@@ -24,7 +24,7 @@ from kohaku_ir import mxfp7
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.files import write_files
 from kohaku_ir.targets.tpu import isa
-from kohaku_ir.targets.tpu.sim.jit import OPTIONS
+from kohaku_ir.targets.tpu.sim.jit import entry_point
 
 _CHECKSUM_BYTES = 32
 _KEPT_VERSIONS = 8
@@ -89,6 +89,6 @@ class _KernelCache(NullCache):
 
 def kernel(function: Callable[[int], None]) -> Callable[[int], None]:
     """A compiled function that Python calls with the address of the state."""
-    dispatcher = numba.njit(**OPTIONS)(function)
+    dispatcher = entry_point(function)
     dispatcher._cache = _KernelCache(function.__name__)
     return dispatcher

@@ -8,14 +8,18 @@ An FP22 value is kept with its sign in bit 31, its exponent in bits 29:23 and it
 from typing import Any
 
 import numpy as np
+from numba.core import types
 from numba.extending import intrinsic
 
 from kohaku_ir import mxfp7
+from kohaku_ir.targets.tpu.isa.cluster import TRUE_ANCHOR
+from kohaku_ir.targets.tpu.sim.common import wrapped
 from kohaku_ir.targets.tpu.sim.jit import check_signals, compiled
 from kohaku_ir.targets.tpu.sim.simd import (
     F32,
     I16,
     I32,
+    I64,
     Lanes,
     LanesType,
     greatest,
@@ -24,7 +28,7 @@ from kohaku_ir.targets.tpu.sim.simd import (
     loader,
     maximum,
     minimum,
-    splat,
+    pointer,
     store,
     where,
 )
@@ -41,15 +45,27 @@ def _round_to_15_bits(bits: Lanes, sticky: Any = 0) -> Lanes:
     return (bits + 0xFF + ((bits >> 9) & 1 | sticky)) & ~0x1FF
 
 
-@lanewise
-def _term(dot: Lanes, a_exponents: Lanes, b_exponents: Lanes, anchor: Lanes) -> tuple[Lanes, Lanes]:
-    """The FP22 terms, and 1 where the exponent wrapped."""
+def _scaled(dot: Lanes, a_exponents: Lanes, b_exponents: Lanes, anchor: Lanes) -> tuple[Lanes, Lanes]:
+    """The rounded size of a product as float32 bits, and what to add to its exponent."""
     size = maximum(dot, -dot)
     # Float32 has 24 bits, and the product may have 25: fold the last into its neighbour.
     last = size & (size >> 24)
-    rounded = _round_to_15_bits(((size ^ last) | (last << 1)).to(F32).view(I32))
     rows = a_exponents.pick([lane // 4 for lane in range(16)]) - anchor - 70
     scale = rows + b_exponents.pick([lane % 4 for lane in range(16)])
+    return _round_to_15_bits(((size ^ last) | (last << 1)).to(F32).view(I32)), scale
+
+
+@lanewise
+def _true_term(dot: Lanes, a_exponents: Lanes, b_exponents: Lanes) -> Lanes:
+    """With the anchor of a true product the exponent is always in range."""
+    rounded, scale = _scaled(dot, a_exponents, b_exponents, dot.like(TRUE_ANCHOR))
+    return where(dot == 0, 0, (rounded + (scale << 23)) | (dot & _SIGN))
+
+
+@lanewise
+def _term(dot: Lanes, a_exponents: Lanes, b_exponents: Lanes, anchor: Lanes) -> tuple[Lanes, Lanes]:
+    """The FP22 terms, and 1 where the exponent wrapped."""
+    rounded, scale = _scaled(dot, a_exponents, b_exponents, anchor)
     exponent = (rounded >> 23) + scale
     bits = (rounded + (scale << 23)) & _MAGNITUDE
     term = where((dot != 0) & (bits >= _UNIT), bits | (dot & _SIGN), 0)
@@ -83,50 +99,61 @@ def to_fp16(value: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @intrinsic
-def _dot(typing: Any, a: Any, b: Any) -> Any:
+def _dot(typing: Any, a: Any, entries: Any, start: Any) -> Any:
+    """Entry `a` times the one at `entries[start:]`."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows, columns = Lanes(builder, args[0]), Lanes(builder, args[1])
-        total = None
+        parts = []
         for pair in range(16):
-            left = rows.pick([4 * pair + lane // 4 for lane in range(16)]).view(I16, 32).to(I32)
-            right = columns.pick([4 * pair + lane % 4 for lane in range(16)]).view(I16, 32).to(I32)
-            products = left * right
+            at = pointer(context, builder, entries, args[1], builder.add(args[2], I64(4 * pair)), 4)
+            left = Lanes(builder, args[0]).pick([4 * pair + lane // 4 for lane in range(16)])
+            right = Lanes(builder, builder.load(at, align=4)).pick([lane % 4 for lane in range(16)])
+            products = left.view(I16, 32).to(I32) * right.view(I16, 32).to(I32)
             # LLVM knows this shape as one instruction, such as x86's pmaddwd.
-            sums = products.pick(range(0, 32, 2)) + products.pick(range(1, 32, 2))
-            total = sums if total is None else total + sums
-        return total and total.value
+            parts.append(products.pick(range(0, 32, 2)) + products.pick(range(1, 32, 2)))
+        return sum(parts[1:], parts[0]).value
 
-    return LanesType(16)(a, b), generate
+    return LanesType(16)(a, entries, types.int64), generate
 
 
-@lanewise
-def _either(a: Lanes, b: Lanes) -> Lanes:
-    return a | b
+@compiled
+def _row_of_terms(s: Record, u: Record, f: Record, row: int, b_bank: int) -> bool:
+    """Multiply an A entry by the B entries at `s.columns`. True if an exponent wrapped."""
+    # Short loops, one for each stage, keep more sub-tiles in flight than one long loop would.
+    a, a_exponents = _load_entry(u.entries, 64 * row), _load_four(u.exponents, 4 * row)
+    terms, count, any_wrap = s.terms, f.gn, False
+    for h in range(count):
+        store(terms, 16 * h, _dot(a, u.entries, 64 * (b_bank + s.columns[h])))
+    if f.anchor == TRUE_ANCHOR:
+        for h in range(count):
+            b_exponents = _load_four(u.exponents, 4 * (b_bank + s.columns[h]))
+            store(terms, 16 * h, _true_term(load(terms, 16 * h), a_exponents, b_exponents))
+        return False
+    for h in range(count):
+        b_exponents = _load_four(u.exponents, 4 * (b_bank + s.columns[h]))
+        term, wraps = _term(load(terms, 16 * h), a_exponents, b_exponents, f.anchor)
+        store(terms, 16 * h, term)
+        any_wrap |= greatest(wraps) != 0
+    return any_wrap
 
 
 @compiled
 def sweep(s: Record, u: Record, f: Record, a_bank: int, b_bank: int) -> bool:
     """Run a GEMM whose banks start at those entries. True if a term's exponent wrapped."""
-    wraps = splat(0)
-    size, tiles, gn, nk, anchor = s.bank_entries, s.acc_subtiles, f.gn, f.nk, f.anchor
-    b_step = nk % size
-    for block in range(nk):
+    wraps, tiles = False, s.acc_subtiles
+    for block in range(f.nk):
         check_signals()
-        fresh = block == 0 and not f.acc
-        tile, b_first = 0, (f.boff + block) % size
+        for h in range(f.gn):
+            s.columns[h] = wrapped(f.boff + h * f.nk + block, s.bank_entries)
+        tile, fresh = 0, block == 0 and not f.acc
         for g in range(f.gm):
-            row = a_bank + (f.aoff + g * nk + block) % size
-            a, a_exponents = _load_entry(u.entries, 64 * row), _load_four(u.exponents, 4 * row)
-            position = b_first
-            for _ in range(gn):
-                column = b_bank + position
-                dot = _dot(a, _load_entry(u.entries, 64 * column))
-                term, wrap = _term(dot, a_exponents, _load_four(u.exponents, 4 * column), anchor)
-                wraps = _either(wraps, wrap)
+            row = a_bank + wrapped(f.aoff + g * f.nk + block, s.bank_entries)
+            wraps |= _row_of_terms(s, u, f, row, b_bank)
+            for h in range(f.gn):
+                term = load(s.terms, 16 * h)
                 store(u.accumulator, 16 * tile, term if fresh else add(load(u.accumulator, 16 * tile), term))
-                position += b_step - (size if position + b_step >= size else 0)
                 tile = tile + 1 if tile + 1 < tiles else 0
-    return greatest(wraps) != 0
+    return wraps
 
 
 @lanewise

@@ -99,7 +99,7 @@ class Engine:
         self.state["unit_of"] = -1
         self.state["unit_of"][nodes] = range(len(nodes))
         units["index"], units["node"] = range(len(units)), [*nodes, -1]
-        units["port"] = [*(machine.ports.index(machine.port_of(node)) for node in self._indices), -1]
+        units["port"] = [*rounds.port_indices(machine), -1]
         units["kind"][cores], units["kind"][-1] = st.CORE, st.MOVER
         units["fence_words"][clusters] = machine.cluster_fence_words
         units["fence_words"][cores] = machine.core_fence_words

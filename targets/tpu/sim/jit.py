@@ -1,18 +1,19 @@
 """Compiling with numba, and what compiled code needs beyond it: raw memory, errors and Ctrl-C."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.core import cgutils, compiler, types
+from numba.core.codegen import JITCodeLibrary
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, register_model
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Kernels allocate nothing, so they need no reference counts.
-OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _I64 = ir.IntType(64)
 
 
@@ -20,22 +21,102 @@ class RefusedError(Exception):
     """Compiled code has stopped, and has left the reason in the state's `problem`."""
 
 
+class _Library(JITCodeLibrary):
+    """A kernel's code, which takes in every part that it reaches and optimises them once, together."""
+
+    def add_linking_library(self, library: Any) -> None:
+        for needed in (library, *(library.needs if isinstance(library, _Part) else ())):
+            super().add_linking_library(needed)
+
+
+class _Part(JITCodeLibrary):
+    """One function's code. numba would optimise and assemble it again for each level of its callers."""
+
+    needs: tuple[Any, ...] = ()
+
+    def add_linking_library(self, library: Any) -> None:
+        reached = (*self.needs, library, *(library.needs if isinstance(library, _Part) else ()))
+        self.needs = tuple(dict.fromkeys(reached))
+
+    def finalize(self) -> None:
+        self._finalized = True
+
+
+class _Compiler(compiler.Compiler):
+    def define_pipelines(self) -> Any:
+        state = self.state
+        is_part = state.flags.no_cpython_wrapper
+        state.library = (_Part if is_part else _Library)(state.targetctx.codegen(), state.func_id.func_name)
+        state.library.enable_object_caching()
+        return super().define_pipelines()
+
+
+# Kernels allocate nothing, so they need no reference counts.
+OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def entry_point(function: Callable[[int], None]) -> Any:
+    return numba.njit(pipeline_class=_Compiler, **OPTIONS)(function)
+
+
+def _widened(kind: Any) -> Any:
+    if isinstance(kind, types.NestedArray):
+        return types.Array(kind.dtype, kind.ndim, "C")
+    return types.int64 if isinstance(kind, types.Integer | types.Boolean) else kind
+
+
 def compiled(function: F) -> F:
-    """A function that only compiled code calls. All its integers are 64 bits wide, so it compiles once."""
-    dispatcher = numba.njit(no_cpython_wrapper=True, **OPTIONS)(function)
-    specialise = dispatcher.get_call_template
+    """A function that only compiled code calls. Integers and flags arrive as int64, so it compiles once."""
 
-    def widened(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        plain = (types.int64 if isinstance(arg, types.Integer) else types.unliteral(arg) for arg in args)
-        return specialise(tuple(plain), keywords)
+    @functools.cache
+    def specialise(arg_types: tuple[Any, ...]) -> Any:
+        flags = cpu_target.options.parse_as_flags(compiler.Flags(), {"nopython": True, **OPTIONS})
+        flags.no_compile = flags.no_cpython_wrapper = True
+        contexts = cpu_target.typing_context, cpu_target.target_context
+        return compiler.compile_extra(
+            *contexts, function, arg_types, None, flags, {}, pipeline_class=_Compiler
+        )
 
-    dispatcher.get_call_template = widened
-    return dispatcher
+    def resolve(typing: Any, *args: Any) -> Any:
+        result = specialise(tuple(map(_widened, args)))
+
+        def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            context.add_linking_libs([result.library])
+            values = zip(cgutils.unpack_tuple(builder, packed[0]), args, result.signature.args, strict=True)
+            widened = [
+                context.cast(builder, v, old, new) if new == types.int64 else v for v, old, new in values
+            ]
+            return context.call_internal(builder, result.fndesc, result.signature, widened)
+
+        return result.signature.return_type(types.StarArgTuple.from_types(args)), generate
+
+    return intrinsic(resolve)
+
+
+class _Record(types.Record):
+    """numba spells out a record's fields for each statement that it compiles, unless told otherwise."""
+
+    def __repr__(self) -> str:
+        return "record"
+
+
+register_model(_Record)(models.RecordModel)
+
+
+def _numba_type(dtype: np.dtype) -> Any:
+    if dtype.subdtype:
+        return types.NestedArray(_numba_type(dtype.subdtype[0]), dtype.shape)
+    if dtype.fields is None:
+        return numba.from_dtype(dtype)
+    fields = [
+        (name, {"type": _numba_type(kind), "offset": at}) for name, (kind, at, *_) in dtype.fields.items()
+    ]
+    return _Record(fields, dtype.itemsize, True)
 
 
 def viewer(dtype: Any) -> Any:
     """Compiled code's way from an address to the unbounded array of `dtype` that starts there."""
-    array_type = types.Array(numba.from_dtype(np.dtype(dtype)), 1, "C")
+    array_type = types.Array(_numba_type(np.dtype(dtype)), 1, "C")
     size = np.dtype(dtype).itemsize
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:

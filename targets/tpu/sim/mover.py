@@ -62,6 +62,16 @@ def start_walk(side: Record, walker: Record) -> None:
 @compiled
 def advance(side: Record, walker: Record) -> bool:
     """Take one step, or stay on the last word and say so."""
+    last = side.dims - 1
+    if last >= 0 and walker.index[last] + 1 < side.count[last] and not side.axis[last]:
+        walker.index[last] += 1
+        walker.address += side.stride[last]
+        return True
+    return _carry(side, walker)
+
+
+@compiled
+def _carry(side: Record, walker: Record) -> bool:
     moving = side.dims - 1
     while moving >= 0 and walker.index[moving] + 1 >= side.count[moving]:
         moving -= 1
@@ -104,10 +114,8 @@ def _gathered(s: Record, u: Record, c: Record, step: int) -> int:
     stale = word == 0 and row > 0 and row % 8 == 0
     at = c.index_address // 4 + (row - 8 if stale else row)
     ordering.read_words(s, u, at // 8, 1)
-    if not s.with_data:
-        return 0
-    if stale and not c.words:
-        c.words = 1
+    if stale and s.stale_gather != u.executed:
+        s.stale_gather = u.executed
         note_fault(s, st.STALE_GATHER)
     offset = (np.int64(st.int32s_at(s.dram)[at]) * c.pitch) & _LOW
     return c.sides[isa.SOURCE].base + offset + 32 * word
@@ -122,7 +130,7 @@ def _move(s: Record, u: Record, c: Record) -> int:
     pattern = unit * (0x01010101 if c.width == 0 else 0x00010001 if c.width == 1 else 1)
     for i in range(16):
         s.halves[i] = pattern >> 16 * (i % 2)
-    step = bursts = run = fault = c.words = 0
+    step = bursts = run = fault = 0
     last, patterns_only, more = -2, c.mode != isa.RANDOM, True
     while more:
         if destination.inside:
@@ -131,7 +139,6 @@ def _move(s: Record, u: Record, c: Record) -> int:
                 break
             word = (destination.address & _ADDRESS_MASK) >> 5
             ordering.check_range(s, word, 1)
-            data, at = s.halves, 0
             if c.mode == isa.GATHER or (c.mode == isa.COPY and source.inside):
                 address = _gathered(s, u, c, step) if c.mode == isa.GATHER else source.address
                 read = (address & _ADDRESS_MASK) >> 5
@@ -139,9 +146,9 @@ def _move(s: Record, u: Record, c: Record) -> int:
                 ordering.write_word(s, u, word, st.halves_at(s.dram), 16 * read)
                 patterns_only = False
             else:
-                if c.mode == isa.RANDOM and s.with_data:
+                if c.mode == isa.RANDOM:
                     _random_word(s, c, word)
-                ordering.write_word(s, u, word, data, at)
+                ordering.write_word(s, u, word, s.halves, 0)
             run = run + 1 if word == last + 1 and word % 128 and run < burst_limit(c) else 1
             bursts += run == 1
             last = word
@@ -168,8 +175,12 @@ def _start(s: Record, u: Record, c: Record) -> None:
         s.mover_fault = _BAD_WIDTH
     elif c.mode == isa.GATHER and c.index_count > isa.MAX_INDICES:
         s.mover_fault = _TOO_MANY_INDICES
-    else:
+    elif s.with_data:
         s.mover_fault = _move(s, u, c)
+    else:
+        destination, s.mover_fault, c.words = c.sides[isa.DESTINATION], 0, 1
+        for dim in range(destination.dims):
+            c.words = min(c.words * max(destination.count[dim], 1), 1 << 46)
     if s.mover_fault:
         note_fault(s, s.mover_fault)
     else:

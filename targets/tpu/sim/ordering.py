@@ -17,12 +17,18 @@ from typing import Any
 
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.jit import compiled, hazard, refuse
+from kohaku_ir.targets.tpu.sim.simd import Lanes, greatest, lanewise, load, store
 from kohaku_ir.targets.tpu.sim.state import DELIVERED, DONE, LANDED, SENT, Record
 
 # A last write is its number among the unit's words, then this bit, then the unit in the low byte.
 CONTESTED = 1 << 8
 """Unordered writes gave the word different values. That is harmless until it is read, as in fence scratch."""
 _NUMBER_SHIFT = 9
+
+
+@lanewise
+def _difference(a: Lanes, b: Lanes) -> Lanes:
+    return a ^ b
 
 
 @compiled
@@ -84,11 +90,8 @@ def write_word(s: Record, u: Record, word: int, source: Any, start: int) -> None
     u.written += 1
     if not s.with_data:
         return
-    dram, changed = st.halves_at(s.dram), 0
-    for i in range(16):
-        changed |= dram[16 * word + i] ^ source[start + i]
-    for i in range(16):
-        dram[16 * word + i] = source[start + i]
+    old, new = load(st.halves_at(s.dram), 16 * word), load(source, start)
+    store(st.halves_at(s.dram), 16 * word, new)
     if not s.strict:
         return
     read = st.int64s_at(s.last_reads)[word]
@@ -106,7 +109,7 @@ def write_word(s: Record, u: Record, word: int, source: Any, start: int) -> None
     # A port writes in the order in which it accepted.
     column = SENT if st.units_at(s.units)[writer].port == u.port else LANDED
     if number > u.clock[writer, column] and writer != u.index:
-        contested = CONTESTED if changed else writes[word] & CONTESTED
+        contested = CONTESTED if greatest(_difference(old, new)) else writes[word] & CONTESTED
         s.contested |= contested
     writes[word] = u.written << _NUMBER_SHIFT | contested | u.index
 
@@ -166,5 +169,4 @@ def deliver_word(s: Record, core: Record, u: Record, word: int, source: Any, sta
                "await that core first", core.index)  # fmt: skip
     core.l1_transfer[word] = core.transfers
     if s.with_data:
-        for i in range(16):
-            core.l1[16 * word + i] = source[start + i]
+        store(core.l1, 16 * word, load(source, start))

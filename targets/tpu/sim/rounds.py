@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.machine import Machine
 from kohaku_ir.targets.tpu.isa import cluster, core, mover
@@ -27,6 +29,18 @@ _FORMS = (
 def _shown(value: object) -> str:
     text = hex(value) if isinstance(value, int) and abs(value) >> 64 else repr(value)
     return text if len(text) <= 90 else text[:87] + "..."
+
+
+def as_bytes(raw: Any) -> np.ndarray:
+    """Bytes, or the bytes of an array in C order, as flat uint8."""
+    try:
+        if isinstance(raw, np.ndarray) and not raw.dtype.hasobject:
+            return np.ascontiguousarray(raw).reshape(-1).view(np.uint8)
+        return np.frombuffer(raw, np.uint8)
+    except (TypeError, ValueError, BufferError):
+        raise KohakuError(
+            f"memory must be bytes or a numpy array of numbers, not {type(raw).__name__}"
+        ) from None
 
 
 def number(value: Any, bits: int) -> int:
@@ -66,6 +80,10 @@ def unit_indices(machine: Machine) -> dict[tuple[int, int], int]:
     return {node: index for index, node in enumerate(machine.clusters + machine.cores)}
 
 
+def port_indices(machine: Machine) -> list[int]:
+    return [machine.ports.index(machine.port_of(node)) for node in machine.clusters + machine.cores]
+
+
 def unit_names(machine: Machine) -> tuple[str, ...]:
     clusters = [f"cluster ({x},{y})" for x, y in machine.clusters]
     return (*clusters, *(f"core ({x},{y})" for x, y in machine.cores), "mover")
@@ -99,6 +117,8 @@ def parse_step(step: Any, machine: Machine, units: Mapping[tuple[int, int], int]
         case ["await", x, y, count]:
             return (AWAIT, _unit(x, y, units), 0, _count(count, 32), 0, 0)
         case ["wr", offset, value]:
+            if not machine.mover:
+                raise KohakuError("this machine has mover=False")
             if (offset := number(offset, 64)) not in mover.FORMATS:
                 raise KohakuError(f"the mover has no register to write at offset {offset:#x}")
             return (WRITE, 0, offset, 0, _signed(value), 0)

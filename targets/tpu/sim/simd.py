@@ -144,7 +144,7 @@ def lanewise(function: Callable[..., Any]) -> Any:
     return callable_form
 
 
-def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any, width: int) -> Any:
+def pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any, width: int) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     element = context.get_data_type(array_type.dtype)
     return builder.bitcast(builder.gep(data, [index]), ir.VectorType(element, width).as_pointer())
@@ -154,7 +154,7 @@ def loader(width: int) -> Any:
     """`load(array, i)`: `width` elements from flat index `i`. Narrow elements are taken as unsigned."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value = builder.load(_pointer(context, builder, signature.args[0], args[0], args[1], width), align=1)
+        value = builder.load(pointer(context, builder, signature.args[0], args[0], args[1], width), align=1)
         return builder.zext(value, ir.VectorType(I32, width))
 
     return intrinsic(lambda typing, array, index: (LanesType(width)(array, types.int64), generate))
@@ -168,9 +168,9 @@ def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
     """The inverse of `load`. Narrow elements take the low bits."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = _pointer(context, builder, array, args[0], args[1], lanes.width)
+        at = pointer(context, builder, array, args[0], args[1], lanes.width)
         kind = ir.VectorType(context.get_data_type(array.dtype), lanes.width)
-        builder.store(builder.trunc(args[2], kind), pointer, align=1)
+        builder.store(builder.trunc(args[2], kind), at, align=1)
         return context.get_dummy_value()
 
     return types.none(array, types.int64, lanes), generate

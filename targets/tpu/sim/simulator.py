@@ -13,7 +13,7 @@ from kohaku_ir.targets.tpu.sim.engine import Engine
 from kohaku_ir.targets.tpu.sim.errors import SimulationError
 from kohaku_ir.targets.tpu.sim.ordering import CONTESTED
 from kohaku_ir.targets.tpu.sim.report import Report
-from kohaku_ir.targets.tpu.sim.rounds import Round
+from kohaku_ir.targets.tpu.sim.rounds import Round, as_bytes
 
 Progress = Callable[[int, int], None]
 
@@ -40,13 +40,7 @@ class Simulator:
 
     def write(self, addr: int, raw: Any) -> None:
         """Copy bytes, or the bytes of an array in C order, into DRAM."""
-        try:
-            if isinstance(raw, np.ndarray) and not raw.dtype.hasobject:
-                data = np.ascontiguousarray(raw).reshape(-1).view(np.uint8)
-            else:
-                data = np.frombuffer(raw, np.uint8)
-        except (TypeError, ValueError, BufferError):
-            raise KohakuError(f"write takes bytes or a numpy array, not {type(raw).__name__}") from None
+        data = as_bytes(raw)
         start, stop = self._span(addr, len(data))
         self._engine.dram[start:stop] = data
         if self._engine.state["contested"]:

@@ -56,7 +56,12 @@ MEMORY = -1
 def record(scalars: str = "", **arrays: tuple[Any, ...]) -> np.dtype:
     """A record of arrays, each given as (dtype, *shape), and of int64 scalars."""
     fields: list[Any] = [(name, kind, tuple(shape)) for name, (kind, *shape) in arrays.items()]
-    return np.dtype(fields + [(name, np.int64) for name in scalars.split()], align=True)
+    fields += [(name, np.int64) for name in scalars.split()]
+    packed = np.dtype(fields)
+    if packed.itemsize < mmap.PAGESIZE:
+        return packed
+    # In an array of large records, keep the stores at the start of each on cache lines.
+    return np.dtype([*fields, ("padding", np.uint8, -packed.itemsize % 64 + 64)])
 
 
 def _decoded(fields: Mapping[str, Field]) -> tuple[np.dtype, np.ndarray]:
@@ -175,10 +180,12 @@ STATE = record(
     round n_steps step staged seeded credits unit slot pc flit_round
     reads_made reads_retired reads_at_command
     instructions vector_instructions host_waits macs crossings bursts n_notices
-    mover_busy mover_done mover_fault mover_dimension mover_early commands_head commands_tail
+    mover_busy mover_done mover_fault mover_dimension mover_early stale_gather commands_head commands_tail
     """,
     tally=(np.int32, 4 * 16),
     scratch=(np.int32, 256),
+    terms=(np.int32, 256 * 16),
+    columns=(np.int64, 256),
     halves=(np.uint16, 128),
     results=(np.int64, 5),
     problem=(np.int64, 8),

@@ -43,6 +43,7 @@ def _take_step(s: Record, t: Record, step: Record) -> bool:
         if a.seen < a.awaited + step.count:
             return False
         a.awaited += step.count
+        t.host_due = t.now + t.host_wait_cycles
     elif step.kind == rounds.SEED:
         t.credits = step.count
     elif step.kind == rounds.WRITE:
@@ -54,7 +55,9 @@ def _take_step(s: Record, t: Record, step: Record) -> bool:
         t.busy[host] += _REGISTER
     elif step.kind == rounds.POLL:
         t.bursts_polled = step.count if step.mask & BURST_COUNTER else 0
-        return t.bursts >= t.bursts_polled and not (step.mask & PROGRESS and t.mover[0].running)
+        if t.bursts < t.bursts_polled or (step.mask & PROGRESS and t.mover[0].running):
+            return False
+        t.host_due = t.now + t.host_wait_cycles
     elif step.kind == rounds.BEGIN:
         if t.rounds_begun and step.count:
             t.host_due = t.now + _FLIT * step.count + _KICK_GAP
@@ -75,8 +78,9 @@ def _advance_host(s: Record, t: Record) -> None:
     while t.step < s.n_steps and t.host_due <= t.now and _take_step(s, t, s.steps[t.step]):
         t.step += 1
     due = t.host_due if t.host_due > t.now else NEVER
+    a = t.units[t.kick_unit]
     # Outside strict mode a round may leave the credits unseeded.
-    if t.kick_left and (t.credits > 0 or not s.seeded):
+    if t.kick_left and (t.credits > 0 or not s.seeded) and a.arrived - a.taken < st.QUEUED_FLITS:
         if t.kick_due <= t.now:
             _send_flit(s, t)
         due = min(due, t.kick_due if t.kick_left else t.now)
@@ -93,10 +97,10 @@ def time_steps(address: int) -> None:
         t.wake[actor] = t.now
     t.step = wakings = 0
     while t.step < s.n_steps:
-        now, actor = NEVER, 0
+        earliest = NEVER << 9
         for other in range(host + 1):
-            if t.wake[other] < now:
-                now, actor = t.wake[other], other
+            earliest = min(earliest, t.wake[other] << 9 | other)
+        now, actor = earliest >> 9, earliest & 511
         if now == NEVER:
             if s.steps[t.step].kind != rounds.FINISH:
                 s.step, s.unit = t.step, -1

@@ -5,12 +5,13 @@ import numpy as np
 from kohaku_ir.machine import Machine
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.jit import compiled, viewer
-from kohaku_ir.targets.tpu.sim.rounds import unit_names
+from kohaku_ir.targets.tpu.sim.rounds import port_indices, unit_names
 from kohaku_ir.targets.tpu.sim.state import MAX_UNITS, Record, record
 
-NEVER = 1 << 62
+NEVER = 1 << 52
 HOP = 5
 """Cycles through one router."""
+_RANKS = 5
 QUEUE_FLITS, RING = 514, 1024
 ACKNOWLEDGEMENTS, SPANS = 1 << 16, 1 << 21
 
@@ -32,7 +33,11 @@ UNIT = record(
     arrivals=(np.int64, st.QUEUED_FLITS),
     acks=(np.int64, ACKNOWLEDGEMENTS),
 )
-ROUTER = record("n_inputs turn", inputs=(np.int64, MAX_UNITS + 2))
+ROUTER = record(
+    "n_inputs n_turns turn", firsts=(np.int64, _RANKS * MAX_UNITS), inputs=(np.int64, MAX_UNITS + 2)
+)
+"""The hardware's priority rotates each cycle, which can starve an input or not by the cycle at which a
+program starts. No model knows that cycle, so here it rotates with each flit passed."""
 PORT = record(
     """
     distance holding routed_at reader_due reader_unit entries_left writer_due writer_unit slots_used
@@ -62,7 +67,7 @@ TIMING = record(
     """
     now n_ports tracing n_spans step host_due rounds_begun round_start round_cycles last_event
     kick_unit kick_left kick_due kick_started credits bursts bursts_polled read_channel write_channel
-    entry_cycles packed_entry_cycles burst_cycles word_read_cycles
+    entry_cycles packed_entry_cycles burst_cycles word_read_cycles host_wait_cycles
     """,
     wake=(np.int64, 2 * MAX_UNITS),
     busy=(np.int64, 3 * MAX_UNITS),
@@ -90,6 +95,18 @@ def resource_names(machine: Machine) -> tuple[str, ...]:
     return (*unit_names(machine), *(f"{p} reader" for p in ports), "host", *(f"{p} writer" for p in ports))
 
 
+def _connect(router: Record, ranked: list[tuple[int, int]]) -> None:
+    """Where a machine has more inputs of one rank than the hardware's routers, they take turns."""
+    ranks = [rank for rank, _ in ranked]
+    firsts = []
+    for repeat in range(max(map(ranks.count, ranks), default=1)):
+        for favoured in range(_RANKS):
+            rank = next((rank for rank in ranks if rank >= favoured), min(ranks, default=None))
+            firsts.append(0 if rank is None else ranks.index(rank) + repeat % ranks.count(rank))
+    router["n_inputs"], router["inputs"][: len(ranked)] = len(ranked), [queue for _, queue in ranked]
+    router["n_turns"], router["firsts"][: len(firsts)] = len(firsts), firsts
+
+
 def new_timing(machine: Machine, s: Record, trace: bool) -> np.ndarray:
     """The model of an idle machine, as an array of one `TIMING`."""
     array = st.lazy_zeros(TIMING, 1)
@@ -97,19 +114,21 @@ def new_timing(machine: Machine, s: Record, trace: bool) -> np.ndarray:
     t["n_ports"], t["tracing"], t["bursts"] = n_ports, trace, s["bursts"]
     t["entry_cycles"], t["packed_entry_cycles"] = map(machine.entry_read_cycles, (False, True))
     t["burst_cycles"], t["word_read_cycles"] = machine.burst_write_cycles(0), machine.core_read_cycles
-    inputs: list[tuple[list[int], list[int]]] = [([n_units + port], []) for port in range(n_ports)]
-    inputs[0][0].append(n_units + n_ports)
+    t["host_wait_cycles"] = machine.host_wait_cycles
+    # By port, near then far: each input's place in the order of priority, and its queue.
+    inputs: list[tuple[list[tuple[int, int]], ...]] = [([(1, n_units + p)], []) for p in range(n_ports)]
+    inputs[0][0].append((2, n_units + n_ports))
     nodes = machine.clusters + machine.cores
-    ports = [machine.ports.index(machine.port_of(node)) for node in nodes]
-    far = [node in machine.far for node in nodes]
-    for index in range(len(nodes)):
-        inputs[ports[index]][far[index]].append(index)
+    ports, far = port_indices(machine), [node in machine.far for node in nodes]
+    for index, node in enumerate(nodes):
+        rank = 4 if index < len(machine.clusters) else 0 if node[1] < machine.ports[ports[index]][1] else 2
+        inputs[ports[index]][far[index]].append((rank, index))
     units = t["units"][: len(nodes)]
     units["port"], units["far"], units["sweep_end"] = ports, far, -NEVER
-    for port, node, lists in zip(t["ports"], machine.ports, inputs, strict=False):
+    for port, node, both in zip(t["ports"], machine.ports, inputs, strict=False):
         port["distance"], port["routed_at"] = abs(node[1] - machine.agent[1]), -1
-        for router, queues in zip(port["routers"], lists, strict=True):
-            router["n_inputs"], router["inputs"][: len(queues)] = len(queues), queues
+        for router, ranked in zip(port["routers"], both, strict=True):
+            _connect(router, sorted(ranked))
     return array
 
 

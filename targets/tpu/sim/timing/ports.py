@@ -37,7 +37,7 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
     port = t.ports[number]
     router, east, south = port.routers[which], t.queues[s.n_units + number], t.queues[s.n_units + t.n_ports]
     free = east.tail - east.head < QUEUE_FLITS if which == _FAR else not port.holding
-    due, place = NEVER, router.turn
+    due, place, passed = NEVER, router.firsts[router.turn], False
     for _ in range(router.n_inputs):
         source = router.inputs[place]
         place = place + 1 if place + 1 < router.n_inputs else 0
@@ -58,15 +58,18 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
             push(south, flit.kind, flit.unit, flit.value, t.now + HOP * port.distance)
             wake(t, s.n_units, t.now + HOP * port.distance)
         elif not free:
+            due = t.now + 1 if passed else due
             continue
         else:
-            free, router.turn = False, place
+            free, passed = False, True
+            router.turn = router.turn + 1 if router.turn + 1 < router.n_turns else 0
             if which == _FAR:
                 push(east, flit.kind, flit.unit, flit.value, t.now + HOP)
             else:
                 port.held[0], port.holding = flit, 1
         _pop(s, t, source)
-        due = t.now + 1
+        if queue.head < queue.tail:
+            due = min(due, max(t.now + 1, queue.flits[queue.head & (RING - 1)].ready))
     return due
 
 
@@ -190,8 +193,11 @@ def advance_port(s: Record, t: Record, number: int) -> None:
     due = t.now + 1
     if port.routed_at < t.now:
         port.routed_at = t.now
+        east = t.queues[s.n_units + number]
+        was_holding, was_full = port.holding, east.tail - east.head >= QUEUE_FLITS
         due = min(_route(s, t, number, _FAR), _route(s, t, number, _NEAR))
-        if port.holding and _accept(s, t, port):
+        accepted = port.holding and _accept(s, t, port)
+        if (was_holding and accepted) or (was_full and east.tail - east.head < QUEUE_FLITS):
             due = t.now + 1
     due = min(due, _serve(s, t, number))
     reads, writes = port.reads[0], port.writes[0]

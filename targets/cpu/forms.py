@@ -1,0 +1,45 @@
+"""Picks the form and the register block of a correlation, and compiles it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from llvmlite import ir
+
+from kohaku_ir.targets.cpu import channels, columns
+from kohaku_ir.targets.cpu.bands import share
+from kohaku_ir.targets.cpu.channels import Channels
+from kohaku_ir.targets.cpu.channels_code import emit_channels
+from kohaku_ir.targets.cpu.columns import Columns
+from kohaku_ir.targets.cpu.columns_code import emit_columns
+from kohaku_ir.targets.cpu.correlation import Correlation
+from kohaku_ir.targets.cpu.host import Host
+from kohaku_ir.targets.cpu.kernel import Kernel, compiled
+
+Form = Channels | Columns
+EMITTERS: dict[type, Callable[[Any], ir.Module]] = {Channels: emit_channels, Columns: emit_columns}
+
+
+def candidates(host: Host, problem: Correlation) -> list[Form]:
+    return [*channels.candidates(host, problem), *columns.candidates(host, problem)]
+
+
+@functools.lru_cache(maxsize=1024)
+def cheapest(host: Host, problem: Correlation, packs_each_run: bool) -> tuple[Form, float]:
+    """The form decides the order of each sum, so the number of threads has no say in it."""
+    priced = [
+        (form, form.cycles() + packs_each_run * form.packing.cycles) for form in candidates(host, problem)
+    ]
+    return min(priced, key=lambda pair: pair[1])
+
+
+@functools.lru_cache(maxsize=256)
+def kernel_of(form: Form, threads: int) -> Kernel:
+    """It takes the source, the packed weights and the target."""
+    chunk, threads = share(
+        form.whole, form.chunk, lambda box: attrs.evolve(form, chunk=box).cycles(), threads
+    )
+    form = attrs.evolve(form, chunk=chunk)
+    code = compiled(EMITTERS[type(form)], form, form.host)
+    return Kernel(code, form.whole.tasks(chunk), form.cycles(), threads, form.scratch_floats, form.tables())

@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The release whose ONNX and .pt2 exporters the tests are written against.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint install clean
+.PHONY: demo test lint docs install clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/kohaku-ir demo
@@ -18,6 +18,9 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: $(VENV)/.runtime
+	$(BIN)/python docs/generate.py
 
 install: $(VENV)/.development
 

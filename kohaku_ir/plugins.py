@@ -2,27 +2,35 @@
 
 import functools
 import sys
-from importlib import util
+from importlib import import_module, util
 from pathlib import Path
 
 from kohaku_ir.errors import KohakuError, describe_exception
 from kohaku_ir.files import require_readable
 
 GROUP = "kohaku_ir.plugins"
+BUILT_IN = "kohaku_ir."
 
 
 @functools.cache
-def load_plugins() -> None:
+def load_plugins(prefix: str = "") -> None:
+    """Import the plugins, or those whose modules' names start with `prefix`."""
     from importlib import metadata  # slow to import
 
-    entries = sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.value)
+    entries = sorted(
+        metadata.entry_points(group=GROUP),
+        key=lambda entry: (not entry.module.startswith(BUILT_IN), entry.module),
+    )
     if not entries:
         raise KohakuError("kohaku_ir is not installed, so its passes cannot be found; run `pip install -e .`")
     for entry in entries:
         try:
-            entry.load()
+            if entry.module.startswith(prefix):
+                import_module(entry.module)
         except Exception as error:
-            raise KohakuError(f"the plugin {entry.name!r} ({entry.value}) failed to load: {error}") from error
+            raise KohakuError(
+                f"the plugin {entry.name!r} ({entry.value}) failed to load: {describe_exception(error)}"
+            ) from error
 
 
 def load_file(path: Path) -> None:

@@ -13,6 +13,7 @@ from kohaku_ir.cli.dot import dot
 from kohaku_ir.cli.opt import opt
 from kohaku_ir.cli.options import spread_groups
 from kohaku_ir.cli.passes import passes
+from kohaku_ir.cli.replay import replay
 from kohaku_ir.cli.report import report
 from kohaku_ir.cli.run import run
 from kohaku_ir.debug import ExpectationError, NumbersChanged
@@ -20,7 +21,7 @@ from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.manager.running import PassError
 
-COMMANDS: list[Callable[..., None]] = [demo, run, opt, dot, report, passes]
+COMMANDS: list[Callable[..., None]] = [demo, run, opt, dot, report, replay, passes]
 
 _EXIT_CODES = {NumbersChanged: 4, ExpectationError: 4, VerifyError: 3, PassError: 3, KohakuError: 1}
 

@@ -45,7 +45,7 @@ def dot(
       kohaku-ir dot model.onnx -o model.svg
       kohaku-ir dot model.onnx --lowered -o sections.svg
       kohaku-ir dot model.onnx --lowered --section 3 -o engines.png
-      kohaku-ir dot model.onnx --stop-after assign-layouts --around %conv2d_4 -o conv.svg
+      kohaku-ir dot model.onnx --stop-after assign-layouts --around conv2d4 -o conv.svg
       kohaku-ir dot model.onnx --each-pass -o steps.svg
     """
     if each_pass and (output is None or section or around):

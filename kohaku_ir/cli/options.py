@@ -153,7 +153,9 @@ class Lowering:
         return self.passes().run(module, self.backend().hardware(), instruments=instruments)
 
     def compile(self, module: kir.Module, *instruments: kir.Instrument) -> kir.Executable:
-        return self.backend().build(self.lower(module, *instruments))
+        return kir.compile(
+            module, self.target, pipeline=self.passes(), instruments=instruments, **self.options()
+        )
 
 
 @attrs.frozen

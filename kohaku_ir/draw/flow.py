@@ -7,8 +7,9 @@ from collections import Counter
 
 import attrs
 
-from kohaku_ir.draw.sheet import RULE, Sheet, bold, escape, faint, type_text
+from kohaku_ir.draw.sheet import RULE, Sheet, bold, escape, faint, stacked, type_text
 from kohaku_ir.errors import KohakuError
+from kohaku_ir.formula import Formula
 from kohaku_ir.ir.data import Data
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -113,7 +114,7 @@ class Flow:
             lines = node.lines or (
                 op_label(node.ops[0], sheet) if len(node.ops) == 1 else _run_label(node.ops)
             )
-            sheet.node(node.ops[-1], "<br/>".join(lines), fillcolor=node.colour)
+            sheet.node(node.ops[-1], stacked(lines), fillcolor=node.colour)
         for _ in boxes:
             sheet.close_box()
         for source, target in self.edges:
@@ -136,13 +137,15 @@ def _colour(op: Op) -> str:
 
 
 def _fields(op: Op, sheet: Sheet) -> list[str]:
-    shown = [
-        name
-        for name, value in op.attributes.items()
-        if not (isinstance(value, Data) and value.array.size > 4)
-        and not (name == "key" and isinstance(op, Boundary))
-    ]
-    return sheet.printer.fields(op, shown)
+    texts = []
+    for name, value in op.attributes.items():
+        if isinstance(value, Formula):
+            texts.append(", ".join(step.kind for step in value.steps if step.args))
+        elif not (isinstance(value, Data) and value.array.size > 4) and (
+            name != "key" or not isinstance(op, Boundary)
+        ):
+            texts += sheet.printer.fields(op, [name])
+    return texts
 
 
 def op_label(op: Op, sheet: Sheet) -> tuple[str, ...]:

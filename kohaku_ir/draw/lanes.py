@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.draw.sheet import FAINT, RULE, Sheet, bold, escape, faint, type_text
+from kohaku_ir.draw.sheet import FAINT, RULE, Sheet, bold, escape, faint, stacked, type_text
 from kohaku_ir.ir.op import Op, flatten
 
 _ENGINE = {"read": "#d6e8fd", "compute": "#ffe3b8", "write": "#d8f3dc", "host": "#e9e3f8"}
@@ -31,7 +31,7 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
                 for call in calls[:1]
                 if number < len(call.tensors)
             ]
-            label = "<br/>".join([bold(sheet.printer.value(param)), *map(faint, bound)])
+            label = stacked([bold(sheet.printer.value(param)), *map(faint, bound)])
             sheet.node(param, label, shape="cylinder", style="filled", fillcolor=_TENSOR)
         for site in reversed(sites):  # Graphviz stacks them from the bottom
             with sheet.box(bold(site), style="filled,rounded", fillcolor=_LANE, color=RULE):
@@ -40,7 +40,7 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
                         sheet.node(op, _program(sheet, op, rows, shown), shape="plain", style="")
                     elif op.site == site and isinstance(op, choreo.Fifo):
                         size = faint(f"{op.depth} x {op.page_tiles} tiles, {op.space}")
-                        sheet.node(op, f"{bold(sheet.printer.value(op))}<br/>{size}", fillcolor=_BUFFER)
+                        sheet.node(op, stacked([bold(sheet.printer.value(op)), size]), fillcolor=_BUFFER)
                 for semaphore in semaphores:
                     if site in semaphore.sites:
                         label = escape(sheet.printer.value(semaphore))

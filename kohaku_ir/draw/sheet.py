@@ -35,6 +35,12 @@ def faint(text: str, longest: int = _LONGEST_LABEL) -> str:
     return f'<font color="{FAINT}" point-size="9">{escape(text, longest)}</font>'
 
 
+def stacked(lines: Iterable[str]) -> str:
+    """Labels above one another. Line breaks alone would set them so close that they touch."""
+    rows = "".join(f"<tr><td>{line}</td></tr>" for line in lines)
+    return f'<table border="0" cellspacing="0" cellpadding="1">{rows}</table>'
+
+
 def type_text(kind: TensorType) -> str:
     return str(kind) if kind.layout is None else f"{kind} {kind.layout.key}"
 
@@ -87,7 +93,14 @@ class Sheet:
         return graphviz.Digraph(
             "module",
             graph_attr=graph,
-            node_attr=text | {"shape": "box", "style": "filled,rounded", "color": RULE, "height": "0.3"},
+            node_attr=text
+            | {
+                "shape": "box",
+                "style": "filled,rounded",
+                "color": RULE,
+                "height": "0.3",
+                "margin": "0.08,0.03",
+            },
             edge_attr={"color": FAINT, "arrowsize": "0.7"},
             body=[f"\t{line}\n" for line in self._lines],
         )

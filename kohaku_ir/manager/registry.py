@@ -11,7 +11,7 @@ from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import fields_of, mistyped_field, register
 from kohaku_ir.manager.context import Context
-from kohaku_ir.plugins import load_plugins
+from kohaku_ir.plugins import BUILT_IN, load_plugins
 from kohaku_ir.text.printer import Printer
 
 _PASSES: dict[str, type["Pass"]] = {}
@@ -74,8 +74,8 @@ def register_pass(name: str, *, needs: Sequence[Need] = ()) -> Callable[[Any], A
         is_class = isinstance(definition, type) and issubclass(definition, Pass)
         cls = definition if is_class else _pass_class(definition)
         cls.name, cls.needs = name, (*cls.needs, *needs)
-        if not cls.__module__.startswith("kohaku_ir."):
-            load_plugins()  # so that a clash is blamed on the newcomer
+        if not cls.__module__.startswith(BUILT_IN):
+            load_plugins(BUILT_IN)  # so that a clash is blamed on the newcomer
         register(_PASSES, "pass", name, cls)
         if not is_class:
             definition.registered_pass = cls

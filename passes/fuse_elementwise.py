@@ -32,7 +32,8 @@ class FuseElementwise(Pass):
     def run(self, module: Module, ctx: Context) -> None:
         for group in reversed(self._groups(module)):
             root = group.members[0]
-            if group.tensors and (len(group.members) > 1 or not group.tensors.issuperset(root.operands)):
+            has_scalars = any(scalar_of(value) is not None for value in root.operands)
+            if group.tensors and (len(group.members) > 1 or has_scalars):
                 replace_value(ctx.rewriter, root, _fused(group.members[::-1]))
 
     def _groups(self, module: Module) -> list[_Group]:

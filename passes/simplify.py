@@ -45,7 +45,21 @@ def _broadcast(value: Op, shape: t.Shape) -> Op:
 def _reshape(op: t.Reshape) -> Op | None:
     if isinstance(op.value, t.Reshape):
         return _reshaped(op.value.value, op.shape)
-    return op.value if op.value.shape == op.shape else None
+    return op.value if op.value.shape == op.shape else _unflattened_linear(op)
+
+
+def _unflattened_linear(op: t.Reshape) -> Op | None:
+    """A linear layer without the flattening around it, which would keep its bias from fusing."""
+    biased = op.value if isinstance(op.value, t.Add) and len(op.value.b.shape) == 1 else None
+    product = op.value if biased is None else biased.a
+    if not (isinstance(product, t.Matmul) and isinstance(product.a, t.Reshape) and len(product.shape) == 2):
+        return None
+    keeps_rows = len(op.shape) > 2 and op.shape[-1] == product.shape[-1] and op.value.shape == product.shape
+    if not keeps_rows or op.value.user_count > 1 or product.user_count > 1:
+        return None
+    rows = _reshaped(product.a.value, op.shape[:-1] + product.a.shape[-1:])
+    unflattened = product.copy(a=rows, type=None)
+    return unflattened if biased is None else biased.copy(a=unflattened, type=None)
 
 
 @_simpler.register
@@ -92,8 +106,6 @@ def _gather(op: t.Gather) -> Op | None:
     if not isinstance(op.indices, t.Constant) or isinstance(op.table, t.Constant) or not op.tensor_type.size:
         return None
     indices, shape, axis = op.indices.data.array.ravel(), op.table.shape, op.axis
-    if indices.min() < -shape[axis] or indices.max() >= shape[axis]:
-        return None
     indices = indices % shape[axis]
     times = indices.size // shape[axis]
     if np.array_equal(indices, np.repeat(np.arange(shape[axis]), times)):

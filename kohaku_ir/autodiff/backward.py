@@ -65,11 +65,12 @@ class _Tape:
 def _propagate(op: Op, tape: _Tape, active: set[Op]) -> None:
     d = tape.gradients[op]
     composite = composite_gradient(op, d)
-    if composite is not None:
-        tape.add(*composite, op)
-        return
-    for index, value in enumerate(op.operands):
-        share = gradient(op, d, index) if value in active else None
+    shares = (
+        [composite]
+        if composite
+        else [(x, gradient(op, d, i)) for i, x in enumerate(op.operands) if x in active]
+    )
+    for value, share in shares:
         if share is not None:
             if share.shape != value.shape:
                 raise KohakuError(f"the gradient rule of {describe(op)} gave {share.type} for {value.type}")

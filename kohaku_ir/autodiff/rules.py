@@ -8,7 +8,7 @@ import numpy as np
 from kohaku_ir.autodiff.formulas import pullback
 from kohaku_ir.dialects import tensor as t
 from kohaku_ir.dialects.tensor.known import scalar_of
-from kohaku_ir.dialects.tensor.patterns import match_normalization, match_softmax
+from kohaku_ir.dialects.tensor.patterns import match_gelu, match_normalization, match_softmax
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.ir.op import Op
 
@@ -29,11 +29,13 @@ def has_gradient(op: Op) -> bool:
     return gradient.dispatch(op.__class__) is not gradient.dispatch(object)
 
 
-def composite_gradient(op: Op, d: Op) -> tuple[Op, Op] | None:
-    """The input and its gradient, if the op ends a softmax or a normalisation.
+def composite_gradient(op: Op, d: Op) -> tuple[Op, Op | None] | None:
+    """The input and its gradient, if the op ends a softmax, a normalisation or a GELU.
 
     Op by op, their gradients would go through sums that cancel or that FP16 cannot hold.
     """
+    if gelu := match_gelu(op):
+        return gelu.value, gradient(gelu, d, 0)
     if softmax := match_softmax(op):
         return softmax.value, t.Mul(op, t.Sub(d, t.ReduceSum(t.Mul(d, op), softmax.axes, True)))
     if norm := match_normalization(op):

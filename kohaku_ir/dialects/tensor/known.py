@@ -25,6 +25,8 @@ def folded(op: Op, *, keep_broadcasts: bool = False) -> Constant | None:
     """The constant that an op gives, if its operands decide it and it is not far larger than they are."""
     if not isinstance(op, TensorOp) or isinstance(op, Constant) or type(op).evaluate is TensorOp.evaluate:
         return None
+    if op.tensor_type.layout is not None:
+        return None
     if op.tensor_type.size == 0:
         return constant(np.zeros(op.shape), dtype_of(op))
     arrays = []

@@ -5,7 +5,7 @@ import math
 import attrs
 import numpy as np
 
-from kohaku_ir.dialects.tensor.base import Shape, TensorOp, broadcast_shapes, dtype_of, ints
+from kohaku_ir.dialects.tensor.base import Constant, Shape, TensorOp, broadcast_shapes, dtype_of, ints
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.types import TensorType
@@ -176,8 +176,15 @@ class Gather(Movement):
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         table, indices = arrays
-        extent = table.shape[self.axis]
+        self._check_range(indices)
+        return np.asarray(np.take(table, indices, self.axis))
+
+    def check(self) -> None:
+        if isinstance(self.indices, Constant):
+            self._check_range(self.indices.data.array)
+
+    def _check_range(self, indices: np.ndarray) -> None:
+        extent = self.table.shape[self.axis]
         outside = (indices < -extent) | (indices >= extent)
         if outside.any():
             raise KohakuError(f"the index {indices[outside].flat[0]} is outside a table of {extent} entries")
-        return np.asarray(np.take(table, indices, self.axis))

@@ -1,12 +1,18 @@
-"""Finds the softmaxes and normalisations that tensor ops spell out."""
+"""Finds the softmaxes, normalisations and GELUs that tensor ops spell out."""
 
 from typing import NamedTuple
 
-from kohaku_ir.dialects.tensor.base import Shape
-from kohaku_ir.dialects.tensor.elementwise import Add, Div, Exp, Mul, Rsqrt, Sqrt, Sub
+import numpy as np
+
+from kohaku_ir.dialects.tensor.base import Shape, dtype_of
+from kohaku_ir.dialects.tensor.elementwise import Add, Div, Erf, Exp, Gelu, Mul, Rsqrt, Sqrt, Sub, Tanh
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.dialects.tensor.reduction import ReduceMax, ReduceMean, ReduceSum, Reduction
 from kohaku_ir.ir.op import Op
+
+# Only smooth ops are followed, and few, so that agreement at these points is agreement everywhere.
+_PROBES = np.concatenate([np.linspace(-6, 6, 49), [-1e4, -100, 100, 1e4]])
+_MOST_OPS = 16
 
 
 class Softmax(NamedTuple):
@@ -51,3 +57,36 @@ def match_normalization(op: Op) -> Normalization | None:
         return None
     is_square = isinstance(mean.value, Mul) and mean.value.a is value and mean.value.b is value
     return Normalization(value, mean.axes, root) if is_square else None
+
+
+def match_gelu(op: Op) -> Gelu | None:
+    """A new op that equals this one, if it ends a GELU of either form, with its factors in any order."""
+    if not isinstance(op, Mul) or dtype_of(op) != "float32":
+        return None
+    inner = [factor for value in op.operands if isinstance(value, Mul) for factor in value.operands]
+    for x in (*op.operands, *inner):
+        values = _probe(op, x) if x.type == op.type else None
+        if values is not None:
+            for gelu in (Gelu(x, "none"), Gelu(x, "tanh")):
+                if np.allclose(values, gelu.formula.evaluate(_PROBES)[0], 1e-6, 1e-6):
+                    return gelu
+    return None
+
+
+def _probe(root: Op, x: Op) -> np.ndarray | None:
+    """The root's values at the probes, if it is a small smooth function of x alone, with erf or tanh."""
+    values: dict[Op, np.ndarray] = {x: _PROBES}
+    stack, visits = [root], 0
+    while stack and visits < 2 * _MOST_OPS:
+        op, visits = stack[-1], visits + 1
+        number = scalar_of(op)
+        if number is not None:
+            values[stack.pop()] = np.array(number)
+        elif not isinstance(op, Add | Mul | Div | Erf | Tanh):
+            return None
+        elif missing := [value for value in op.operands if value not in values]:
+            stack.append(missing[0])
+            visits -= scalar_of(missing[0]) is not None
+        else:
+            values[stack.pop()] = op.formula.evaluate(*(values[value] for value in op.operands))[0]
+    return values.get(root) if any(isinstance(op, Erf | Tanh) for op in values) else None

@@ -2,16 +2,15 @@
 
 import contextlib
 import operator
-import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-import kohaku_ir
 from kohaku_ir.dialects.tensor import Input, Output, Shape, constant
+from kohaku_ir.dialects.tensor.base import ints
 from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.diagnostics import caller_location
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
@@ -20,8 +19,6 @@ from kohaku_ir.ir.verifier import verify
 Operand = Any
 """An op of this builder, or an array, tensor, list or number that becomes a constant."""
 Axes = int | Sequence[int]
-
-_PACKAGE = os.path.dirname(kohaku_ir.__file__) + os.sep
 
 
 def dtype_name(dtype: Any) -> str:
@@ -70,7 +67,7 @@ class CoreBuilder:
     def input(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Op:
         if not isinstance(name, str) or name in self._input_names:
             raise KohakuError(f"an input needs a name of its own, not {name!r}")
-        value = self.emit(Input(name, type=TensorType(tuple(shape), dtype_name(dtype))))
+        value = self.emit(Input(name, type=TensorType(ints(shape), dtype_name(dtype))))
         self._input_names.add(name)
         return value
 
@@ -146,7 +143,4 @@ class CoreBuilder:
         return self._own(operand) if isinstance(operand, Op) else self.constant(operand, "float32")
 
     def _location(self) -> str:
-        frame = sys._getframe(1)
-        while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-            frame = frame.f_back
-        return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+        return caller_location()

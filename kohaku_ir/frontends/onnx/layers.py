@@ -153,6 +153,11 @@ def _average_pool(
     count_include_pad: int = 0,
 ) -> Op:
     windows = _windows(x, kernel_shape, ceil_mode, strides, dilations, pads, auto_pad)
+    for window, extent in zip(windows, x.shape, strict=True):
+        if count_include_pad and window.dilation > 1 and window.divisors(extent, True)[-1] < window.size:
+            raise KohakuError(
+                "runtimes disagree on what a dilated window counts beyond the pads; set ceil_mode=0"
+            )
     return b.emit(tensor.AvgPool(x, windows, bool(count_include_pad)))
 
 

@@ -12,6 +12,7 @@ from kohaku_ir.frontends.builder.core import Operand, axes_of, axis_of
 from kohaku_ir.frontends.onnx.registry import OnnxBuilder as B
 from kohaku_ir.frontends.onnx.registry import register_converter
 from kohaku_ir.ir.op import Op
+from kohaku_ir.limits import limits
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
@@ -55,7 +56,9 @@ def _constant_of_shape(b: B, shape: Op, *, value: Any = 0.0) -> Op:
 @register_converter("Range")
 def _range(b: B, start: Op, limit: Op, delta: Op, *, stash_type: int = 1) -> Op:
     first, end, step = (b.known(value, "a range").item() for value in (start, limit, delta))
-    return b.constant(first + step * np.arange(max(math.ceil((end - first) / step), 0)), dtype_of(start))
+    count = max(math.ceil((end - first) / step), 0)
+    limits.require("file_bytes", 8 * count, f"a range of {count} numbers")
+    return b.constant(first + step * np.arange(count), dtype_of(start))
 
 
 @register_converter("Dropout")

@@ -106,6 +106,10 @@ def attribute_value(attribute: Any, model_path: Path) -> Any:
 
 def layer_name(node: Any) -> str:
     """The path of the PyTorch module that made the node, as either exporter notes it, or its own name."""
+    # A convolution that the exporter merged with its batch norm has the norm's scope, but its own weights.
+    weights = str(node.input[1]) if node.op_type in ("Conv", "ConvTranspose") and len(node.input) > 1 else ""
+    if node.metadata_props and weights.endswith(".weight"):
+        return weights.removesuffix(".weight")
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
             with contextlib.suppress(

@@ -1,5 +1,6 @@
 """ATen's elementwise operators and reductions. The importer casts each result to torch's dtype for it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,13 @@ def _variance(b: B, x: Op, dim: Any = None, *, correction: float | None = None, 
     return b.mul(mean, b.div(count, max(count - (1 if correction is None else correction), 0)))
 
 
+def _norm(b: B, x: Op, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Op:
+    if ord == 0 or math.isinf(ord):
+        reduce = b.sum if ord == 0 else b.amax if ord > 0 else b.amin
+        return reduce(b.ne(x, 0) if ord == 0 else b.abs(x), dim or None, keepdim)
+    return b.pow(b.sum(b.pow(x if ord == 2 else b.abs(x), ord), dim or None, keepdim), 1 / ord)
+
+
 def _elu(b: B, x: Op, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Op:
     return b.elementwise(lambda x: (x > 0).select(x, ((x.min(0) * input_scale).exp() - 1) * alpha) * scale, x)
 
@@ -65,7 +73,7 @@ register_aten(
         "ceil": lambda b, x: b.neg(b.floor(b.neg(x))),
         "sign": lambda b, x: b.sub(b.cast(b.gt(x, 0), float), b.lt(x, 0)),
         "isnan": lambda b, x: b.ne(x, x),
-        "isinf": lambda b, x: b.eq(b.abs(x), float("inf")),
+        "isinf": lambda b, x: b.eq(b.abs(x), math.inf),
         "expm1": lambda b, x: b.sub(b.exp(x), 1),
         "log1p": lambda b, x: b.log(b.add(x, 1.0)),
         "hardtanh": lambda b, x, min_val=-1, max_val=1: b.clamp(x, min_val, max_val),
@@ -83,6 +91,7 @@ register_aten(
         "max.dim": lambda b, x, dim, keepdim=False: [b.amax(x, dim, keepdim)],
         "min.dim": lambda b, x, dim, keepdim=False: [b.amin(x, dim, keepdim)],
         "any": lambda b, x, dim=None, keepdim=False: b.amax(b.cast(x, bool), dim, keepdim),
+        "linalg_vector_norm": _norm,
         "var.correction": _variance,
         "_softmax": lambda b, x, dim, half_to_float: b.softmax(x, dim),
         "_log_softmax": lambda b, x, dim, half_to_float: b.log_softmax(x, dim),

@@ -1,5 +1,6 @@
 """Hands each node of an exported program to its converter, or to torch if no input reaches it."""
 
+import dataclasses
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -50,7 +51,7 @@ def import_program(program: Any, shapes: Mapping[str, Any] | None) -> Module:
 def _leaf_paths(spec: Any) -> list[list[Any]]:
     """The keys that lead to each leaf of a nest of tuples and mappings."""
     leaves, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec))
-    return [[next(iter(vars(key).values())) for key in path] for path, _ in leaves]
+    return [[dataclasses.astuple(key)[0] for key in path] for path, _ in leaves]
 
 
 def _input_names(program: Any) -> list[str]:

@@ -16,10 +16,10 @@ class KohakuWarning(UserWarning):
 def unknown(kind: str, name: object, known: Iterable[str]) -> KohakuError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(str(name), names, n=1)
+    nearest = difflib.get_close_matches(str(name)[:200], names, n=1)
     hint = f"did you mean {nearest[0]!r}? " if nearest else ""
     listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
-    return KohakuError(f"unknown {kind} {name!r}; {hint}Known: {listed or 'none'}")
+    return KohakuError(f"unknown {kind} {name!r:.200}; {hint}Known: {listed or 'none'}")
 
 
 def describe_exception(error: BaseException) -> str:

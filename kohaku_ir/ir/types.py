@@ -13,13 +13,16 @@ from kohaku_ir.layouts.base import Layout
 from kohaku_ir.limits import limits
 
 DTYPES = ("float32", "int32", "int64", "bool")
+_MOST_DIMENSIONS = 32  # as in numpy 1
 
 
-def _as_shape(sizes: Iterable[int]) -> tuple[int, ...]:
+def as_shape(sizes: Iterable[int]) -> tuple[int, ...]:
     try:
         shape = tuple(map(operator.index, sizes))
     except TypeError:
         raise KohakuError(f"a shape is a sequence of whole numbers, not {sizes!r}") from None
+    if len(shape) > _MOST_DIMENSIONS:
+        raise KohakuError(f"a shape has at most {_MOST_DIMENSIONS} dimensions, not {len(shape)}")
     if shape and min(shape) < 0:
         raise KohakuError(f"the shape {shape} has a negative size")
     elements = math.prod(filter(None, shape))
@@ -34,7 +37,7 @@ class TensorType:
 
     trusted_in_fields: ClassVar[bool] = True  # it checks its own
 
-    shape: tuple[int, ...] = attrs.field(converter=_as_shape)
+    shape: tuple[int, ...] = attrs.field(converter=as_shape)
     dtype: str = "float32"
     layout: Layout | None = None
 

@@ -10,7 +10,7 @@ _TOKEN = re.compile(
       | [-+]?\d++[ \t]*+\*[ \t]*+%[\w.]++                 # a term of an affine index
       | [-+][ \t]*+(?:\d++[ \t]*+\*[ \t]*+)?%[\w.]++
       | (?:[-+][ \t]*+)?(?:\d++(?:\.\d*+)?(?:[eE][-+]?\d++)?|inf\b)
-      | "(?:[^"\\]++|\\.)*+"
+      | "(?:[^"\\]++|\\.)*+"?                       # unclosed too, or each later quote would scan again
       | '[^']*+'
       | (?://|\#).*
       | \S""",

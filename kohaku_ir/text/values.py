@@ -15,7 +15,7 @@ from kohaku_ir.ir.affine import Affine
 from kohaku_ir.ir.data import Data
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import RECORDS, fields_of, mistyped_field
-from kohaku_ir.ir.types import TensorType
+from kohaku_ir.ir.types import TensorType, as_shape
 from kohaku_ir.limits import limits
 from kohaku_ir.plugins import load_plugins
 from kohaku_ir.text.printer import EMBEDDED
@@ -131,7 +131,7 @@ class ValueReader:
                 raise tokens.expected("a size")
             sizes.append(int(tokens.take("a size")))
             separator(tokens, "]")
-        return tuple(sizes)
+        return as_shape(sizes)
 
     def _record(self, tokens: Tokens, start: int, depth: int) -> Any:
         cls = look_up(RECORDS, "record", tokens, start)
@@ -221,7 +221,8 @@ def _title(cls: type) -> str:
 
 def _string(tokens: Tokens, at: int) -> str:
     token = tokens.items[at]
-    if len(token) < 2:
+    backslashes = len(token) - 1 - len(token[:-1].rstrip("\\"))
+    if len(token) < 2 or token[-1] != token[0] or (token[0] == '"' and backslashes % 2):
         raise tokens.error("this string is not closed", at)
     if "\\" not in token or token[0] == "'":
         return token[1:-1]

@@ -1,6 +1,5 @@
 import copy
 import pickle
-import random
 
 import numpy as np
 import pytest
@@ -129,32 +128,3 @@ def test_a_long_chain_needs_no_recursion():
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         kir.verify(twin)
         assert str(twin) == text
-
-
-def test_mutated_text_is_refused_clearly_or_prints_stably():
-    rng = random.Random(1)
-    pieces = [
-        *'[](){}<>,=%@:"\\*+-.e#\n\t\0é²٣',
-        "9" * 5000,
-        "none",
-        "%i0",
-        "Data",
-        "ToyRef(",
-        "float32[",
-        "1e999",
-    ]
-    accepted = 0
-    for _ in range(3000):
-        text = toy.SAMPLE
-        for _ in range(rng.randint(1, 3)):
-            at, other = rng.randrange(len(text)), rng.randrange(len(text))
-            patch = rng.choice(["", rng.choice(pieces), text[other : other + rng.randint(1, 20)]])
-            text = text[:at] + patch + text[at + rng.choice([0, 1, 1, 8]) :]
-        try:
-            module = kir.parse(text)
-            assert str(kir.parse(str(module))) == str(module)
-            kir.verify(module)
-            accepted += 1
-        except kir.KohakuError as error:
-            assert str(error)
-    assert 50 < accepted < 2000

@@ -32,6 +32,7 @@ def module(rounds=(8, 8, 4)):
     x = c.Input("x", type=TensorType((512,)))
     ops = [x, value := c.Tensor("input", x, type=kind)]
     for number, count in enumerate(rounds):
+        kind = TensorType((64 * count,), layout=Flat())
         body, result = section(count), c.Tensor(type=kind)
         ops += [body, result, c.Call(body, (value, result), origin=f"layer{number}")]
         value = result

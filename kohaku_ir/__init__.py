@@ -2,6 +2,7 @@
 
 from kohaku_ir.autodiff import grad
 from kohaku_ir.compiler import Target, compile, default_pipeline, register_target
+from kohaku_ir.dialects.choreo.writing import Choreography
 from kohaku_ir.draw import to_dot
 from kohaku_ir.errors import KohakuError, KohakuWarning
 from kohaku_ir.executable import Executable, Result
@@ -22,9 +23,11 @@ from kohaku_ir.manager.patterns import Decline, RewritePass, match, rule
 from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
 from kohaku_ir.manager.registry import Need, Pass, register_pass
 from kohaku_ir.manager.running import Instrument, PassError
+from kohaku_ir.proof import without_proofs
 from kohaku_ir.text.parser import parse
 
 __all__ = [
+    "Choreography",
     "Context",
     "Decline",
     "Builder",
@@ -63,4 +66,5 @@ __all__ = [
     "rule",
     "to_dot",
     "verify",
+    "without_proofs",
 ]

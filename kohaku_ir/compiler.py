@@ -1,12 +1,15 @@
 """Targets, and `compile`, which takes a module to one of them."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
-from kohaku_ir.errors import unknown
+from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.executable import Executable
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.records import register
+from kohaku_ir.ir.verifier import without_proofs
 from kohaku_ir.machine import Machine, resolve_machine
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.manager.registry import PassLike, with_options
@@ -25,8 +28,20 @@ class Target:
         """What the passes see as `ctx.machine`."""
         return resolve_machine("6+4")
 
+    def needs_proofs(self) -> bool:
+        """False if it can safely run a choreography that may hang or race."""
+        return True
+
     def build(self, module: Module) -> Executable:
         raise NotImplementedError
+
+    def replay(self, path: Path, **options: Any) -> Any:
+        """Run what `Executable.export` wrote. The result has a `report` and a list of `mismatches`."""
+        raise KohakuError("this target exports no programs, so it cannot replay one")
+
+    def disassemble(self, path: Path) -> Iterable[str]:
+        """What `Executable.export` wrote, as lines of text."""
+        raise KohakuError("this target exports no programs, so it cannot disassemble one")
 
 
 TargetT = TypeVar("TargetT", bound=type[Target])
@@ -68,4 +83,5 @@ def compile(
     """
     backend = make_target(target, **options)
     passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
-    return backend.build(passes.run(module, backend.hardware(), instruments=instruments))
+    with contextlib.nullcontext() if backend.needs_proofs() else without_proofs():
+        return backend.build(passes.run(module, backend.hardware(), instruments=instruments))

@@ -1,3 +1,3 @@
 """The built-in targets."""
 
-from kohaku_ir.targets import cpu, reference  # noqa: F401
+from kohaku_ir.targets import cpu, interp, reference  # noqa: F401

@@ -1,11 +1,24 @@
 """What the verifier reports."""
 
+import contextlib
+import os
+import sys
 from collections.abc import Iterable
 
 import attrs
 
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.op import Op
+
+_FRAMEWORK = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+
+
+def caller_location() -> str:
+    """`file:line` of the user's Python that is calling into this package."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_FRAMEWORK):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
 
 def describe(op: Op) -> str:
@@ -39,6 +52,11 @@ class VerifyError(KohakuError):
         self.diagnostics = tuple(diagnostics)
         self.after_pass = after_pass
         super().__init__(self.diagnostics, after_pass)
+
+    @property
+    def ops(self) -> list[Op]:
+        """The ops at fault, as `kir.to_dot(module, mark=error.ops)` takes them."""
+        return [op for diagnostic in self.diagnostics for op, _ in diagnostic.ops]
 
     def __str__(self) -> str:
         lines = [str(diagnostic) for diagnostic in self.diagnostics]

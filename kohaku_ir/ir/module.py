@@ -23,6 +23,7 @@ class Module:
         self.version = 0
         """Rises with every edit; whatever was derived under another version is stale."""
         self._verified_version = -1
+        self._proved: object = None
         self._graph: tuple[int, nx.MultiDiGraph] | None = None
         Rewriter(self).extend(ops)
 
@@ -62,7 +63,7 @@ class Module:
             copies[op] = op.copy({used: copies[used] for used in _outer_operands(op) if used in copies})
         twin = Module(copies.values())
         for original, op in zip(flatten(self.body), flatten(twin.body), strict=True):
-            op._place.checked = original._place.checked
+            op._place.checked, op._place.digest = original._place.checked, original._place.digest
         return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:

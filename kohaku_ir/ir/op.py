@@ -31,7 +31,18 @@ def operand(*, default: Any = attrs.NOTHING, converter: Callable[[Any], Any] | N
 class Place:
     """Where an op stands and who uses it. Only `Block` and the rewriter change this."""
 
-    __slots__ = ("block", "body", "checked", "erased", "inferred", "module", "next", "previous", "users")
+    __slots__ = (
+        "block",
+        "body",
+        "checked",
+        "digest",
+        "erased",
+        "inferred",
+        "module",
+        "next",
+        "previous",
+        "users",
+    )
 
     def __init__(self) -> None:
         self.block: Block | None = None
@@ -41,6 +52,8 @@ class Place:
         self.module: Module | None = None
         self.users: dict[Op, None] = {}
         self.checked = False
+        self.digest: str | None = None
+        """Of the text of its body, for whoever keeps results by it. It holds while `checked` does."""
         self.inferred = False
         """Whether `infer` gave the op's type, and no field of it or of an operand has changed since."""
         self.erased = False

@@ -64,7 +64,7 @@ class Pipeline:
         self, module: Module, machine: Machine | str = "6+4", *, instruments: Sequence[Instrument] = ()
     ) -> Module:
         """A copy of the module after all the passes, verified after each."""
-        verify(module)
+        verify(module, machine)
         module = module.copy()
         ctx = Context(module, resolve_machine(machine), instruments)
         for instrument in instruments:

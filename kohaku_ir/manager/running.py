@@ -67,6 +67,6 @@ def _apply(step: Pass, module: Module, ctx: Context) -> None:
             f"pass {step.name!r} returned {returned!r}; a pass edits through ctx.rewriter instead"
         )
     try:
-        verify(module)
+        verify(module, ctx.machine)
     except VerifyError as error:
         raise VerifyError(error.diagnostics, after_pass=step.name) from None

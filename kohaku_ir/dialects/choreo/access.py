@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from kohaku_ir.dialects.choreo.resources import Fifo, Param
 from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.affine import Index
+from kohaku_ir.ir.affine import Index, value_at
+from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import record
 
 Dims = tuple[tuple[int, int], ...]
@@ -20,6 +22,9 @@ def walk(dims: Dims) -> np.ndarray:
     """The offsets that `dims` visit, in order."""
     steps = (np.arange(count, dtype=np.int64) * stride for count, stride in dims)
     return functools.reduce(np.add.outer, steps, np.zeros((), np.int64)).reshape(-1)
+
+
+_kept_walk = functools.lru_cache(maxsize=256)(walk)
 
 
 def span(dims: Dims) -> tuple[int, int]:
@@ -112,9 +117,24 @@ class Pattern:
         if any(len(bound.steps) != len(self.dims) for bound in self.bounds):
             raise KohakuError("a bound has one step for each dimension of its pattern")
 
+    @staticmethod
+    def run(base: Index, words: int) -> "Pattern":
+        """That many consecutive words."""
+        return Pattern(base, ((words, 1),))
+
     @property
     def words(self) -> int:
         return math.prod(count for count, _ in self.dims)
+
+    def addresses(self, counters: Mapping[Op, int]) -> tuple[np.ndarray, np.ndarray | None]:
+        """Its words in order, the lookup aside, and which of them are inside the bounds, if it has any."""
+        inside = None
+        for bound in self.bounds:
+            dims = tuple((count, step) for (count, _), step in zip(self.dims, bound.steps, strict=True))
+            position = _kept_walk(dims) + value_at(bound.start, counters)
+            within = (position >= 0) & (position < bound.extent)
+            inside = within if inside is None else inside & within
+        return _kept_walk(self.dims) + value_at(self.base, counters), inside
 
 
 @record

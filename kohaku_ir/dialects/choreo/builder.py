@@ -25,18 +25,15 @@ class Program:
     @contextlib.contextmanager
     def loops(self, counts: Iterable[int]) -> Iterator[list[Index]]:
         """Nested loops, the outermost first, and their counters. One round needs no loop."""
-        depth = len(self._open)
-        counters: list[Index] = []
-        for count in counts:
-            if count == 1:
-                counters.append(0)
-            else:
-                loop = steps.Loop(count)
-                self.add(loop)
-                self._open.append(loop)
-                counters.append(loop.counter)
-        yield counters
-        del self._open[depth:]
+        with contextlib.ExitStack() as nest:
+            yield [0 if n == 1 else nest.enter_context(self.inside(steps.Loop(n))).counter for n in counts]
+
+    @contextlib.contextmanager
+    def inside(self, loop: steps.Loop) -> Iterator[steps.Loop]:
+        self.add(loop)
+        self._open.append(loop)
+        yield loop
+        self._open.pop()
 
 
 class Channel:
@@ -45,7 +42,7 @@ class Channel:
     def __init__(self, group: Group, ready: Semaphore, valid: Semaphore) -> None:
         self.group, self.ready, self.valid = group, ready, valid
 
-    def send(self, buffer: Fifo, discard: bool) -> list[Op]:
+    def send(self, buffer: Fifo, discard: bool = False) -> list[Op]:
         """Once every receiver has room, send the page last filled."""
         return [
             steps.SemWait(self.ready, len(self.group.receivers), exact=True),

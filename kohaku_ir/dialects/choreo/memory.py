@@ -23,12 +23,13 @@ class Tensor(Op):
     """Words of global memory, in the order that its type's layout gives.
 
     An input or a constant starts full, its padding zero, and is never written. An activation starts
-    undefined. An integer input has no layout and stays on the host, to give addresses and counts.
+    undefined. A state starts as its data, may be updated in part, and lasts from one run to the next.
+    An integer input has no layout and stays on the host, to give addresses and counts.
     """
 
     prefix = "t"
 
-    role: Literal["input", "constant", "activation"] = "activation"
+    role: Literal["input", "constant", "activation", "state"] = "activation"
     source: Op | None = operand(default=None)
     data: Data | None = None
     address: int | None = None
@@ -51,15 +52,15 @@ class Tensor(Op):
     def check(self) -> None:
         if self.parent is not None:
             raise KohakuError("tensors are declared at the top level; a section takes them as parameters")
-        if (self.role == "input", self.role == "constant") != (
+        if (self.role == "input", self.role in ("constant", "state")) != (
             self.source is not None,
             self.data is not None,
         ):
-            raise KohakuError("an input has a source, a constant has data, and an activation has neither")
+            raise KohakuError("an input has a source, a constant or a state has data, an activation neither")
         given = self.data.array.shape if self.data else self.source.shape if self.source else self.shape
         if given != self.shape:
             raise KohakuError(f"its shape is {self.shape}, but it is filled from an array of shape {given}")
-        if self.is_index and (self.role == "activation" or self.tensor_type.dtype == "float32"):
+        if self.is_index and (self.role in ("activation", "state") or self.tensor_type.dtype == "float32"):
             raise KohakuError("a tensor in global memory needs a layout")
         if self.address is not None and self.address < 0:
             raise KohakuError(f"its address, {self.address}, is negative")

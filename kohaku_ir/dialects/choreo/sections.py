@@ -1,7 +1,7 @@
 """Sections: shared bodies of engine programs, and the calls that bind them to tensors."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import attrs
 
@@ -11,6 +11,7 @@ from kohaku_ir.dialects.choreo.memory import Tensor
 from kohaku_ir.dialects.choreo.resources import Declaration, Param
 from kohaku_ir.dialects.choreo.steps import Loop
 from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op, op, operand
 
 
@@ -85,6 +86,8 @@ class Call(Op):
     section: Section = operand()
     tensors: tuple[Tensor, ...] = operand(converter=tuple)
     bases: tuple[int, ...] = attrs.field(default=(), converter=tuple)
+    macs: int | None = None
+    """The multiply-accumulates that the model needs of it, for reports. By default, all that it makes."""
 
     @property
     def bindings(self) -> list[tuple[Tensor, int]]:
@@ -98,3 +101,18 @@ class Call(Op):
             dtype = "index" if tensor.is_index else tensor.layout.dtype
             if dtype != param.dtype:
                 raise KohakuError(f"parameter {number} is {param.dtype}, but its tensor is {dtype}")
+
+
+class Invocation(NamedTuple):
+    """One run of a section, with a tensor and a base for each parameter."""
+
+    call: Op
+    section: Section
+    bindings: list[tuple[Tensor, int]]
+
+
+def invocations(module: Module) -> Iterator[Invocation]:
+    """Every run of a section, in order."""
+    for call in module.body:
+        if isinstance(call, Call):
+            yield Invocation(call, call.section, call.bindings)

@@ -97,11 +97,11 @@ class Step(Op):
         self._require_in_page(buffer, offset, offset + tiles - 1)
 
 
-def sweep(index: Index) -> tuple[int, Dims]:
-    """Every value that an index takes, as a start and the dimensions of its loops at their longest."""
+def sweep(index: Index, trips: Mapping[Trip, int] | None = None) -> tuple[int, Dims]:
+    """Every value of an index: a start and the dimensions of its loops, by default at their longest."""
     if isinstance(index, int):
         return index, ()
-    return index.constant, tuple((max(loop.rounds(), 1), step) for loop, step in index.terms)  # type: ignore[attr-defined]
+    return index.constant, tuple((max(loop.rounds(trips), 1), step) for loop, step in index.terms)  # type: ignore[attr-defined]
 
 
 def extremes(index: Index) -> tuple[int, int]:

@@ -1,0 +1,8 @@
+"""Proves that a choreography ends, and gives the same bits, under every schedule. Part of `kir.verify`."""
+
+from kohaku_ir.ir.verifier import PROOFS, without_proofs
+from kohaku_ir.proof.calls import prove
+
+PROOFS.append(prove)
+
+__all__ = ["without_proofs"]

@@ -1,0 +1,147 @@
+"""The proof of one section, which is kept for every section of the same text."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.steps import extremes
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.diagnostics import VerifyError, refuse
+from kohaku_ir.proof.programs import Programs
+from kohaku_ir.proof.protocol import check_protocol, uses_in
+from kohaku_ir.proof.runner import Order, run
+from kohaku_ir.proof.tensors import Effect
+from kohaku_ir.proof.trips import counts_to_prove
+from kohaku_ir.proof.words import Reach, reach_of
+from kohaku_ir.text.printer import Printer
+
+Sharing = tuple[tuple[int, int], ...]
+"""For each parameter, the first that is bound to the same written tensor, and its base from that one's."""
+
+_BODIES_KEPT = 1024
+
+
+class Element(NamedTuple):
+    """Elements of an integer input that an op reads."""
+
+    step: int
+    param: int
+    first: int
+    last: int
+
+
+class Run(NamedTuple):
+    programs: Programs
+    order: Order
+
+
+class Body:
+    """What is known of a section whatever it is bound to. It names ops by number, so copies share it."""
+
+    def __init__(self, section: choreo.Section) -> None:
+        uses = uses_in(section)
+        check_protocol(uses)
+        numbers = {op: number for number, op in enumerate(section.nested())}
+        params = {param: number for number, param in enumerate(section.params)}
+        self.reaches: list[list[Reach]] = [[] for _ in params]
+        self.elements: list[Element] = []
+        self.acquires: dict[str, tuple[int, int]] = {}
+        """By site, the most tiles and the op that takes them."""
+        for step, engine, loops in uses:
+            number = numbers[step]
+            if isinstance(step, choreo.ReadTiles | choreo.WriteTiles) and step.tensor is not None:
+                reach = reach_of(step, number, loops)
+                self.reaches[params[step.tensor]] += [reach] if reach else []
+                if (lookup := step.pattern.lookup) is not None:
+                    self.elements.append(Element(number, params[lookup.source], *extremes(lookup.element)))
+            elif isinstance(step, choreo.AcquireAcc):
+                self.acquires[engine.site] = max(self.acquires.get(engine.site, (0, 0)), (step.tiles, number))
+        for op, number in numbers.items():
+            if isinstance(op, choreo.Loop) and isinstance(trip := op.count, choreo.Trip):
+                self.elements.append(Element(number, params[trip.source], trip.element, trip.element))
+        self.written = [any(reach.writes for reach in reaches) for reaches in self.reaches]
+        self.proved: dict[Sharing, dict[int, Effect]] = {}
+
+    def sharing(self, bindings: Sequence[tuple[object, int]]) -> Sharing:
+        written = {tensor for (tensor, _), writes in zip(bindings, self.written, strict=True) if writes}
+        leaders: dict[object, int] = {}
+        sharing = []
+        for number, (tensor, base) in enumerate(bindings):
+            leader = leaders.setdefault(tensor, number) if tensor in written else number
+            sharing.append((leader, base - bindings[leader][1]))
+        return tuple(sharing)
+
+    def effects(self, section: choreo.Section, sharing: Sharing) -> dict[int, Effect]:
+        """Prove the section, unless that is done. The effects are keyed by leading parameter."""
+        if sharing not in self.proved:
+            for _ in self.runs(section, sharing):
+                pass
+        return self.proved[sharing]
+
+    def runs(self, section: choreo.Section, sharing: Sharing) -> Iterator[Run]:
+        """One for each combination of trip counts that has to be proved."""
+        params, uses = section.params, uses_in(section)
+        merged: dict[int, list[Reach]] = {}
+        for reaches, (leader, base) in zip(self.reaches, sharing, strict=True):
+            for reach in reaches:
+                merged.setdefault(leader, []).append(reach.shifted(base))
+        effects = {leader: Effect(reaches) for leader, reaches in merged.items()}
+        contested = {
+            leader: {param: base for param, (own, base) in zip(params, sharing, strict=True) if own == leader}
+            for leader, effect in effects.items()
+            if effect.is_contested
+        }
+        needs: dict[int, list] = {leader: [] for leader in contested}
+        for trips in counts_to_prove(section.trips, uses):
+            programs = Programs(uses, trips, {param for bases in contested.values() for param in bases})
+            try:
+                order = run(programs)
+                for leader, bases in contested.items():
+                    needs[leader].append(effects[leader].order(programs.transfers, bases))
+            except VerifyError as error:
+                raise _with_counts(error, list(trips.values())) from None
+            yield Run(programs, order)
+        for leader, words in needs.items():
+            effects[leader].settle(words)
+        self.proved[sharing] = effects
+
+
+_BODIES: dict[str, Body] = {}
+
+
+def body_of(section: choreo.Section) -> Body:
+    key = digest(section)
+    try:
+        body = _BODIES.pop(key, None) or Body(section)
+    except VerifyError:
+        raise
+    except KohakuError as error:
+        raise refuse(section, "too-large", str(error)) from None
+    _BODIES[key] = body
+    if len(_BODIES) > _BODIES_KEPT:
+        del _BODIES[next(iter(_BODIES))]
+    return body
+
+
+def forget_proofs() -> None:
+    _BODIES.clear()
+
+
+def digest(section: choreo.Section) -> str:
+    """Of the section's text, without origins. It holds sites, offsets, aliases and groups."""
+    if section._place.digest is None or not section._place.checked:
+        ops = section.nested()
+        printer = Printer({op: f"%{number}" for number, op in enumerate(ops)})
+        lines = [f"{printer.value(op.parent)} {op.name} {printer.fields(op, op.fields)}" for op in ops]
+        section._place.digest = hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
+    return section._place.digest
+
+
+def _with_counts(error: VerifyError, counts: list[int]) -> VerifyError:
+    if not counts:
+        return error
+    when = f", when the run-time loops make {' and '.join(map(str, counts))} rounds"
+    return VerifyError(attrs.evolve(each, message=each.message + when) for each in error.diagnostics)

@@ -1,0 +1,95 @@
+"""Says who waits for whom when no engine can go on."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.ir.diagnostics import VerifyError
+from kohaku_ir.ir.op import Op
+from kohaku_ir.proof.faults import count_of, engine_name, fault, title
+
+
+class Stall(NamedTuple):
+    step: Step
+    counters: Sequence[int]
+    has: int
+    """The free or queued pages, or the cell's value."""
+    wants: int
+
+
+def explain(stalls: Sequence[Stall], trips: Mapping[choreo.Trip, int]) -> VerifyError:
+    """Starvation if some engine waits for what none has left to give; otherwise a ring of engines."""
+    ahead = [_ahead(stall, trips) for stall in stalls]
+    givers = [
+        [other for other, steps in enumerate(ahead) if any(_gives(step, stall.step) for step in steps)]
+        for stall in stalls
+    ]
+    for index, stall in enumerate(stalls):
+        if isinstance(stall.step, choreo.Barrier):
+            waiting = [at for at, other in enumerate(stalls) if _gives(other.step, stall.step)]
+            givers[index] = [giver for giver in givers[index] if giver not in waiting]
+        if not givers[index]:
+            message = f"{engine_name(stall.step.engine)} waits for what no engine has left to give"
+            hint = "compare the totals on both sides, and the counts of the loops around them"
+            return fault("starvation", message, (stall, _need(stall)), hint=hint)
+    path = [0]
+    while (giver := _other_first(givers[path[-1]], path[-1])) not in path:
+        path.append(giver)
+    ring = [stalls[index] for index in path[path.index(giver) :]]
+    culprits = [
+        (stall, f"{_need(stall)}; waits for {engine_name(following.step.engine)}")
+        for stall, following in zip(ring, [*ring[1:], ring[0]], strict=True)
+    ]
+    if len(ring) == 1:
+        message = f"{engine_name(ring[0].step.engine)} waits for a later op of its own"
+        return fault("deadlock", message, *culprits, hint="move the op that gives above the one that waits")
+    full = [title(stall.step.buffer) for stall in ring if isinstance(stall.step, choreo.Reserve)]
+    hint = "reorder the ops of one of them" + f", or deepen {' or '.join(full)}" * bool(full)
+    return fault("deadlock", f"{len(ring)} engines wait for each other", *culprits, hint=hint)
+
+
+def _other_first(givers: list[int], own: int) -> int:
+    return next((giver for giver in givers if giver != own), own)
+
+
+def _ahead(stall: Stall, trips: Mapping[choreo.Trip, int]) -> list[Op]:
+    """The ops that its engine has still to run."""
+    steps, start = stall.step.engine.nested(), stall.step
+    for loop, counter in zip(stall.step.loops, stall.counters, strict=True):
+        if counter + 1 < loop.rounds(trips):
+            start = loop
+            break
+    later = steps[steps.index(start) :]
+    return [step for step in later if isinstance(step, Step) and all(loop.count for loop in step.loops)]
+
+
+def _gives(step: Op, waiting: Step) -> bool:
+    match waiting, step:
+        case (choreo.Reserve(), choreo.Pop()) | (choreo.Wait(), choreo.Push()):
+            return step.operands == waiting.operands
+        case choreo.Barrier(group=wanted), choreo.Barrier(group=group):
+            return group is wanted
+        case choreo.SemWait(semaphore=wanted), choreo.SemInc(semaphore=semaphore, at=site):
+            return semaphore is wanted and site == waiting.site
+        case choreo.SemWait(semaphore=wanted), choreo.SemSet(semaphore=semaphore, value=value) as setter:
+            resets = not value and waiting.attributes["value"] != 0
+            return semaphore is wanted and setter.site == waiting.site and not resets
+        case choreo.SemWait(semaphore=wanted), choreo.McastSetValid(semaphore=semaphore, group=group):
+            return semaphore is wanted and any(buffer.site == waiting.site for buffer in group.receivers)
+    return False
+
+
+def _need(stall: Stall) -> str:
+    step = stall.step
+    match step:
+        case choreo.Reserve():
+            return (
+                f"needs {count_of(stall.wants, 'free page')} of {title(step.buffer)}, which has {stall.has}"
+            )
+        case choreo.Wait():
+            return f"needs {count_of(stall.wants, 'page')} of {title(step.buffer)}, which holds {stall.has}"
+        case choreo.SemWait():
+            test = "==" if step.exact else ">="
+            return f"needs {title(step.semaphore)} {test} {stall.wants}, and it is {stall.has}"
+    return f"is at a barrier of {title(step.operands[0])}"

@@ -1,0 +1,102 @@
+"""The target and its executable."""
+
+import attrs
+import numpy as np
+
+from kohaku_ir import host, passes
+from kohaku_ir.arguments import Arguments
+from kohaku_ir.compiler import Target, register_target
+from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.sections import invocations
+from kohaku_ir.dialects.tensor import Input, Output
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.executable import Arrays, Executable, Progress, Result
+from kohaku_ir.formula import LANES
+from kohaku_ir.ir.diagnostics import describe
+from kohaku_ir.ir.module import Module
+from kohaku_ir.machine import WORD_BYTES, Machine, resolve_machine
+from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.targets.interp.schedules import Schedule
+from kohaku_ir.targets.interp.section import SectionRun
+
+
+@register_target("interp")
+@attrs.frozen
+class Interp(Target):
+    machine: Machine | str = "6+4"
+    dram_latency: int | None = None
+    verify: bool = True
+    """Without it a program that may hang or race is run anyway, and a hang or a fault is reported then."""
+    scheduler: str = "round-robin"
+    transfers: str = "late"
+    seed: int = 0
+
+    def pipeline(self) -> Pipeline:
+        return Pipeline(getattr(passes, "CHOREOGRAPHY_PASSES", ()))
+
+    def hardware(self) -> Machine:
+        return resolve_machine(self.machine, self.dram_latency)
+
+    def needs_proofs(self) -> bool:
+        return self.verify
+
+    def build(self, module: Module) -> "InterpExecutable":
+        for op in module.body:
+            if isinstance(op, Input | Output):
+                raise KohakuError(f"interp runs choreographies, not {describe(op)}; run 'choreograph' first")
+        return InterpExecutable(module, Schedule(self.scheduler, self.transfers, self.seed))
+
+
+class InterpExecutable(Executable):
+    def __init__(self, module: Module, schedule: Schedule) -> None:
+        super().__init__(module)
+        self.schedule = schedule
+        self._kept: dict[choreo.Tensor, bytes] = {}
+        """Constants, packed once, and states as the last run left them."""
+
+    def under(self, scheduler: str, transfers: str = "late", seed: int = 0) -> "InterpExecutable":
+        """The same program under another schedule, with its states as they were at first."""
+        return InterpExecutable(self.module, Schedule(scheduler, transfers, seed))
+
+    def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
+        values, scale = host.known_values(self.module, inputs), host.gradient_scale(self.module, inputs)
+        calls = [Arguments(invocation, values) for invocation in invocations(self.module)]
+        memory = _allocate([op for op in self.module.body if isinstance(op, choreo.Tensor) and op.words])
+        for tensor, words in memory.items():
+            if tensor.role != "activation":
+                raw = self._kept.get(tensor) or host.pack(tensor, values, scale)
+                if tensor.role == "constant":
+                    self._kept[tensor] = raw
+                words.reshape(-1).view(np.uint8)[:] = np.frombuffer(raw.ljust(words.nbytes, b"\0"), np.uint8)
+                words.flags.writeable = tensor.role == "state"
+        for done, arguments in enumerate(calls, 1):
+            SectionRun(arguments, memory, self.schedule).run()
+            if progress is not None:
+                progress(done, len(calls))
+        self._kept |= {tensor: words.tobytes() for tensor, words in memory.items() if tensor.role == "state"}
+        outputs = (op for op in self.module.body if isinstance(op, choreo.Output))
+        nothing = np.zeros(0, np.float16)
+        return Result(
+            {op.key: host.unpack(op, memory.get(op.tensor, nothing).tobytes(), scale) for op in outputs}
+        )
+
+
+def _allocate(tensors: list[choreo.Tensor]) -> dict[choreo.Tensor, np.ndarray]:
+    """Words of NaN for each tensor. Those whose addresses overlap share them."""
+    placed = sorted(
+        (tensor for tensor in tensors if tensor.address is not None), key=lambda t: t.address or 0
+    )
+    starts: dict[choreo.Tensor, int] = {}
+    end = gaps = 0
+    for tensor in placed:
+        gaps += max(0, (tensor.address or 0) - gaps - end)
+        starts[tensor] = (tensor.address or 0) - gaps
+        end = max(end, starts[tensor] + tensor.words)
+    for tensor in tensors:
+        if tensor not in starts:
+            starts[tensor], end = end, end + tensor.words
+    try:
+        memory = np.full((end, LANES), np.nan, "<f2")
+    except MemoryError:
+        raise KohakuError(f"there is not enough memory for the tensors' {end * WORD_BYTES} bytes") from None
+    return {tensor: memory[starts[tensor] :][: tensor.words] for tensor in tensors}

@@ -90,10 +90,11 @@ def _plain_round(number: int, round_: Round, machine: Machine) -> dict[str, Any]
         parsing.parse_steps(steps, machine, parsing.unit_indices(machine))
         plain = []
         for kind, *values in steps:
-            first, *rest = [parsing.number(value, 64) for value in values] or [None]
-            # Not every reader of JSON keeps 64 bits of an integer.
-            spelt = [f"{value:x}" for value in rest] if kind in ("wr", "poll") else rest
-            plain.append([kind, first, *spelt] if values else [kind])
+            spelt: list[Any] = [parsing.number(value, 64) for value in values]
+            if kind in ("wr", "poll"):
+                # Not every reader of JSON keeps 64 bits of an integer.
+                spelt[1:] = [f"{value:x}" for value in spelt[1:]]
+            plain.append([kind, *spelt])
         return {"flits": [f"{parsing.number(flit, 256):064x}" for flit in flits], "steps": plain}
     except KohakuError as error:
         raise KohakuError(f"round {number}: {error}") from None
@@ -265,7 +266,7 @@ def _kicked_lines(machine: Machine, unit: int, flits: Sequence[Any], slots: rang
 
 
 def disassemble(case: Case) -> Iterator[str]:
-    """The case as lines of text: its memory, then each step, with the flits under the kick that sends them."""
+    """The case as lines: its memory, then each step, with the flits under the kick that sends them."""
     machine, units = case.machine, parsing.unit_indices(case.machine)
     yield f"case {case.name!r} on machine {machine.name!r}, {len(case.rounds)} rounds"
     for verb, regions in (("load", case.memory), ("expect", case.expect)):

@@ -1,7 +1,7 @@
 """What a matmul cluster's instructions do."""
 
 from kohaku_ir.targets.tpu.isa import cluster as isa
-from kohaku_ir.targets.tpu.sim import cluster_math, ordering
+from kohaku_ir.targets.tpu.sim import cluster_math, entries, ordering
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.common import decode, note_task, tally, wrapped
 from kohaku_ir.targets.tpu.sim.jit import compiled, hazard, refuse
@@ -52,8 +52,8 @@ def _receive(s: Record, u: Record, f: Record, bank: int) -> None:
                 s, "its sel, n or eoff differs from that of the FILL of its leader, {0:unit}", entry.leader
             )
         if s.with_data:
-            side = f.sel if entry.prequantised else -1
-            cluster_math.load_entry(s, u, bank + entry.index, entry.halves, 0, side)
+            side = f.sel if entry.prequantised else entries.FP16
+            entries.load_entry(s, u, bank + entry.index, entry.halves, 0, side)
     u.last_receive = u.executed
     if u.entries_head == u.entries_tail:
         u.entries_head = u.entries_tail = 0
@@ -90,7 +90,8 @@ def _share(s: Record, u: Record, f: Record, follower: Record) -> None:
 def _fetch(s: Record, u: Record, f: Record, bank: int) -> None:
     if u.entries_tail > u.entries_head:
         hazard(s, "race: it fetches for itself while entries from {0:unit} are on their way, and could "
-               "swap the operands; await the clusters between private and shared FILLs", u.last_leader)  # fmt: skip
+               "swap the operands; await the clusters between private and shared FILLs",
+               u.last_leader)  # fmt: skip
     first, size = _first_word(s, f), 4 if f.preq else 8
     ordering.read_words(s, u, first, f.n * size)
     for i in range(f.n):
@@ -98,7 +99,9 @@ def _fetch(s: Record, u: Record, f: Record, bank: int) -> None:
         s.crossings += word % 128 + size > 128
         if s.with_data:
             entry = bank + wrapped(f.eoff + i, s.bank_entries)
-            cluster_math.load_entry(s, u, entry, st.halves_at(s.dram), 16 * word, f.sel if f.preq else -1)
+            entries.load_entry(
+                s, u, entry, st.halves_at(s.dram), 16 * word, f.sel if f.preq else entries.FP16
+            )
     u.last_fetch = u.executed
     task = u.tasks[note_task(s, u, st.FETCH, f.n)]
     task.prequantised = f.preq
@@ -147,6 +150,7 @@ def _add_to_cluster(s: Record, u: Record, f: Record, receiver: Record, count: in
     if receiver.accumulator_used > u.clock[receiver.index, DONE]:
         hazard(s, "race: {0:unit} may still be using its accumulator; await it first", receiver.index)
     if s.with_data:
+        receiver.extreme = max(receiver.extreme, f.addr // 64 + count)
         for tile in range(count):
             at = 16 * wrapped(f.addr // 64 + tile, s.acc_subtiles)
             own = load(u.accumulator, 16 * wrapped(tile, s.acc_subtiles))

@@ -1,17 +1,13 @@
-"""A cluster's arithmetic, a sub-tile at a time.
+"""A cluster's sweep and its FP22 arithmetic, a sub-tile at a time.
 
-An entry in L1 holds `q` times its scale's mantissa as int16, ordered [pair of K][lane][2], so that a
-dot product of two entries is the exact significand of 16 terms. The scales' exponents lie beside it.
-An FP22 value is kept with its sign in bit 31, its exponent in bits 29:23 and its fraction in 22:9.
+An FP22 value is kept as the bits of the float32 that equals it. `entries` has the form of the operands.
 """
 
 from typing import Any
 
-import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
 
-from kohaku_ir import mxfp7
 from kohaku_ir.targets.tpu.isa.cluster import TRUE_ANCHOR
 from kohaku_ir.targets.tpu.sim.common import wrapped
 from kohaku_ir.targets.tpu.sim.jit import check_signals, compiled
@@ -34,68 +30,10 @@ from kohaku_ir.targets.tpu.sim.simd import (
 )
 from kohaku_ir.targets.tpu.sim.state import Record
 
-_SIGN, _MAGNITUDE, _EXPONENT, _FRACTION = -(1 << 31), 0x3FFFFFFF, 0x3F800000, 0x7FFFFF
-_UNIT = 1 << 23
-_SCALES = mxfp7.scale_table()
-_FACTORS = mxfp7.factor_table().astype(np.float32).view(np.int32)
+_SIGN, _MAGNITUDE, _EXPONENT = -(1 << 31), 0x7FFFFFFF, 0x7F800000
+_REBIAS = 127 - 63
+_LEAST, _TOP_BINADE, _GREATEST = (1 + _REBIAS) << 23, (127 + _REBIAS) << 23, ((128 + _REBIAS) << 23) - 0x200
 _load_entry, _load_four = loader(64), loader(4)
-
-
-def _round_to_15_bits(bits: Lanes, sticky: Any = 0) -> Lanes:
-    return (bits + 0xFF + ((bits >> 9) & 1 | sticky)) & ~0x1FF
-
-
-def _scaled(dot: Lanes, a_exponents: Lanes, b_exponents: Lanes, anchor: Lanes) -> tuple[Lanes, Lanes]:
-    """The rounded size of a product as float32 bits, and what to add to its exponent."""
-    size = maximum(dot, -dot)
-    # Float32 has 24 bits, and the product may have 25: fold the last into its neighbour.
-    last = size & (size >> 24)
-    rows = a_exponents.pick([lane // 4 for lane in range(16)]) - anchor - 70
-    scale = rows + b_exponents.pick([lane % 4 for lane in range(16)])
-    return _round_to_15_bits(((size ^ last) | (last << 1)).to(F32).view(I32)), scale
-
-
-@lanewise
-def _true_term(dot: Lanes, a_exponents: Lanes, b_exponents: Lanes) -> Lanes:
-    """With the anchor of a true product the exponent is always in range."""
-    rounded, scale = _scaled(dot, a_exponents, b_exponents, dot.like(TRUE_ANCHOR))
-    return where(dot == 0, 0, (rounded + (scale << 23)) | (dot & _SIGN))
-
-
-@lanewise
-def _term(dot: Lanes, a_exponents: Lanes, b_exponents: Lanes, anchor: Lanes) -> tuple[Lanes, Lanes]:
-    """The FP22 terms, and 1 where the exponent wrapped."""
-    rounded, scale = _scaled(dot, a_exponents, b_exponents, anchor)
-    exponent = (rounded >> 23) + scale
-    bits = (rounded + (scale << 23)) & _MAGNITUDE
-    term = where((dot != 0) & (bits >= _UNIT), bits | (dot & _SIGN), 0)
-    return term, ((dot != 0) & ((exponent < 1) | (exponent > 127))).to(I32)
-
-
-@lanewise
-def add(a: Lanes, b: Lanes) -> Lanes:
-    """The FP22 sum, which rounds up on lost bits even in a subtraction."""
-    size_a, size_b = a & _MAGNITUDE, b & _MAGNITUDE
-    big, small = maximum(size_a, size_b), minimum(size_a, size_b)
-    distance = minimum((big >> 23) - (small >> 23), 31)
-    whole = (small & _FRACTION | _UNIT) >> 1
-    aligned = whole >> distance
-    lost = ((aligned << distance) != whole).to(I32)
-    opposed = (a ^ b) >> 31
-    total = ((big & _FRACTION | _UNIT) >> 1) + ((aligned ^ opposed) - opposed)
-    # A total of zero comes out below the least exponent too.
-    size = _round_to_15_bits(total.to(F32).view(I32), lost) - (149 << 23) + (big & _EXPONENT)
-    sign = where(size_a > size_b, a, b) & _SIGN
-    result = where(size < _UNIT, 0, where(size >= _EXPONENT, _MAGNITUDE & ~0x1FF, size) | sign)
-    return where(small == 0, a | b, result)
-
-
-@lanewise
-def to_fp16(value: Lanes) -> tuple[Lanes, Lanes]:
-    """The FP16 bits, and 1 where they saturated."""
-    size = value & _MAGNITUDE
-    half = ((size + 0xFFF + ((size >> 13) & 1)) >> 13) - (48 << 10)
-    return where(half < 0x400, 0, minimum(half, 0x7BFF)) | ((value >> 16) & 0x8000), (half > 0x7BFF).to(I32)
 
 
 @intrinsic
@@ -116,23 +54,83 @@ def _dot(typing: Any, a: Any, entries: Any, start: Any) -> Any:
     return LanesType(16)(a, entries, types.int64), generate
 
 
+def _rounded(dot: Lanes) -> Lanes:
+    """An integer of up to 25 bits as a float of 15, ties to even."""
+    # Float32 has only 24 bits, so fold a 25th into its neighbour. Veltkamp's split then rounds.
+    last = dot & (maximum(dot, -dot) >> 24)
+    exact = ((dot ^ last) | (last << 1)).to(F32)
+    spread = exact * 513.0
+    return spread - (spread - exact)
+
+
+def _scale(a_exponents: Lanes, b_exponents: Lanes, offset: Any) -> Lanes:
+    rows = a_exponents.pick([lane // 4 for lane in range(16)]) + offset
+    return rows + b_exponents.pick([lane % 4 for lane in range(16)])
+
+
+@lanewise
+def _true_term(dot: Lanes, a_exponents: Lanes, b_exponents: Lanes) -> Lanes:
+    scale = _scale(a_exponents, b_exponents, (127 - 6 - TRUE_ANCHOR) << 23)
+    return (_rounded(dot) * scale.view(F32)).view(I32)
+
+
+@lanewise
+def _term(dot: Lanes, a_exponents: Lanes, b_exponents: Lanes, anchor: Lanes) -> tuple[Lanes, Lanes]:
+    """The terms for any anchor, and 1 where the exponent wrapped."""
+    bits = _rounded(dot).view(I32)
+    exponent = ((bits >> 23) & 255) + (_scale(a_exponents, b_exponents, 0) >> 23) - anchor - (6 + _REBIAS)
+    term = bits & ~_EXPONENT | (((exponent & 127) + _REBIAS) << 23)
+    wraps = (dot != 0) & ((exponent < 1) | (exponent > 127))
+    return where((dot != 0) & ((exponent & 127) != 0), term, 0), wraps.to(I32)
+
+
+@lanewise
+def _sum(a: Lanes, b: Lanes) -> Lanes:
+    """The FP22 sum without its limits. Lost bits round it up even in a subtraction."""
+    # Scale the larger operand to a 23-bit integer, and cut the smaller off there.
+    exponent = maximum(maximum(a & _EXPONENT, b & _EXPONENT), _LEAST)
+    up = (exponent.like((2 * 127 + 22 << 23) - (1 << 32)) - exponent).view(F32)
+    x, y = a.view(F32) * up, b.view(F32) * up
+    whole_x, whole_y = x.whole_part(), y.whole_part()
+    lost = ((whole_x != x) | (whole_y != y)).to(I32)
+    total = (whole_x + whole_y).view(I32)
+    rounded = (total + 0xFF + ((total >> 9) & 1 | lost)) & ~0x1FF
+    return (rounded.view(F32) * (exponent - (22 << 23)).view(F32)).view(I32)
+
+
+@lanewise
+def add(a: Lanes, b: Lanes) -> Lanes:
+    total = _sum.inline(a, b)
+    size = total & _MAGNITUDE
+    saturates = (size >= _TOP_BINADE) & (a != 0) & (b != 0)
+    return where(size < _LEAST, 0, where(saturates, total & _SIGN | _GREATEST, total))
+
+
+@lanewise
+def to_fp16(value: Lanes) -> tuple[Lanes, Lanes]:
+    """The FP16 bits, and 1 where they saturated."""
+    size = value & _MAGNITUDE
+    half = ((size + 0xFFF + ((size >> 13) & 1)) >> 13) - (112 << 10)
+    return where(half < 0x400, 0, minimum(half, 0x7BFF)) | ((value >> 16) & 0x8000), (half > 0x7BFF).to(I32)
+
+
 @compiled
-def _row_of_terms(s: Record, u: Record, f: Record, row: int, b_bank: int) -> bool:
-    """Multiply an A entry by the B entries at `s.columns`. True if an exponent wrapped."""
-    # Short loops, one for each stage, keep more sub-tiles in flight than one long loop would.
-    a, a_exponents = _load_entry(u.entries, 64 * row), _load_four(u.exponents, 4 * row)
-    terms, count, any_wrap = s.terms, f.gn, False
+def _add_true_terms(s: Record, u: Record, a_exponents: Any, tile: int, count: int, fresh: bool) -> None:
     for h in range(count):
-        store(terms, 16 * h, _dot(a, u.entries, 64 * (b_bank + s.columns[h])))
-    if f.anchor == TRUE_ANCHOR:
-        for h in range(count):
-            b_exponents = _load_four(u.exponents, 4 * (b_bank + s.columns[h]))
-            store(terms, 16 * h, _true_term(load(terms, 16 * h), a_exponents, b_exponents))
-        return False
+        term = _true_term(load(s.dots, 16 * h), a_exponents, _load_four(u.exponents, 4 * s.columns[h]))
+        store(s.dots, 16 * h, term)
     for h in range(count):
-        b_exponents = _load_four(u.exponents, 4 * (b_bank + s.columns[h]))
-        term, wraps = _term(load(terms, 16 * h), a_exponents, b_exponents, f.anchor)
-        store(terms, 16 * h, term)
+        term, at = load(s.dots, 16 * h), 16 * (tile + h)
+        store(u.accumulator, at, term if fresh else _sum(load(u.accumulator, at), term))
+
+
+@compiled
+def _add_any_terms(s: Record, u: Record, a_exponents: Any, tile: int, f: Record, fresh: bool) -> bool:
+    any_wrap = False
+    for h in range(f.gn):
+        b_exponents, at = _load_four(u.exponents, 4 * s.columns[h]), 16 * wrapped(tile + h, s.acc_subtiles)
+        term, wraps = _term(load(s.dots, 16 * h), a_exponents, b_exponents, f.anchor)
+        store(u.accumulator, at, term if fresh else add(load(u.accumulator, at), term))
         any_wrap |= greatest(wraps) != 0
     return any_wrap
 
@@ -140,66 +138,25 @@ def _row_of_terms(s: Record, u: Record, f: Record, row: int, b_bank: int) -> boo
 @compiled
 def sweep(s: Record, u: Record, f: Record, a_bank: int, b_bank: int) -> bool:
     """Run a GEMM whose banks start at those entries. True if a term's exponent wrapped."""
-    wraps, tiles = False, s.acc_subtiles
+    # Sums of true products stay far from FP22's limits. Other values lie only below sub-tile `u.extreme`.
+    gn, wraps = f.gn, False
+    if f.anchor != TRUE_ANCHOR or f.gm * gn > s.acc_subtiles:
+        u.extreme = max(u.extreme, f.gm * gn)
+    elif not f.acc and f.gm * gn >= u.extreme:
+        u.extreme = 0
     for block in range(f.nk):
         check_signals()
-        for h in range(f.gn):
-            s.columns[h] = wrapped(f.boff + h * f.nk + block, s.bank_entries)
-        tile, fresh = 0, block == 0 and not f.acc
+        fresh = block == 0 and not f.acc
+        for h in range(gn):
+            s.columns[h] = b_bank + wrapped(f.boff + h * f.nk + block, s.bank_entries)
         for g in range(f.gm):
             row = a_bank + wrapped(f.aoff + g * f.nk + block, s.bank_entries)
-            wraps |= _row_of_terms(s, u, f, row, b_bank)
-            for h in range(f.gn):
-                term = load(s.terms, 16 * h)
-                store(u.accumulator, 16 * tile, term if fresh else add(load(u.accumulator, 16 * tile), term))
-                tile = tile + 1 if tile + 1 < tiles else 0
+            a, a_exponents = _load_entry(u.entries, 64 * row), _load_four(u.exponents, 4 * row)
+            # Short loops, one for each stage, keep more sub-tiles in flight than one long loop would.
+            for h in range(gn):
+                store(s.dots, 16 * h, _dot(a, u.entries, 64 * s.columns[h]))
+            if g * gn < u.extreme:
+                wraps |= _add_any_terms(s, u, a_exponents, g * gn, f, fresh)
+            else:
+                _add_true_terms(s, u, a_exponents, g * gn, gn, fresh)
     return wraps
-
-
-@lanewise
-def _larger_size(a: Lanes, b: Lanes) -> Lanes:
-    return maximum(a & 0x7FFF, b & 0x7FFF)
-
-
-@lanewise
-def _quantised(half: Lanes, factor: Lanes, mantissa: Lanes) -> Lanes:
-    size = half & 0x7FFF
-    value = where(size < 0x400, size.to(F32) * 2.0**-24, ((size << 13) + (112 << 23)).view(F32))
-    q = minimum(((value * factor.view(F32)).to(I32) + 1) >> 1, 63) * mantissa
-    return where(half > 0x7FFF, -q, q)
-
-
-@intrinsic
-def _interleaved(typing: Any, halves: Any) -> Any:
-    """128 int16 in the order [lane][K] as an entry."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = Lanes(builder, args[0]).to(I16).view(I32, 64)
-        return pairs.pick([16 * lane + pair for pair in range(16) for lane in range(4)]).value
-
-    return LanesType(64)(halves), generate
-
-
-_load_halves = loader(128)
-
-
-@compiled
-def load_entry(s: Record, u: Record, entry: int, source: Any, start: int, packed_side: int) -> None:
-    """Put into L1 the entry at `source[start:]`: FP16 if `packed_side` is negative, else pre-quantised."""
-    values = s.halves
-    for lane in range(4):
-        if packed_side < 0:
-            low, high = load(source, start + 32 * lane), load(source, start + 32 * lane + 16)
-            scale = np.int64(_SCALES[greatest(_larger_size(low, high))])
-            store(values, 32 * lane, _quantised(low, _FACTORS[scale], 8 + (scale & 7)))
-            store(values, 32 * lane + 16, _quantised(high, _FACTORS[scale], 8 + (scale & 7)))
-        else:
-            scale = np.int64(source[start + 1 - (lane >> 1)]) >> (0 if lane & 1 else 8) & 255
-            for k in range(32):
-                slot = 4 * (k & 7) + lane if packed_side else 8 * lane + (k & 7)
-                top = 255 - 7 * slot
-                at = start + 16 * (k >> 3) + (top >> 4)
-                window = np.int64(source[at]) << 16 | np.int64(source[at - 1])
-                values[32 * lane + k] = (window << (47 - (top & 15)) >> 57) * (8 + (scale & 7))
-        u.exponents[4 * entry + lane] = scale >> 3
-    store(u.entries, 64 * entry, _interleaved(_load_halves(values, 0)))

@@ -11,7 +11,7 @@ from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.common import decode, note_fault, note_task
 from kohaku_ir.targets.tpu.sim.core_math import CMPEQ, CMPLT, EXP2, MUL, ONE, RSQRT, alu
 from kohaku_ir.targets.tpu.sim.jit import check_signals, compiled, hazard, refuse
-from kohaku_ir.targets.tpu.sim.simd import load, splat, store
+from kohaku_ir.targets.tpu.sim.simd import Lanes, lanewise, load, splat, store, where
 from kohaku_ir.targets.tpu.sim.state import RESULT, SCALARS, Record
 
 _IMEM, _DESC, _RUN = flits.IMEM.code, flits.DESC_BASE.code, flits.RUN.code
@@ -51,11 +51,17 @@ def _integer(s: Record, u: Record, index: int) -> int:
     return u.lanes[128 * (SCALARS + index)] >> 8 & 0xFFFFFF
 
 
+@lanewise
+def _merged(new: Lanes, old: Lanes, predicate: Lanes, pm: Lanes, length: Lanes) -> Lanes:
+    chosen = (pm == vector.ALWAYS) | ((predicate == 0) ^ (pm == vector.WHERE_SET))
+    return where(chosen & (length > list(range(16))), new, old)
+
+
 @compiled
 def _write_result(u: Record, vd: int, pr: int, pm: int) -> None:
-    for i in range(u.length):
-        chosen = pm == vector.ALWAYS or (u.predicates[128 * pr + i] != 0) == (pm == vector.WHERE_SET)
-        u.lanes[128 * vd + i] = u.lanes[128 * (RESULT if chosen else vd) + i]
+    for i in range(0, u.length, 16):
+        new, old = load(u.lanes, 128 * RESULT + i), load(u.lanes, 128 * vd + i)
+        store(u.lanes, 128 * vd + i, _merged(new, old, load(u.predicates, 128 * pr + i), pm, u.length - i))
 
 
 @compiled

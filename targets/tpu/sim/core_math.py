@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros
@@ -101,7 +102,7 @@ def to_fp16(x: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @compiled
-def from_fp32(bits: int) -> int:
+def from_fp32(bits: Any) -> int:
     size = bits & MAGNITUDE
     if size > INFINITY:
         return (bits | NAN) & ~0xFF

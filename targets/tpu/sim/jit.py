@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 from llvmlite import ir
+from llvmlite.binding import Linkage
 from numba.core import cgutils, compiler, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.registry import cpu_target
+from numba.core.types.containers import StarArgTuple
+from numba.core.types.misc import StringLiteral
 from numba.extending import intrinsic, models, register_model
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,6 +30,13 @@ class _Library(JITCodeLibrary):
     def add_linking_library(self, library: Any) -> None:
         for needed in (library, *(library.needs if isinstance(library, _Part) else ())):
             super().add_linking_library(needed)
+
+    def _optimize_final_module(self) -> None:
+        # LLVM inlines a function into its only caller if it knows that there can be no other.
+        for function in self._final_module.functions:
+            if function.linkage == Linkage.linkonce_odr:
+                function.linkage = Linkage.internal
+        super()._optimize_final_module()
 
 
 class _Part(JITCodeLibrary):
@@ -88,7 +98,7 @@ def compiled(function: F) -> F:
             ]
             return context.call_internal(builder, result.fndesc, result.signature, widened)
 
-        return result.signature.return_type(types.StarArgTuple.from_types(args)), generate
+        return result.signature.return_type(StarArgTuple.from_types(args)), generate
 
     return intrinsic(resolve)
 
@@ -108,7 +118,7 @@ def _numba_type(dtype: np.dtype) -> Any:
         return types.NestedArray(_numba_type(dtype.subdtype[0]), dtype.shape)
     if dtype.fields is None:
         return numba.from_dtype(dtype)
-    fields = [
+    fields: list[Any] = [
         (name, {"type": _numba_type(kind), "offset": at}) for name, (kind, at, *_) in dtype.fields.items()
     ]
     return _Record(fields, dtype.itemsize, True)
@@ -151,9 +161,9 @@ def _stopper(only_if_strict: bool) -> Any:
         return context.get_dummy_value()
 
     def stop(typing: Any, state: Any, message: Any, *values: Any) -> Any:
-        if not isinstance(message, types.StringLiteral):
+        if not isinstance(message, StringLiteral):
             return None
-        return types.none(state, message, types.StarArgTuple.from_types(values)), generate
+        return types.none(state, message, StarArgTuple.from_types(values)), generate
 
     return intrinsic(prefer_literal=True)(stop)
 

@@ -229,8 +229,8 @@ def write_register(s: Record, u: Record, step: Record) -> None:
         c.seed_low, c.seed_high = first, second
     elif register == _PATTERN:
         if s.mover_early and first != c.pattern:
-            hazard(s, "race: the last command was one burst of pattern words, which is reported done early, "
-                   "and would take this pattern; follow it with a command that reads, or split it")  # fmt: skip
+            hazard(s, "race: the last command was one burst of pattern words, which is reported done "
+                   "early, and would take this pattern; follow it with a command that reads")  # fmt: skip
         c.pattern = first
     else:
         c.pitch, c.row_words = first, second

@@ -61,7 +61,8 @@ def read_words(s: Record, u: Record, first: int, count: int) -> None:
         write = writes[word]
         if write & CONTESTED:
             hazard(s, "race: it reads {0:#x}, which {1:unit} and another unit wrote in no fixed order; "
-                   "await and fence the first writer before kicking the second", word * 32, write & 255)  # fmt: skip
+                   "await and fence the first writer before kicking the second",
+                   word * 32, write & 255)  # fmt: skip
         if write >> _NUMBER_SHIFT > u.clock[write & 255, LANDED]:
             if write & 255 == u.index and u.kind == st.MOVER and not s.mover_early:
                 hazard(s, "race: the source and the destination overlap at {0:#x}", word * 32)

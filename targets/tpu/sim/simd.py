@@ -10,6 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import StarArgTuple, UniTuple
 from numba.extending import intrinsic, models, register_model
 
 WIDTH = 16
@@ -38,7 +39,8 @@ def _arithmetic(on_integers: str, on_floats: str = "") -> Callable[["Lanes", Any
 
 def _comparison(operator: str) -> Callable[["Lanes", Any], Any]:
     def apply(self: "Lanes", other: Any) -> "Lanes":
-        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        on_floats = self.builder.fcmp_unordered if operator == "!=" else self.builder.fcmp_ordered
+        emit = on_floats if self.is_float else self.builder.icmp_signed
         return self._new(emit(operator, self.value, self.like(other).value))
 
     return apply
@@ -55,9 +57,13 @@ class Lanes:
         return Lanes(self.builder, value)
 
     def like(self, other: Any) -> "Lanes":
-        """`other`, or if it is a number, that number in every lane of this type."""
+        """`other`, or in this type a list of numbers or one number for every lane."""
+        if isinstance(other, Lanes):
+            return other
         kind = self.value.type
-        return other if isinstance(other, Lanes) else self._new(kind([kind.element(other)] * kind.count))
+        return self._new(
+            kind([*map(kind.element, other if isinstance(other, list) else [other] * kind.count)])
+        )
 
     __add__, __sub__ = _arithmetic("add", "fadd"), _arithmetic("sub", "fsub")
     __mul__ = _arithmetic("mul", "fmul")
@@ -136,8 +142,8 @@ def lanewise(function: Callable[..., Any]) -> Any:
         return result.value
 
     def resolve(typing: Any, *args: Any) -> Any:
-        returned = types.UniTuple(lanes, results) if results else lanes
-        return returned(types.StarArgTuple.from_types(args)), generate
+        returned = UniTuple(lanes, results) if results else lanes
+        return returned(StarArgTuple.from_types(args)), generate
 
     callable_form = intrinsic(resolve)
     callable_form.inline = function

@@ -65,9 +65,10 @@ def record(scalars: str = "", **arrays: tuple[Any, ...]) -> np.dtype:
 
 
 def _decoded(fields: Mapping[str, Field]) -> tuple[np.dtype, np.ndarray]:
-    """A record with these fields, and the table from which `decoding.decode` fills it."""
-    layout = {"names": [*fields, "fields"], "formats": [np.int64] * len(fields) + [(np.int64, len(fields))]}
-    return np.dtype(layout | {"offsets": [*range(0, 8 * len(fields), 8), 0]}), np.array([*fields.values()])
+    """A record of these, and the table from which `common.decode` fills their alias, `fields`."""
+    layout: Any = {name: (np.int64, 8 * i) for i, name in enumerate(fields)}
+    layout["fields"] = ((np.int64, len(fields)), 0)
+    return np.dtype(layout), np.array([*fields.values()])
 
 
 _OPCODE = {"op": cluster.FLIT_OPCODE}
@@ -120,7 +121,7 @@ COMMAND = record(
 WALKER = record("address inside", index=(np.int64, mover.DIMENSIONS), position=(np.int64, 3))
 
 SCALARS, CONSTANTS, RESULT, LEFT, RIGHT, ROWS = 16, 32, 36, 37, 38, 39
-"""Rows of a core's `lanes`, after the vector registers. A scalar fills its row; the last three are scratch."""
+"""Rows of a core's `lanes`, after the vector registers. A scalar fills its row; RESULT on are scratch."""
 
 _UNIT_SCALARS = """
     kind index node port fence_words
@@ -128,7 +129,7 @@ _UNIT_SCALARS = """
     written marks_head marks_tail transfers last_sender
 """
 _CLUSTER_SCALARS = """
-    sweeping emitting emit_count emit_address emit_destination accumulator_used
+    sweeping emitting emit_count emit_address emit_destination accumulator_used extreme
     entries_head entries_tail last_fetch last_receive last_leader
 """
 _CORE_SCALARS = """
@@ -137,11 +138,11 @@ _CORE_SCALARS = """
 """
 UNIT = record(
     _UNIT_SCALARS + _CLUSTER_SCALARS + _CORE_SCALARS,
-    # A cluster. Entries are indexed by side, bank and position; `cluster_math` has their form.
+    # A cluster. Entries are indexed by side, bank and position; `entries` has their form.
     accumulator=(np.int32, LIMITS["acc_subtiles"] * 16),
     entries=(np.int32, 4 * LIMITS["bank_entries"] * 64),
     exponents=(np.int32, 4 * LIMITS["bank_entries"] * 4),
-    # A core. Registers hold E8M15 values as float32 bits, and predicates are 0 or 1.
+    # A core. Registers hold E8M15 values as float32 bits, and so do predicates.
     lanes=(np.int32, ROWS * 128),
     predicates=(np.int32, 4 * 128),
     l1=(np.uint16, LIMITS["core_l1_words"] * 16),
@@ -184,7 +185,7 @@ STATE = record(
     """,
     tally=(np.int32, 4 * 16),
     scratch=(np.int32, 256),
-    terms=(np.int32, 256 * 16),
+    dots=(np.int32, 256 * 16),
     columns=(np.int64, 256),
     halves=(np.uint16, 128),
     results=(np.int64, 5),
@@ -206,7 +207,7 @@ STATE = record(
 and `pc` say what is running, for messages."""
 
 state_at, units_at, reads_at = viewer(STATE), viewer(UNIT), viewer(READ_NODE)
-bytes_at, halves_at, int32s_at, int64s_at = map(viewer, (np.uint8, np.uint16, np.int32, np.int64))
+halves_at, int32s_at, int64s_at = map(viewer, (np.uint16, np.int32, np.int64))
 
 
 def lazy_zeros(dtype: Any, count: int) -> np.ndarray:

@@ -95,26 +95,28 @@ def time_steps(address: int) -> None:
     mover, host = s.n_units - 1, s.n_units + t.n_ports
     for actor in range(host + 1):
         t.wake[actor] = t.now
-    t.step = wakings = 0
+    t.step = passes = 0
+    t.earliest = t.now
     while t.step < s.n_steps:
-        earliest = NEVER << 9
-        for other in range(host + 1):
-            earliest = min(earliest, t.wake[other] << 9 | other)
-        now, actor = earliest >> 9, earliest & 511
-        if now == NEVER:
+        if t.earliest == NEVER:
             if s.steps[t.step].kind != rounds.FINISH:
                 s.step, s.unit = t.step, -1
                 refuse(s, "hang: the agent has run out of credits; seed more, such as 512")
             return
-        t.now = max(now, t.now)
-        if actor < mover:
-            advance_unit(s, t, actor)
-        elif actor == mover:
-            advance_mover(s, t)
-        elif actor < host:
-            advance_port(s, t, actor - s.n_units)
-        else:
-            _advance_host(s, t)
-        wakings += 1
-        if wakings % 65536 == 0:
+        now, t.earliest, earliest = t.earliest, NEVER, NEVER
+        t.now = now
+        for actor in range(host + 1):
+            if t.wake[actor] <= now:
+                if actor < mover:
+                    advance_unit(s, t, actor)
+                elif actor == mover:
+                    advance_mover(s, t)
+                elif actor < host:
+                    advance_port(s, t, actor - s.n_units)
+                else:
+                    _advance_host(s, t)
+            earliest = min(earliest, t.wake[actor])
+        t.earliest = min(t.earliest, earliest)
+        passes += 1
+        if passes % 65536 == 0:
             check_signals()

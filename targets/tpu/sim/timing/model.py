@@ -8,7 +8,7 @@ from kohaku_ir.targets.tpu.sim.jit import compiled, viewer
 from kohaku_ir.targets.tpu.sim.rounds import port_indices, unit_names
 from kohaku_ir.targets.tpu.sim.state import MAX_UNITS, Record, record
 
-NEVER = 1 << 52
+NEVER = 1 << 62
 HOP = 5
 """Cycles through one router."""
 _RANKS = 5
@@ -65,7 +65,7 @@ MOVER = record(
 SPAN = record("resource start end kind")
 TIMING = record(
     """
-    now n_ports tracing n_spans step host_due rounds_begun round_start round_cycles last_event
+    now earliest n_ports tracing n_spans step host_due rounds_begun round_start round_cycles last_event
     kick_unit kick_left kick_due kick_started credits bursts bursts_polled read_channel write_channel
     entry_cycles packed_entry_cycles burst_cycles word_read_cycles host_wait_cycles
     """,
@@ -135,6 +135,7 @@ def new_timing(machine: Machine, s: Record, trace: bool) -> np.ndarray:
 @compiled
 def wake(t: Record, actor: int, when: int) -> None:
     t.wake[actor] = min(t.wake[actor], when)
+    t.earliest = min(t.earliest, when)
 
 
 @compiled

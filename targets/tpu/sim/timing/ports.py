@@ -189,7 +189,6 @@ def _serve(s: Record, t: Record, number: int) -> int:
 @compiled
 def advance_port(s: Record, t: Record, number: int) -> None:
     port = t.ports[number]
-    t.wake[s.n_units + number] = NEVER
     due = t.now + 1
     if port.routed_at < t.now:
         port.routed_at = t.now
@@ -203,4 +202,4 @@ def advance_port(s: Record, t: Record, number: int) -> None:
     reads, writes = port.reads[0], port.writes[0]
     if port.holding and max(reads.tail - reads.head, writes.tail - writes.head) < _WAITING_FLITS:
         due = t.now + 1
-    wake(t, s.n_units + number, due)
+    t.wake[s.n_units + number] = due

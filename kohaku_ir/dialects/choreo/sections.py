@@ -1,7 +1,7 @@
 """Sections: shared bodies of engine programs, and the calls that bind them to tensors."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
@@ -9,7 +9,7 @@ from kohaku_ir.dialects.choreo.access import Trip
 from kohaku_ir.dialects.choreo.edges import section_edges
 from kohaku_ir.dialects.choreo.memory import Tensor
 from kohaku_ir.dialects.choreo.resources import Declaration, Param
-from kohaku_ir.dialects.choreo.steps import Loop
+from kohaku_ir.dialects.choreo.steps import Loop, Step
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op, op, operand
@@ -24,12 +24,12 @@ class Engine(Declaration):
     site: str
     kind: Literal["read", "compute", "write", "host"]
 
-    def unroll(self, counters: dict[Op, int], trips: Mapping[Trip, int] | None = None) -> Iterator[Op]:
+    def unroll(self, counters: dict[Op, int], trips: Mapping[Trip, int] | None = None) -> Iterator[Step]:
         """Each op as it is executed, loops aside. Meanwhile `counters` holds the loops' counters.
 
         `trips` gives the rounds of each trip; by default the most.
         """
-        stack: list[tuple[Loop | None, Iterator[Op]]] = [(None, iter(self.body))]
+        stack: list[tuple[Loop | None, Iterator[Any]]] = [(None, iter(self.body))]
         while stack:
             loop, remaining = stack[-1]
             for step in remaining:

@@ -10,6 +10,7 @@ import attrs
 
 import kohaku_ir as kir
 from kohaku_ir import catalogue
+from kohaku_ir.frontends import onnx, torch
 from kohaku_ir.plugins import BUILT_IN
 
 FOLDER = Path(__file__).with_name("reference")
@@ -71,8 +72,29 @@ def limits_page() -> list[str]:
     return ["# Limits", f"{NOTICE} {how}", table(("limit", "default", "bounds"), rows)]
 
 
+def supported_ops_page() -> list[str]:
+    methods = [name for name in dir(kir.Builder) if not name.startswith("_")]
+    rows = [
+        ("`kir.Builder`", methods),
+        ("ONNX", onnx.supported_ops()),
+        (
+            "PyTorch's `aten`, and all that decomposes to these",
+            [n.removeprefix("aten.") for n in torch.supported_ops()],
+        ),
+    ]
+    listing = table(
+        ("front end", "ops"), [(source, ", ".join(f"`{n}`" for n in names)) for source, names in rows]
+    )
+    return ["# Supported ops", f"{NOTICE} [Bring a model](../models.md) gives the exceptions.", listing]
+
+
 def pages() -> dict[Path, str]:
-    made = {"ops.md": ops_page(), "passes.md": passes_page(), "limits.md": limits_page()}
+    made = {
+        "ops.md": ops_page(),
+        "passes.md": passes_page(),
+        "limits.md": limits_page(),
+        "supported-ops.md": supported_ops_page(),
+    }
     return {FOLDER / name: "\n\n".join(parts) + "\n" for name, parts in made.items()}
 
 

@@ -7,6 +7,7 @@ import kohaku_ir as kir
 from kohaku_ir.autodiff import gradient
 from kohaku_ir.dialects import tensor
 from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.passes import TENSOR_PASSES
 
 
 def test_ops_know_their_line_and_layer():
@@ -122,3 +123,15 @@ def test_an_op_of_ones_own_brings_its_meaning_and_gradient():
     gradient.register(Reverse, lambda op, d, index: Reverse(d))
     result = kir.compile(kir.grad(module), "reference").run({"x": [1, 2], "d_y": [3, 4]})
     assert (result["y"].tolist(), result["d_x"].tolist()) == ([2, 1], [4, 3])
+
+
+@pytest.mark.parametrize("pipeline", [(), (*TENSOR_PASSES, "conv-grad-to-phases")])
+def test_empty_tensors_and_scalars(pipeline):
+    b = kir.Builder()
+    x, s = b.input("x", (0, 2, 4, 4)), b.input("s", ())
+    empty = b.softmax(b.max_pool2d(b.conv2d(b.mul(x, s), np.ones((3, 2, 3, 3)), stride=2, padding=1), 2), 1)
+    module = kir.grad(b.finish({"empty": empty, "y": b.add(b.sum(empty), b.sum(b.mul(s, s), 0))}))
+    inputs = {"x": np.zeros(x.shape), "s": 3, "d_empty": np.zeros(empty.shape), "d_y": 2}
+    result = kir.compile(module, "reference", pipeline=pipeline).run(inputs)
+    assert (result["empty"].shape, result["d_x"].shape) == ((0, 3, 1, 1), x.shape)
+    assert (result["y"].tolist(), result["d_s"].tolist()) == (9, 12)

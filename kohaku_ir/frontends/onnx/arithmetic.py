@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import Term
@@ -26,6 +28,7 @@ _SIMPLE: dict[str, Callable[..., Op]] = {
     "Ceil": lambda b, x: b.neg(b.floor(b.neg(x))),
     "Celu": lambda b, x, *, alpha=1.0: b.mul(b.elu(b.div(x, alpha)), alpha),
     "Clip": B.clamp,
+    "Cos": lambda b, x: b.constant(np.cos(b.known(x, "the angle").astype(float))),
     "Div": lambda b, x, y: b.div(x, y) if dtype_of(x) == "float32" else b.trunc_divide(x, y),
     "Elu": B.elu,
     "Equal": B.eq,
@@ -60,6 +63,7 @@ _SIMPLE: dict[str, Callable[..., Op]] = {
     "Selu": lambda b, x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: b.mul(b.elu(x, alpha), gamma),
     "Sigmoid": B.sigmoid,
     "Sign": lambda b, x: b.sub(b.cast(b.gt(x, 0), dtype_of(x)), b.lt(x, 0)),
+    "Sin": lambda b, x: b.constant(np.sin(b.known(x, "the angle").astype(float))),
     "Softplus": B.softplus,
     "Softsign": lambda b, x: b.elementwise(lambda x: x / (abs(x) + 1), x),
     "Sqrt": B.sqrt,

@@ -1,13 +1,19 @@
 """The built-in passes, one job a file."""
 
 from kohaku_ir.passes import (  # noqa: F401
+    assign_layouts,
     center_lm_head,
+    choreograph,
     conv_grad_to_phases,
     eliminate_common_subexpressions,
     eliminate_dead_code,
     fold_batch_norm,
     fold_constants,
     fuse_elementwise,
+    hoist_max_pools,
+    legalize,
+    order_dispatch,
+    plan_memory,
     recognize_gelu,
     simplify,
 )
@@ -24,3 +30,15 @@ TENSOR_PASSES = (
     "fuse-elementwise",
 )
 """What the default pipeline of an optimising target starts with."""
+
+CHOREOGRAPHY_PASSES = (
+    *TENSOR_PASSES,
+    "hoist-max-pools",
+    "conv-grad-to-phases",
+    "legalize",
+    "assign-layouts",
+    "choreograph",
+    "order-dispatch",
+    "plan-memory",
+)
+"""The default pipeline of the targets that run choreography."""

@@ -2,20 +2,28 @@
 
 from kohaku_ir.layouts.base import Layout, LayoutError
 from kohaku_ir.layouts.conv_entry import ConvEntry
+from kohaku_ir.layouts.convolution import Bands, Filters, Patches, Planes, Sweep, Swept
 from kohaku_ir.layouts.matrices import ChannelBias, Entry, Flat, Lanes, Tile
-from kohaku_ir.layouts.views import Permuted, Quantised, Reshaped, Stacked
+from kohaku_ir.layouts.views import Inline, Permuted, Quantised, Reshaped, Stacked
 
 __all__ = [
+    "Bands",
     "ChannelBias",
     "ConvEntry",
     "Entry",
+    "Filters",
     "Flat",
+    "Inline",
     "Lanes",
     "Layout",
     "LayoutError",
+    "Patches",
     "Permuted",
+    "Planes",
     "Quantised",
     "Reshaped",
     "Stacked",
+    "Sweep",
+    "Swept",
     "Tile",
 ]

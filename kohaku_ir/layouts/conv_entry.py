@@ -33,10 +33,8 @@ class ConvEntry(Layout):
     def tap(self, shape: Shape, dy: int, dx: int) -> int:
         """The position of pixel `(step * oy + dy, step * ox + dx)`, less `oy * pitch + ox`."""
         _, _, pitch, sub = self._sub_plane(shape)
-        (down, row_residue), (across, column_residue) = divmod(dy, self.step), divmod(dx, self.step)
-        return (
-            (row_residue * self.step + column_residue) * sub + (down + self.pad) * pitch + across + self.pad
-        )
+        (down, ry), (across, rx) = divmod(dy, self.step), divmod(dx, self.step)
+        return (ry * self.step + rx) * sub + (down + self.pad) * pitch + across + self.pad
 
     def elements(self, shape: Shape) -> int:
         _, plane, tail = self.geometry(shape)

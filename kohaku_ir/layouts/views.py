@@ -25,6 +25,33 @@ class Wrapper(Layout):
         return self.inner.repeats
 
 
+@attrs.frozen
+class Alias(Wrapper):
+    """`inner` itself. A subclass adds what a pass must remember about the value."""
+
+    @property
+    def key(self) -> str:
+        return self.inner.key
+
+    def elements(self, shape: Shape) -> int:
+        return self.inner.elements(shape)
+
+    def offsets(self, shape: Shape) -> list[np.ndarray]:
+        return self.inner.offsets(shape)
+
+
+@record
+class Inline(Layout):
+    """No order at all: the value is computed inside the job of the op that uses it."""
+
+    @property
+    def key(self) -> str:
+        return "inline"
+
+    def elements(self, shape: Shape) -> int:
+        return 0
+
+
 @record
 class Permuted(Wrapper):
     """`array.transpose(perm)` in the order `inner`."""
@@ -108,16 +135,14 @@ class Reshaped(Wrapper):
 
 @record
 class Stacked(Wrapper):
-    """A batch of matrices one after another, each in the order `inner` and then `tail` words of zeros."""
-
-    tail: int = 0
+    """A batch of matrices one after another, each in the order `inner`."""
 
     @property
     def key(self) -> str:
-        return f"{self.inner.key}:stack" + f"+{self.tail}" * bool(self.tail)
+        return f"{self.inner.key}:stack"
 
     def stride(self, shape: Shape) -> int:
-        return up(self.inner.elements(shape[-2:]), 16) + 16 * self.tail
+        return up(self.inner.elements(shape[-2:]), 16)
 
     def elements(self, shape: Shape) -> int:
         return math.prod(shape[:-2]) * self.stride(shape)

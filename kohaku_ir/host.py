@@ -1,0 +1,84 @@
+"""All that the host does to data: it packs inputs and constants before a run and unpacks outputs after."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.tensor import TensorOp
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.diagnostics import describe
+from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.op import Op
+from kohaku_ir.layouts import LayoutError
+
+MASKED = -30000.0
+"""What an additive softmax mask such as -3.4e38 becomes. It leaves room in FP16 for what is added to it."""
+GRADIENT_PEAK = 256.0
+_MASK_BELOW = -1e8
+
+
+def known_values(module: Module, inputs: Mapping[str, np.ndarray]) -> dict[Op, np.ndarray]:
+    """The inputs, and the addresses and masks that follow from the integer ones."""
+    values: dict[Op, np.ndarray] = {}
+    for op in module.body:
+        if isinstance(op, choreo.Input):
+            values[op] = inputs[op.key]
+        elif isinstance(op, TensorOp):
+            try:
+                values[op] = op.compute(*(values[used] for used in op.operands))
+            except KohakuError as error:
+                raise KohakuError(f"{describe(op)}: {error}") from error
+    return values
+
+
+def contents(tensor: choreo.Tensor, values: Mapping[Op, np.ndarray]) -> np.ndarray:
+    """The array that an input or a constant holds."""
+    return values[tensor.source] if tensor.source is not None else tensor.data.array  # type: ignore[union-attr]
+
+
+def gradient_scale(module: Module, inputs: Mapping[str, np.ndarray]) -> float:
+    """The power of two that brings the peak of the gradient inputs near `GRADIENT_PEAK`."""
+    peak = gradient_peak(module, inputs)
+    return 2.0 ** math.floor(math.log2(GRADIENT_PEAK / peak)) if 0 < peak < math.inf else 1.0
+
+
+def gradient_peak(module: Module, inputs: Mapping[str, np.ndarray]) -> float:
+    seeds = [inputs[op.key] for op in module.body if isinstance(op, choreo.Input) and op.gradient]
+    return max((float(np.abs(seed).max(initial=0)) for seed in seeds), default=0.0)
+
+
+def pack(tensor: choreo.Tensor, values: Mapping[Op, np.ndarray], scale: float = 1.0) -> bytes:
+    """The bytes of an input or a constant. Gradient inputs are multiplied by `scale`."""
+    array, source = contents(tensor, values), tensor.source
+    is_given = isinstance(source, choreo.Input)
+    name = (
+        f"input {source.key!r}" if isinstance(source, choreo.Input) else f"the constant of {describe(tensor)}"
+    )
+    if isinstance(source, choreo.Input) and source.gradient:
+        array = array.astype(np.float64) * scale
+    elif array.dtype.kind == "f" and array.min(initial=0) < _MASK_BELOW:
+        array = np.where(array < _MASK_BELOW, MASKED, array) if not is_given or _is_mask(array) else array
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise KohakuError(
+            f"{name} holds {array[~np.isfinite(array)].flat[0]}, which the machine would take for a number; "
+            "replace it, for instance with numpy.nan_to_num"
+        )
+    try:
+        return tensor.layout.pack(array)
+    except LayoutError as error:
+        raise KohakuError(f"{name} does not fit the machine: {error}; scale it down") from error
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    return bool(((array == 0) | (array < _MASK_BELOW)).all())
+
+
+def unpack(output: choreo.Output, raw: bytes, scale: float = 1.0) -> np.ndarray:
+    """An output from the bytes of its tensor, with the scale undone if it is a gradient."""
+    layout = output.tensor_type.layout
+    assert layout is not None
+    array = layout.unpack(raw, output.shape).astype(np.float64 if output.gradient else np.float32)
+    with np.errstate(over="ignore"):
+        return np.array(array / scale if output.gradient else array, output.tensor_type.dtype, order="C")

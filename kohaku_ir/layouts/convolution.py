@@ -1,0 +1,268 @@
+"""The orders of a convolution's operands and result, for batches in NCHW and any geometry."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from kohaku_ir.ir.records import record
+from kohaku_ir.layouts.base import ABSENT, Layout, LayoutError, Shape, digits, to_fp16, up
+from kohaku_ir.layouts.matrices import Entry
+
+
+@record
+class Sweep:
+    """Which row of a matrix product an output pixel is: `(image * rows + y) * pitch + x`.
+
+    With `band`, an image is cut into four bands of that many rows, one for each lane, so that
+    pixel `(y, x)` is lane `y // band` of group `(image * rows + y % band) * pitch + x`.
+    """
+
+    rows: int
+    pitch: int
+    band: int = 0
+
+    def numbers(self, images: int, height: int, width: int) -> list[np.ndarray]:
+        """What each index of each axis adds to the row number."""
+        unit = 4 if self.band else 1
+        down = (
+            digits(height, (self.band, 4 * self.pitch), top=1)
+            if self.band
+            else self.pitch * np.arange(height)
+        )
+        return [unit * self.rows * self.pitch * np.arange(images), down, unit * np.arange(width)]
+
+    def groups(self, images: int, height: int, width: int) -> int:
+        """The groups of four rows up to the last pixel."""
+        return sum(int(table.max(initial=0)) for table in self.numbers(images, height, width)) // 4 + 1
+
+
+@record
+class Planes(Layout):
+    """`ConvEntry` for a batch, with any stride and padding: `[C/32][ry][rx][image][row][pitch][32]`.
+
+    Pixels are split by residue modulo `step`. Each row starts with `lead[1]` zeros and each sub-plane
+    with `lead[0]` rows of them; one row's or image's leading border is the trailing one of the last.
+    """
+
+    sweep: Sweep
+    step: tuple[int, int]
+    lead: tuple[int, int]
+    tail: int
+    """Zero entries at the end, for tiles that read past the last pixel."""
+
+    @property
+    def key(self) -> str:
+        (sy, sx), (ly, lx) = self.step, self.lead
+        return f"planes:{self.sweep.rows}x{self.sweep.pitch}+{ly}+{lx}:s{sy}x{sx}:{self.tail}"
+
+    def sub_plane(self, images: int) -> int:
+        """The positions of one residue and channel block."""
+        return (images * self.sweep.rows + self.lead[0] + 1) * self.sweep.pitch
+
+    def elements(self, shape: Shape) -> int:
+        self._require_rank(shape, 4)
+        room = (self.sweep.rows * self.step[0], (self.sweep.pitch - self.lead[1]) * self.step[1])
+        if shape[2] > room[0] or shape[3] > room[1]:
+            raise LayoutError(f"an image of {shape[2]}x{shape[3]} is larger than {self.key} holds")
+        return up(shape[1], 32) * math.prod(self.step) * self.sub_plane(shape[0]) + 128 * self.tail
+
+    def offsets(self, shape: Shape) -> list[np.ndarray]:
+        self.elements(shape)
+        (sy, sx), sub, pitch = self.step, self.sub_plane(shape[0]), self.sweep.pitch
+        return [
+            32 * digits(shape[0], top=self.sweep.rows * pitch),
+            digits(shape[1], (32, 1), top=32 * sy * sx * sub),
+            32 * (digits(shape[2], (sy, sx * sub), top=pitch) + self.lead[0] * pitch),
+            32 * (digits(shape[3], (sx, sub), top=1) + self.lead[1]),
+        ]
+
+
+@record
+class Bands(Layout):
+    """`Planes` whose lanes are four bands of an image, so that every tap is an offset in L1.
+
+    The axes are `[chunk][ry][rx][image][row][pitch][blocks][band][32]`. Each band repeats the rows of
+    its neighbours that it reads, so only the host packs this order.
+    """
+
+    sweep: Sweep
+    step: tuple[int, int]
+    lead: tuple[int, int]
+    blocks: int
+    tail: int
+
+    @property
+    def key(self) -> str:
+        (sy, sx), (ly, lx), sweep = self.step, self.lead, self.sweep
+        return f"bands:{sweep.band}:{sweep.rows}x{sweep.pitch}+{ly}+{lx}:s{sy}x{sx}:{self.blocks}:{self.tail}"
+
+    def sub_plane(self, images: int) -> int:
+        return images * self.sweep.rows * self.sweep.pitch
+
+    def elements(self, shape: Shape) -> int:
+        self._require_rank(shape, 4)
+        positions = math.prod(self.step) * self.sub_plane(shape[0])
+        return 4 * up(shape[1], 32 * self.blocks) * positions + 128 * self.tail
+
+    def _sources(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+        """The pixel row at `[ry][row][band]` and the column at `[rx][pitch]`; -1 outside the image."""
+        sweep, (sy, sx) = self.sweep, self.step
+        rows = np.add.outer(np.arange(sweep.rows) - self.lead[0], sweep.band * np.arange(4))
+        ys = np.add.outer(np.arange(sy), sy * rows)
+        xs = np.add.outer(np.arange(sx), sx * (np.arange(sweep.pitch) - self.lead[1]))
+        return np.where((ys >= 0) & (ys < shape[2]), ys, -1), np.where((xs >= 0) & (xs < shape[3]), xs, -1)
+
+    def pack(self, array: np.ndarray) -> bytes:
+        halves = to_fp16(array)
+        self.elements(halves.shape)
+        ys, xs = self._sources(halves.shape)
+        padded = np.pad(halves, ((0, 0), (0, -halves.shape[1] % (32 * self.blocks)), (0, 1), (0, 1)))
+        picked = padded[:, :, ys][..., xs].reshape(len(halves), -1, self.blocks, 32, *ys.shape, *xs.shape)
+        return picked.transpose(1, 4, 7, 0, 5, 8, 2, 6, 3).tobytes() + bytes(256 * self.tail)
+
+    def unpack(self, raw: bytes, shape: Sequence[int]) -> np.ndarray:
+        raise LayoutError(f"{self.key} repeats some pixels and leaves out those that no tap reads")
+
+
+@record
+class Patches(Layout):
+    """A convolution's input unfolded by the host: a row for each output pixel, of `[C][kh][kw]` elements."""
+
+    entries: Entry
+    sweep: Sweep
+    ys: tuple[int, int, int, int, int]
+    """Kernel size, stride, dilation, leading padding and the number of outputs."""
+    xs: tuple[int, int, int, int, int]
+
+    @property
+    def key(self) -> str:
+        return f"patches:{self.ys[0]}x{self.xs[0]}:{self.entries.key}"
+
+    def _matrix_shape(self, shape: Shape) -> Shape:
+        self._require_rank(shape, 4)
+        return 4 * self.sweep.groups(shape[0], self.ys[4], self.xs[4]), shape[1] * self.ys[0] * self.xs[0]
+
+    def elements(self, shape: Shape) -> int:
+        return self.entries.elements(self._matrix_shape(shape))
+
+    def pack(self, array: np.ndarray) -> bytes:
+        halves = to_fp16(array)
+        matrix = np.zeros(self._matrix_shape(halves.shape), "<f2")
+        read = []
+        for (kernel, stride, dilation, pad, count), extent in zip(
+            (self.ys, self.xs), halves.shape[2:], strict=True
+        ):
+            index = np.add.outer(stride * np.arange(count) - pad, dilation * np.arange(kernel))
+            read.append(np.where((index >= 0) & (index < extent), index, -1))
+        patches = np.pad(halves, ((0, 0), (0, 0), (0, 1), (0, 1)))[:, :, read[0]][..., read[1]]
+        numbers = sum(np.ix_(*self.sweep.numbers(len(halves), self.ys[4], self.xs[4])))
+        matrix[np.ravel(numbers)] = patches.transpose(0, 2, 4, 1, 3, 5).reshape(-1, matrix.shape[1])
+        return self.entries.pack(matrix)
+
+    def unpack(self, raw: bytes, shape: Sequence[int]) -> np.ndarray:
+        raise LayoutError(f"{self.key} repeats some pixels and leaves out those that no tap reads")
+
+
+@record
+class Filters(Layout):
+    """Weights `[O][C/groups][kh][kw]` as side B: `[bundle][tile][chunk][kx][ky][gn][blocks][4][32]`.
+
+    Columns are output channels, or input channels if `transposed`. A bundle is `bundled` groups of
+    the convolution as one block-diagonal matrix, so that it fills whole K blocks.
+    """
+
+    gn: int
+    blocks: int
+    transposed: bool = False
+    groups: int = 1
+    bundled: int = 1
+
+    @property
+    def key(self) -> str:
+        grouped = f":{self.bundled}of{self.groups}" * (self.groups > 1)
+        return f"filters:{self.gn}x{self.blocks}" + ":t" * self.transposed + grouped
+
+    def _bundle(self, shape: Shape) -> tuple[int, int]:
+        """A bundle's padded columns and depth."""
+        self._require_rank(shape, 4)
+        columns, depth = (shape[0] // self.groups, shape[1])[:: -1 if self.transposed else 1]
+        return up(self.bundled * columns, 4 * self.gn), up(self.bundled * depth, 32 * self.blocks)
+
+    def elements(self, shape: Shape) -> int:
+        return -(-self.groups // self.bundled) * math.prod(self._bundle(shape)) * shape[2] * shape[3]
+
+    def _tables(self, shape: Shape) -> list[np.ndarray]:
+        """Offsets within a bundle, along its O, C, kh and kw."""
+        columns, depth = self._bundle(shape)
+        page, taps = 128 * self.gn * self.blocks, shape[2] * shape[3]
+        channels = [
+            digits(columns, (4, 32), (self.gn, 128 * self.blocks), top=4 * self.gn * depth * taps),
+            digits(depth, (32, 1), (self.blocks, 128), top=page * taps),
+        ]
+        kernel = [digits(shape[2], top=page), digits(shape[3], top=page * shape[2])]
+        return channels[:: -1 if self.transposed else 1] + kernel
+
+    def offsets(self, shape: Shape) -> list[np.ndarray]:
+        if self.groups > 1:
+            return super().offsets(shape)
+        return [table[:size] for table, size in zip(self._tables(shape), shape, strict=True)]
+
+    def places(self, shape: Shape) -> np.ndarray:
+        outs, ins, ys, xs = self._tables(shape)
+        each = max(shape[0] // self.groups, 1)
+        group, out = np.divmod(np.arange(shape[0]), each)
+        bundle, member = np.divmod(group, self.bundled)
+        starts = bundle * math.prod(self._bundle(shape)) * shape[2] * shape[3] + outs[member * each + out]
+        channels = starts[:, None] + ins[np.add.outer(member * shape[1], np.arange(shape[1]))]
+        return np.asarray(np.add.outer(channels, np.add.outer(ys, xs)))
+
+
+@record
+class Swept(Layout):
+    """`[N][C][H][W]` as a convolution's DRAINs write it: `[bundle][tile][phase][group][gn][4][4]`.
+
+    The phases of a gradient lie side by side. One without taps is zero and takes no room.
+    """
+
+    sweep: Sweep
+    groups: int
+    """Groups of four rows in each phase, waste included."""
+    gn: int
+    bundle: int
+    """Channels in a bundle."""
+    stride: tuple[int, int] = (1, 1)
+    phases: tuple[tuple[int, ...], tuple[int, ...]] = ((0,), (0,))
+
+    @property
+    def key(self) -> str:
+        phases = f":p{len(self.phases[0])}x{len(self.phases[1])}" * (self.stride != (1, 1))
+        return (
+            f"swept:{self.sweep.pitch}"
+            + f":b{self.sweep.band}" * bool(self.sweep.band)
+            + (f":{self.groups}x{self.gn}{phases}")
+        )
+
+    def _column_elements(self) -> int:
+        return 4 * self.groups * len(self.phases[0]) * len(self.phases[1])
+
+    def elements(self, shape: Shape) -> int:
+        self._require_rank(shape, 4)
+        return -(-shape[1] // self.bundle) * up(self.bundle, 4 * self.gn) * self._column_elements()
+
+    def offsets(self, shape: Shape) -> list[np.ndarray]:
+        self._require_rank(shape, 4)
+        counts = [-(-size // stride) for size, stride in zip(shape[2:], self.stride, strict=True)]
+        images, *axes = (
+            numbers // 4 * 16 * self.gn + numbers % 4 * 4 for numbers in self.sweep.numbers(shape[0], *counts)
+        )
+        phase = 16 * self.groups * self.gn
+        for axis, apart in enumerate((phase * len(self.phases[1]), phase)):
+            starts = np.full(self.stride[axis], ABSENT)
+            starts[list(self.phases[axis])] = apart * np.arange(len(self.phases[axis]))
+            index, first = np.divmod(np.arange(shape[2 + axis]), self.stride[axis])
+            axes[axis] = axes[axis][index] + starts[first]
+        column = self._column_elements()
+        bundle, channel = np.divmod(np.arange(shape[1]), self.bundle)
+        within = digits(self.bundle, (4, 1), (self.gn, 16), top=4 * self.gn * column)
+        return [images, bundle * up(self.bundle, 4 * self.gn) * column + within[channel], *axes]

@@ -1,0 +1,274 @@
+"""Gives every value a byte order, and every product a schedule."""
+
+import math
+from collections.abc import Hashable
+
+from kohaku_ir.dialects import phase, tensor
+from kohaku_ir.dialects.relayout import Relayout
+from kohaku_ir.dialects.tensor.known import index_values
+from kohaku_ir.ir.diagnostics import refuse
+from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.op import Op
+from kohaku_ir.layouts import Flat, Inline, Lanes, LayoutError, Planes
+from kohaku_ir.layouts.base import Layout
+from kohaku_ir.layouts.views import reshaped
+from kohaku_ir.manager.context import Context
+from kohaku_ir.manager.registry import Need, Pass, register_pass
+from kohaku_ir.passes.arrangements import (
+    SPREAD,
+    VIEWS,
+    beside,
+    busy_axes,
+    compact,
+    is_regular,
+    lanes_avoid,
+    like,
+    unviewed,
+    viewed,
+)
+from kohaku_ir.passes.maps.jobs import POOL_GRADIENTS, core_of, is_inline, job_of, lane_axes, layout_of
+from kohaku_ir.passes.plan_memory import require_room
+from kohaku_ir.passes.products.forms import forms_of, planes_for
+from kohaku_ir.passes.products.problems import PRODUCTS, Convolution, operands_of, problem_of
+from kohaku_ir.passes.products.schedule import Scheduled
+from kohaku_ir.passes.products.search import Choice, best_direct_schedule, best_schedule
+from kohaku_ir.passes.sections import signature
+
+PHASES = Need(
+    "convolution gradients as phases",
+    lambda op: not isinstance(op, tensor.Conv2dInputGrad),
+    "conv-grad-to-phases",
+)
+_INLINED = (tensor.Reduction, tensor.Pool, *POOL_GRADIENTS, tensor.Slice, tensor.Pad, tensor.Gather)
+_SMALL_WINDOW = 16
+
+
+@register_pass("assign-layouts", needs=[PHASES])
+class AssignLayouts(Pass):
+    """Search for each product's schedule, have producers write the orders that their consumers need,
+    and add a `tensor.relayout` where that cannot be."""
+
+    effort: int = 2
+    """How many schedules are timed on the cycle model. With 0 the cost model alone decides."""
+    direct: bool = True
+    """Let clusters drain straight into vector cores where that is faster."""
+
+    def run(self, module: Module, ctx: Context) -> None:
+        values = [op for op in module.body if isinstance(op, tensor.TensorOp | tensor.Input)]
+        if not any(op.tensor_type.layout for op in values):
+            _Assignment(module, ctx, self).run(values)
+
+
+def hosted_values(module: Module) -> dict[Op, None]:
+    """What the host has before the run, and so can pack in any order."""
+    hosted = index_values(module.body)
+    for op in module.body:
+        if isinstance(op, tensor.Input | tensor.Constant) or (
+            isinstance(op, (*VIEWS, Relayout)) and op.value in hosted
+        ):
+            hosted[op] = None
+    return hosted
+
+
+class _Assignment:
+    def __init__(self, module: Module, ctx: Context, options: AssignLayouts) -> None:
+        self.module, self.rewriter, self.machine, self.options = module, ctx.rewriter, ctx.machine, options
+        self.hosted = hosted_values(module)
+        self.choices: dict[Op, Choice] = {}
+        self.wanted: dict[Op, list[Layout]] = {}
+        self.copies: dict[tuple[Op, Layout], Op] = {}
+        self.direct: dict[Hashable, Choice] = {}
+
+    def run(self, values: list[Op]) -> None:
+        for op in values:
+            # Even pre-quantised, an element takes a byte.
+            require_room(op, op.tensor_type.size, self.machine)
+        computed = [op for op in values if op not in self.hosted]
+        self._mark_inline(computed)
+        self._schedule([op for op in computed if isinstance(op, PRODUCTS) and not is_inline(op)])
+        for op in computed:
+            if op.tensor_type.dtype not in ("float32", "bool"):
+                raise refuse(
+                    op, "unsupported", "the machine cannot compute integers", "keep this value in float32"
+                )
+            if op in self.choices:
+                self._set(op, _scheduled(self.choices[op]))
+            elif isinstance(op, VIEWS):
+                self._lay_view(op)
+            elif not is_inline(op):
+                self._lay_map(op)
+        for op in self.choices:
+            self._feed(op)
+        for output in self.module.walk(tensor.Output):
+            if output.value in self.hosted:
+                self.rewriter.update(output, value=self._in_order(output.value, Flat()))
+        for op in self.hosted:
+            if op.tensor_type.layout is None:
+                self._set(op, Flat())
+
+    def _set(self, op: Op, layout: Layout) -> None:
+        self.rewriter.update(op, type=op.tensor_type.with_layout(layout))
+
+    def _mark_inline(self, computed: list[Op]) -> None:
+        for op in computed:
+            user = op.users[0] if op.user_count == 1 else None
+            if isinstance(op, phase.Job):
+                inline = isinstance(user, phase.Interleave)
+            elif isinstance(op, tensor.Elementwise):
+                inline = isinstance(user, tensor.Reduction) and core_of(op) is op
+            else:
+                inline = (
+                    isinstance(op, _INLINED)
+                    and isinstance(user, tensor.Elementwise)
+                    and user.shape == op.shape
+                    and core_of(user) is user
+                )
+            if inline:
+                self._set(op, Inline())
+
+    def _schedule(self, products: list[Op]) -> None:
+        problems = {op: problem_of(op) for op in products}
+        readers: dict[tuple[Op, int, int], list[Convolution]] = {}
+        keys = {}
+        for op, problem in problems.items():
+            if isinstance(problem, Convolution) and operands_of(op)[0] not in self.hosted:
+                keys[op] = (operands_of(op)[0], problem.y.step, problem.x.step)
+                readers.setdefault(keys[op], []).append(problem)
+        for op, problem in problems.items():
+            a, b = operands_of(op)
+            planes = planes_for(readers[keys[op]]) if op in keys else None
+            if isinstance(problem, Convolution) and problem.groups > 1 and b not in self.hosted:
+                raise refuse(
+                    op, "unsupported", "the weights of a grouped convolution must be an input or a constant"
+                )
+            hosted = (a in self.hosted, b in self.hosted)
+            self.choices[op] = best_schedule(problem, hosted, planes, self.machine, self.options.effort)
+            layout = _scheduled(self.choices[op])
+            self._want(a, layout.a)
+            self._want(b, layout.b)
+
+    def _want(self, value: Op, layout: Layout) -> None:
+        if value not in self.hosted:
+            while isinstance(value, VIEWS):
+                value, layout = value.value, unviewed(value, layout)
+                if not is_regular(layout, value.shape):
+                    return
+            self.wanted.setdefault(value, []).append(layout)
+
+    def _in_order(self, value: Op, layout: Layout) -> Op:
+        """The value itself if it has or can be given that layout, and otherwise a copy."""
+        if value.tensor_type.layout is None:
+            self._set(value, layout)
+        if layout_of(value) == layout:
+            return value
+        if (value, layout) not in self.copies:
+            copy = Relayout(value, type=value.tensor_type.with_layout(layout))
+            self.copies[value, layout] = self.rewriter.insert(copy, after=value)
+        return self.copies[value, layout]
+
+    def _use(self, user: Op, value: Op, layout: Layout) -> None:
+        self.rewriter.replace_operand(user, value, self._in_order(value, layout))
+
+    def _lay_view(self, view: tensor.Reshape | tensor.Transpose) -> None:
+        value = view.value
+        own = layout_of(value)
+        own = own.inner if isinstance(own, Scheduled) else own
+        if not all(isinstance(user, tensor.Output) for user in view.users) and not is_regular(
+            viewed(view, own), view.shape
+        ):
+            options = [unviewed(view, compact(view.shape)), compact(value.shape), SPREAD]
+            own = next(
+                o for o in options if is_regular(o, value.shape) and is_regular(viewed(view, o), view.shape)
+            )
+            self._use(view, value, own)
+        self._set(view, viewed(view, own))
+
+    def _lay_map(self, op: Op) -> None:
+        core = core_of(op)
+        walker = core.value if isinstance(core, tensor.Reduction) and is_inline(core.value) else core
+        if isinstance(core, tensor.Gather):
+            self._use(core, core.table, compact(core.table.shape, avoid=[core.axis]))
+        elif busy_axes(core):
+            self._prepare_pool(core)
+        computed = [v for v in (*walker.operands, *op.operands) if v not in self.hosted and not is_inline(v)]
+        if isinstance(core, tensor.Reduction):
+            shape = core.value.shape
+            whole = [value for value in computed if value.shape == shape]
+            frame = Lanes(*lane_axes(layout_of(whole[0]), shape)) if whole else compact(shape)
+            kept = Lanes(*(None if axis in core.axes else axis for axis in (frame.high, frame.low)))
+            self._set(op, reshaped(kept, core.kept_shape, op.shape))
+            self._pack_operands(walker, frame, shape)
+        else:
+            self._set(op, self._layout_for(op, core, computed))
+            self._pack_operands(core, layout_of(op), op.shape)
+        if op is not core:
+            self._pack_operands(op, layout_of(op), op.shape)
+        elif isinstance(op, tensor.Elementwise) and self.options.direct:
+            self._try_direct(op)
+
+    def _layout_for(self, op: Op, core: Op, computed: list[Op]) -> Layout:
+        avoid = busy_axes(core)
+        for layout in self.wanted.get(op, ()):
+            if lanes_avoid(layout, op.shape, avoid):
+                return layout
+        same_rank = [value for value in computed if len(value.shape) == len(op.shape)]
+        main = max(same_rank, key=lambda value: value.tensor_type.size, default=None)
+        return compact(op.shape, avoid) if main is None else like(main, op.shape, avoid)
+
+    def _prepare_pool(self, pool: Op) -> None:
+        """A tap that must be gathered from many words would make the kernel too long."""
+        axes = busy_axes(pool)
+        taps = math.prod(window.size for window in pool.attributes.get("windows", ()))
+        for value in dict.fromkeys(pool.operands):
+            if value not in self.hosted:
+                in_lanes = sum(
+                    axis in axes or axis is None for axis in lane_axes(layout_of(value), value.shape)
+                )
+                sideways = not lanes_avoid(layout_of(value), value.shape, axes)
+                if sideways and (in_lanes == 2 or taps * len(pool.operands) > _SMALL_WINDOW):
+                    self._use(pool, value, compact(value.shape, axes))
+
+    def _pack_operands(self, user: Op, layout: Layout, shape: tuple[int, ...]) -> None:
+        for value in dict.fromkeys(user.operands):
+            if value in self.hosted and not isinstance(user, tensor.Gather):
+                self._use(user, value, beside(layout, shape, value.shape))
+
+    def _try_direct(self, op: Op) -> None:
+        for product in reversed(op.operands):
+            plain = self.choices.get(product)
+            if (
+                plain
+                and isinstance(plain.form.problem, Convolution)
+                and product.user_count == 1
+                and product.shape == op.shape
+            ):
+                key = (signature(op)[0], op.operands.index(product))
+                if key not in self.direct:
+                    a, b = operands_of(product)
+                    planes = plain.form.geometry if isinstance(plain.form.geometry, Planes) else None
+                    forms = forms_of(plain.form.problem, (a in self.hosted, b in self.hosted), planes)
+                    self.direct[key] = best_direct_schedule(
+                        plain, forms, job_of(op), product, self.machine, self.options.effort
+                    )
+                if self.direct[key].schedule.direct:
+                    self.choices[product] = self.direct[key]
+                    self._set(product, _scheduled(self.direct[key]))
+                    return
+
+    def _feed(self, product: Op) -> None:
+        layout = layout_of(product)
+        assert isinstance(layout, Scheduled)
+        try:
+            given = [
+                self._in_order(*pair) for pair in zip(operands_of(product), (layout.a, layout.b), strict=True)
+            ]
+        except LayoutError as error:
+            raise refuse(product, "unsupported", str(error)) from error
+        for op in product.jobs if isinstance(product, phase.Interleave) else [product]:
+            self.rewriter.update(op, **dict(zip(op.operand_fields, given, strict=True)))
+
+
+def _scheduled(choice: Choice) -> Scheduled:
+    schedule = choice.schedule
+    a, b, result = choice.form.place(schedule.gm, schedule.gn, schedule.nk)
+    return Scheduled(result.layout, schedule, a.layout, b.layout)

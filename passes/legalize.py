@@ -1,0 +1,70 @@
+"""Rewrites the corner cases that the machine has no program for into ones that it has."""
+
+import math
+
+from kohaku_ir.dialects import phase, tensor
+from kohaku_ir.dialects.tensor.editing import replace_value
+from kohaku_ir.dialects.tensor.known import folded
+from kohaku_ir.formula import Formula
+from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.op import Op
+from kohaku_ir.manager.context import Context
+from kohaku_ir.manager.registry import register_pass
+
+_MOST_TAPS = 32
+
+
+@register_pass("legalize")
+def legalize(module: Module, ctx: Context) -> None:
+    """Fold away empty tensors, and turn large pools into reductions or into one pool for each axis."""
+    for op in module.walk(tensor.TensorOp):
+        simpler = _simpler(op)
+        if simpler is not None:
+            replace_value(ctx.rewriter, op, simpler)
+
+
+def _simpler(op: Op) -> Op | None:
+    if any(not value.tensor_type.size for value in (op, *op.operands)):
+        if isinstance(op, tensor.Concat) and op.tensor_type.size:
+            return tensor.Concat(tuple(value for value in op.inputs if value.tensor_type.size), op.axis)
+        constant = folded(op)
+        return constant or (None if isinstance(op, tensor.Constant) else _zeros(op))
+    if isinstance(op, phase.Interleave) and not op.jobs:
+        return _zeros(op)
+    if isinstance(op, tensor.MaxPool | tensor.AvgPool) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
+        return _separated(op)
+    if isinstance(op, tensor.AvgPoolGrad) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
+        return _separated_gradient(op)
+    return None
+
+
+def _zeros(op: Op) -> Op:
+    return tensor.Fused((), Formula.of(0), type=op.type)
+
+
+def _only(windows: tuple[tensor.Window, ...], axis: int) -> tuple[tensor.Window, ...]:
+    return tuple(window if other == axis else tensor.Window() for other, window in enumerate(windows))
+
+
+def _separated(op: tensor.MaxPool | tensor.AvgPool) -> Op | None:
+    value = op.value
+    moving = [axis for axis, window in enumerate(op.windows) if window != tensor.Window()]
+    whole = [a for a in moving if op.windows[a].size == value.shape[a] and not any(op.windows[a].pad)]
+    if whole:
+        reduction = tensor.ReduceMax if isinstance(op, tensor.MaxPool) else tensor.ReduceMean
+        value = reduction(value, tuple(whole), keepdims=True)
+    elif len(moving) == 1:
+        return None
+    for axis in moving:
+        if axis not in whole:
+            value = op.copy({op.value: value}, windows=_only(op.windows, axis), type=None)
+    return value
+
+
+def _separated_gradient(op: tensor.AvgPoolGrad) -> Op | None:
+    d = op.d
+    moving = [axis for axis, window in enumerate(op.windows) if window != tensor.Window()]
+    for axis in moving:
+        shape = (*d.shape[:axis], op.shape[axis], *d.shape[axis + 1 :])
+        d = tensor.AvgPoolGrad(d, _only(op.windows, axis), op.count_pad, shape)
+    return d if len(moving) > 1 else None

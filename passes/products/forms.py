@@ -1,0 +1,256 @@
+"""The ways to see a problem as tiled sums of GEMMs, and where each way puts its operands."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import attrs
+
+from kohaku_ir.dialects.tensor import broadcast_shapes
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.layouts import (
+    Bands,
+    ConvEntry,
+    Entry,
+    Filters,
+    Patches,
+    Planes,
+    Quantised,
+    Stacked,
+    Sweep,
+    Swept,
+    Tile,
+)
+from kohaku_ir.layouts.base import Layout, Shape, up
+from kohaku_ir.layouts.views import permuted, reshaped
+from kohaku_ir.passes.products.problems import Convolution, Matmul
+
+ENTRY_ELEMENTS = 128
+
+
+class Tap(NamedTuple):
+    """One GEMM of each K chunk. Its rows start at lane `lane` of group `group` of a sub-plane of A."""
+
+    plane: int
+    lane: int
+    group: int
+    slot: int
+    """Which of a chunk's pages of B it multiplies by."""
+
+
+class Side(NamedTuple):
+    """An operand's layout, and its strides in entries."""
+
+    layout: Layout
+    outer: Shape
+    tile: int
+    chunk: int
+    plane: int = 0
+
+
+class Result(NamedTuple):
+    """The result's layout, and its strides in words."""
+
+    layout: Layout
+    outer: Shape
+    row_tile: int
+    column_tile: int
+    phase: int = 0
+
+
+@attrs.frozen
+class Form:
+    """For each index of `outer` and each phase, `rows` by `columns` sub-tiles, summed over blocks and taps."""
+
+    name: str
+    problem: Matmul | Convolution
+    quantised: tuple[bool, bool]
+    outer: Shape
+    rows: int
+    columns: int
+    blocks: int
+    phases: tuple[tuple[Tap, ...], ...] = ((Tap(0, 0, 0, 0),),)
+    geometry: Planes | Bands | Sweep | None = None
+
+    @property
+    def chunk_sizes(self) -> list[int]:
+        """The K blocks that one GEMM may take."""
+        sizes = [size for size in range(1, 17) if self.blocks % size == 0]
+        return [1] if isinstance(self.geometry, Planes) else sizes
+
+    @property
+    def slack(self) -> int:
+        """The most groups of rows that tiles may add."""
+        return _slack(self.rows) if isinstance(self.geometry, Planes) else self.rows
+
+    def place(self, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
+        place = _place_matmul if isinstance(self.problem, Matmul) else _place_convolution
+        a, b, result = place(self, gm, gn, nk)
+        if self.quantised[0]:
+            a = a._replace(layout=Quantised(a.layout, "a"))
+        return a, b._replace(layout=Quantised(b.layout, "b")) if self.quantised[1] else b, result
+
+
+def forms_of(problem: Matmul | Convolution, hosted: tuple[bool, bool], planes: Planes | None) -> list[Form]:
+    """The host packs a `hosted` operand, so it can be pre-quantised and in any order."""
+    if isinstance(problem, Matmul):
+        batch = broadcast_shapes(problem.a[:-2], problem.b[:-2])
+        sizes = (-(-problem.a[-2] // 4), -(-problem.b[-1] // 4), -(-problem.a[-1] // 32))
+        return [Form("entries", problem, hosted, batch, *sizes)]
+    conv, (y, x) = problem, (problem.y, problem.x)
+    planes = planes or planes_for([conv])
+    aligned = all((shift + planes.lead[1]) % 4 == 0 for shift in x.shifts)
+    forms = [_plane_form("planes", conv, (hosted[0] and aligned, hosted[1]), planes)]
+    if not hosted[0]:
+        return forms
+    limit = 2 * conv.images * ConvEntry().nbytes((y.extent, x.extent, conv.depth))
+    band = -(-y.count // 4)
+    sweep = Sweep(band + y.lead + max(0, *y.shifts), x.length(x.lead), band)
+    bands = Bands(sweep, (y.step, x.step), (y.lead, x.lead), 1, 0)
+    if bands.nbytes((conv.images, conv.depth, y.extent, x.extent)) // 2 <= limit:
+        forms.append(_plane_form("bands", conv, hosted, bands))
+    if conv.unfolding and conv.groups == 1 and hosted[1]:
+        blocks = -(-conv.depth * math.prod(conv.kernel) // 32)
+        for name, sweep in (
+            ("patches", Sweep(y.count, up(x.count, 4))),
+            ("banded-patches", Sweep(band, x.count, band)),
+        ):
+            rows = sweep.groups(conv.images, y.count, x.count)
+            if 2 * rows * blocks * ENTRY_ELEMENTS <= limit:
+                forms.append(
+                    Form(name, conv, hosted, (), rows, -(-conv.channels // 4), blocks, geometry=sweep)
+                )
+    return forms
+
+
+def form_named(
+    name: str, problem: Matmul | Convolution, quantised: tuple[bool, bool], planes: Planes | None
+) -> Form:
+    for form in forms_of(problem, quantised, planes):
+        if form.name == name:
+            return form
+    raise KohakuError(f"this product has no form {name!r}")
+
+
+def planes_for(readers: Iterable[Convolution]) -> Planes:
+    """One order of an activation that serves all these convolutions. They have the same steps."""
+    convs = list(readers)
+    lead = max(conv.y.lead for conv in convs), max(conv.x.lead for conv in convs)
+    rows, pitch = max(conv.y.length(lead[0]) for conv in convs), max(conv.x.length(lead[1]) for conv in convs)
+    first = convs[0]
+    planes = Planes(Sweep(rows, up(pitch, 4)), (first.y.step, first.x.step), lead, 0)
+    block = math.prod(planes.step) * planes.sub_plane(first.images) // 4
+    slack = _slack(first.images * rows * planes.sweep.pitch // 4)
+    return attrs.evolve(planes, tail=slack + 1 + block * max(map(_missing_blocks, convs)))
+
+
+def _slack(rows: int) -> int:
+    return max(8, rows // 16)
+
+
+def _bundles(conv: Convolution) -> tuple[int, int, int]:
+    """How many bundles there are, and the K blocks and the channels of one."""
+    blocks = -(-conv.bundled * conv.depth // conv.groups // 32)
+    return -(-conv.groups // conv.bundled), blocks, conv.bundled * conv.channels // conv.groups
+
+
+def _missing_blocks(conv: Convolution) -> int:
+    """The blocks that a last, partial bundle reads past the activation's channels."""
+    bundles, blocks, _ = _bundles(conv)
+    return bundles * blocks + conv.depth // -32
+
+
+def _plane_form(name: str, conv: Convolution, quantised: tuple[bool, bool], planes: Planes | Bands) -> Form:
+    sweep = planes.sweep
+    phases = []
+    for (_, ys), (_, xs) in itertools.product(conv.y.phases, conv.x.phases):
+        taps = []
+        for x, y in itertools.product(sorted(xs), sorted(ys)):
+            position = (y.shift + planes.lead[0]) * sweep.pitch + x.shift + planes.lead[1]
+            group, lane = (position, 0) if sweep.band else divmod(position, 4)
+            taps.append(
+                Tap(y.residue * conv.x.step + x.residue, lane, group, x.kernel * conv.kernel[0] + y.kernel)
+            )
+        phases.append(tuple(taps))
+    bundles, blocks, channels = _bundles(conv)
+    rows = sweep.groups(conv.images, conv.y.count, conv.x.count)
+    return Form(name, conv, quantised, (bundles,), rows, -(-channels // 4), blocks, tuple(phases), planes)
+
+
+def _place_matmul(form: Form, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
+    assert isinstance(form.problem, Matmul)
+
+    def batched(layout: Layout, shape: Shape, unit: int) -> tuple[Layout, Shape]:
+        batch = (1,) * (len(form.outer) + 2 - len(shape)) + shape[:-2]
+        each = layout.elements(shape[-2:]) // unit
+        strides = tuple(each * math.prod(batch[axis + 1 :]) * (size > 1) for axis, size in enumerate(batch))
+        return Stacked(layout) if len(shape) > 2 else layout, strides
+
+    a, b = form.problem.a, form.problem.b
+    swap = (*range(len(b) - 2), len(b) - 1, len(b) - 2)
+    b_layout, b_strides = batched(Entry(gn, nk), tuple(b[axis] for axis in swap), ENTRY_ELEMENTS)
+    tile = Tile((-(-form.rows // gm), -(-form.columns // gn)), gm, gn)
+    return (
+        Side(*batched(Entry(gm, nk), a, ENTRY_ELEMENTS), gm * form.blocks, gm * nk),
+        Side(permuted(b_layout, swap), b_strides, gn * form.blocks, gn * nk),
+        Result(*batched(tile, (*form.outer, a[-2], b[-1]), 16), tile.grid[1] * tile.span, tile.span),
+    )
+
+
+def _place_convolution(form: Form, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
+    conv, geometry = form.problem, form.geometry
+    assert isinstance(conv, Convolution) and geometry is not None
+    rows, tiles = up(form.rows, gm), -(-form.columns // gn)
+    if isinstance(geometry, Sweep):
+        assert conv.unfolding is not None
+        weights = (conv.channels, conv.depth, *conv.kernel)
+        flat = (conv.channels, math.prod(weights[1:]))
+        patches = Patches(Entry(gm, nk), geometry, *conv.unfolding)  # type: ignore[arg-type]
+        return (
+            Side(patches, (), gm * form.blocks, gm * nk),
+            Side(reshaped(Entry(gn, nk), flat, weights), (), gn * form.blocks, gn * nk),
+            Result(Swept(geometry, rows, gn, conv.channels), (), gm * gn, rows * gn),
+        )
+    plane = (
+        geometry.sub_plane(conv.images) * nk
+        if isinstance(geometry, Bands)
+        else geometry.sub_plane(conv.images) // 4
+    )
+    chunk = plane * math.prod(geometry.step)
+    if isinstance(geometry, Bands):
+        tail = nk * (gm + geometry.sweep.pitch) + chunk * -(-_missing_blocks(conv) // nk)
+        geometry = attrs.evolve(geometry, blocks=nk, tail=tail)
+    weights_chunk = gn * nk * math.prod(conv.kernel)
+    weights_tile = weights_chunk * form.blocks // nk
+    filters = Filters(gn, nk, conv.transposed, conv.groups, conv.bundled)
+    ys, xs = (tuple(first for first, _ in axis.phases) for axis in (conv.y, conv.x))
+    swept = Swept(geometry.sweep, rows, gn, _bundles(conv)[2], (conv.y.stride, conv.x.stride), (ys, xs))
+    column_tile = len(form.phases) * rows * gn
+    return (
+        Side(geometry, (chunk * form.blocks // nk,), gm * nk, chunk, plane),
+        Side(filters, (tiles * weights_tile,), weights_tile, weights_chunk),
+        Result(swept, (tiles * column_tile,), gm * gn, column_tile, rows * gn),
+    )
+
+
+class Stream(NamedTuple):
+    """The taps that read one page of A, which starts where `start` does and has `halo` more groups."""
+
+    start: Tap
+    halo: int
+    taps: tuple[Tap, ...]
+
+
+def streams_of(taps: Iterable[Tap], reach: int) -> list[Stream]:
+    pages: list[list[Tap]] = []
+    for tap in sorted(taps):
+        if pages and pages[-1][0][:2] == tap[:2] and tap.group - pages[-1][0].group <= reach:
+            pages[-1].append(tap)
+        else:
+            pages.append([tap])
+    streams = [
+        Stream(page[0], page[-1].group - page[0].group, tuple(sorted(page, key=lambda tap: tap.slot)))
+        for page in pages
+    ]
+    return sorted(streams, key=lambda stream: stream.taps[0].slot)

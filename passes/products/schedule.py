@@ -1,0 +1,55 @@
+"""The decisions that make a product into programs, as they are kept in the IR."""
+
+from typing import Any, Literal
+
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.records import record
+from kohaku_ir.layouts.base import Layout
+from kohaku_ir.layouts.views import Alias
+from kohaku_ir.passes.products.problems import PRODUCTS, operands_of
+
+
+@record
+class Worker:
+    """A cluster, its part of the batch, rows and columns, and the clusters that fetch its operands."""
+
+    cluster: int
+    part: tuple[int, int, int]
+    a_from: int
+    b_from: int
+
+
+@record
+class Schedule:
+    form: str
+    gm: int
+    gn: int
+    nk: int
+    reach: int
+    """Taps within this many entries of each other share a page of A, as offsets in L1."""
+    resident: Literal["a", "b", "none"]
+    """The operand that stays in L1, all of K, while the other streams past."""
+    workers: tuple[Worker, ...]
+    direct: bool = False
+    """Tiles go straight to vector cores, and the product itself is never in memory."""
+
+    @property
+    def parts(self) -> tuple[int, ...]:
+        return tuple(1 + max(worker.part[axis] for worker in self.workers) for axis in range(3))
+
+
+@record
+class Scheduled(Alias):
+    """The order of a product, with the schedule that gives it and the orders that its operands need."""
+
+    schedule: Schedule
+    a: Layout
+    b: Layout
+
+    def check_producer(self, op: Any) -> None:
+        if not isinstance(op, PRODUCTS):
+            raise KohakuError("only a product has a schedule")
+        for value, needed in zip(operands_of(op), (self.a, self.b), strict=True):
+            given = value.tensor_type.layout
+            if given != needed:
+                raise KohakuError(f"it needs {value!r} in the order {needed.key}, not {given and given.key}")

@@ -1,0 +1,136 @@
+"""Assembles a kernel into the body of a vector program."""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from kohaku_ir.dialects import choreo
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.formula import LANES, Formula
+from kohaku_ir.machine import Machine
+from kohaku_ir.registers import CHUNKS, register_block
+from kohaku_ir.targets.tpu.codegen.lowering import lower
+from kohaku_ir.targets.tpu.codegen.scheduling import Operation, schedule
+from kohaku_ir.targets.tpu.isa import vector
+
+FRAME_WORDS = 9
+"""Program words kept free on each side of a body, and at the start, for transfers."""
+_SCALARS = 16
+_BUILT_IN = {0.0: 0, 1.0: 1, -1.0: 2}
+
+Walk = tuple[tuple[int, int], ...]
+"""Pairs (bound, stride), the fastest first."""
+
+
+class Body(NamedTuple):
+    parts: tuple[tuple[int, ...], ...]
+    """The words of one RUN, or of several if the kernel is too long for one."""
+    descriptors: tuple[tuple[str, int, Walk], ...]
+    """What descriptors 0, 1, ... must walk: "in" or "out" and the number of the view, or "constants"."""
+    constants: tuple[tuple[float, ...], ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _scheduled(formula: Formula, loads: int, stores: int, registers: int, pinned: int) -> list[Operation]:
+    return schedule(*lower(formula, loads, stores), registers, pinned)
+
+
+@functools.lru_cache(maxsize=1024)
+def assemble(kernel: choreo.Kernel, pinned: int, machine: Machine) -> Body:
+    """The lowest `pinned` registers are left to accumulators."""
+    block = register_block(kernel.space)
+    if kernel.accumulators and block != kernel.space:
+        raise KohakuError(f"accumulators are registers, which hold {CHUNKS} points and not {kernel.points}")
+    operations = _scheduled(
+        kernel.formula, len(kernel.loads), len(kernel.stores), machine.core_registers, pinned
+    )
+    assembler = _Assembler(kernel, block)
+    room = machine.core_program_words - 3 * FRAME_WORDS - 1
+    parts: list[list[int]] = []
+    for corner in itertools.product(
+        *(range(0, count, size) for count, size in zip(kernel.space, block, strict=True))
+    ):
+        words = assembler.one_pass(operations, corner, first=not parts)
+        if parts and len(parts[-1]) + len(words) <= room:
+            parts[-1] += words
+        else:
+            parts.append(assembler.one_pass(operations, corner, first=True) if parts else words)
+        if len(parts[-1]) > room:
+            raise KohakuError(f"its program has {len(parts[-1])} words, and a core has room for {room}")
+    if len(assembler.descriptors) > machine.core_descriptors:
+        raise KohakuError(f"its views and strides need more than the {machine.core_descriptors} descriptors")
+    return Body(tuple(map(tuple, parts)), tuple(assembler.descriptors), tuple(assembler.constants))
+
+
+def _e8m15(number: float) -> int:
+    with np.errstate(over="ignore"):
+        bits = int(np.float32(number).view(np.uint32))
+    return bits >> 8 if math.isnan(number) else (bits + 0x7F + (bits >> 8 & 1)) >> 8
+
+
+class _Assembler:
+    def __init__(self, kernel: choreo.Kernel, block: tuple[int, ...]) -> None:
+        self.kernel, self.block = kernel, block
+        self.descriptors: dict[tuple[str, int, Walk], int] = {}
+        self.constants: dict[tuple[float, ...], int] = {}
+        self._scalars: dict[int, int] = {}
+        self._words: list[int] = []
+
+    def one_pass(self, operations: list[Operation], corner: tuple[int, ...], first: bool) -> list[int]:
+        self._words = words = []  # type: ignore[var-annotated]
+        if first:
+            self._scalars = {}
+            words.append(vector.SETVL(va=self._scalar(LANES * math.prod(self.block))))
+        for (form, operands, detail), register in operations:
+            if form is vector.LD:
+                word = form(reg=register, type=vector.FP16, **self._address("in", detail, corner))
+            elif form is vector.ST:
+                word = form(reg=int(operands[0]), type=vector.FP16, **self._address("out", detail, corner))
+            elif form is vector.SHUF:
+                assert isinstance(detail, int)
+                word = form(vd=register, va=int(operands[0]), vb=self._scalar(detail))
+            else:
+                assert form is not None
+                # The core waits for the register in every slot, used or not, so name one that it reads anyway.
+                read = next((operand for operand in operands if type(operand) is int), register)
+                fields = {"vd": register, "va": read, "vb": read, "vc": read}
+                for slot, operand in zip(vector.ALU_OPERANDS[form], operands, strict=True):
+                    fields["s" + slot], fields["v" + slot] = self._operand(operand)
+                word = form(**fields)  # type: ignore[arg-type]
+            words.append(word)
+        return words
+
+    def _operand(self, operand: int | float) -> tuple[int, int]:
+        if type(operand) is int:
+            return vector.FROM_V, operand
+        if operand in _BUILT_IN:
+            return vector.FROM_K, _BUILT_IN[operand]
+        return vector.FROM_S, self._scalar(_e8m15(operand))
+
+    def _scalar(self, bits: int) -> int:
+        """The scalar register that holds these bits. The one unused for longest is set if none does."""
+        register = self._scalars.pop(bits, None)
+        if register is None:
+            full = len(self._scalars) == _SCALARS
+            register = self._scalars.pop(next(iter(self._scalars))) if full else len(self._scalars)
+            self._words += [vector.SETI(vd=register), vector.IMMEDIATE(value=bits)]
+        self._scalars[bits] = register
+        return register
+
+    def _address(self, kind: str, detail: int | tuple[float, ...], corner: tuple[int, ...]) -> dict[str, int]:
+        if isinstance(detail, tuple):
+            key, offset = (
+                ("constants", 0, ((CHUNKS, 0),)),
+                self.constants.setdefault(detail, len(self.constants)),
+            )
+        else:
+            access = (self.kernel.loads if kind == "in" else self.kernel.stores)[detail]
+            dims = tuple(dim for dim in zip(self.block, access.strides, strict=True) if dim[0] > 1)
+            key = (kind, access.view, dims[::-1])  # type: ignore[assignment]
+            offset = access.offset + sum(
+                index * stride for index, stride in zip(corner, access.strides, strict=True)
+            )
+        return {"desc": self.descriptors.setdefault(key, len(self.descriptors)) % 8, "offset": offset}

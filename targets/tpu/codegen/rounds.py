@@ -1,0 +1,191 @@
+"""Cuts the host's program into rounds.
+
+Staging a flit takes time in which nothing runs, and every round ends with all units at rest. So runs of
+flits that are staged already are kicked again, and rounds end only where all sites have come equally far.
+"""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kohaku_ir.machine import Coord, Machine
+from kohaku_ir.targets.tpu.codegen.actions import Tick
+from kohaku_ir.targets.tpu.codegen.stream import Await, AwaitMover, Command, Flit, Item, Send
+
+CREDITS = 512
+_MOST_SENT = 480
+_LEAST_SHARED = 3
+_PROGRAM_PART = 32
+POLL = ("poll",)
+
+
+class Round(NamedTuple):
+    """As the driver takes it, except that addresses and the mover's count are still to be filled in."""
+
+    flits: list[Flit]
+    steps: list[tuple[Any, ...]]
+
+
+def rounds_of(items: Iterable[Item], machine: Machine) -> list[Round]:
+    ticks = deque(tick for tick in _ticks(items) if tick)
+    rounds = []
+    while ticks:
+        draft = _Draft(machine)
+        # Short slices first, so that every unit starts soon; longer ones later, so that kicks are few.
+        size = len(ticks) if machine.host_wait_cycles else 1
+        while ticks and size:
+            size = min(size, len(ticks), machine.staging_slots)
+            if draft.add(list(itertools.chain(*itertools.islice(ticks, size)))):
+                for _ in range(size):
+                    ticks.popleft()
+                size = max(size, draft.slices)
+            elif size == 1 and not draft.steps:
+                tick = ticks.popleft()
+                ticks.extendleft(reversed(_halves(tick)))
+            else:
+                size //= 2
+        rounds.append(draft.finish())
+    return rounds
+
+
+def _ticks(items: Iterable[Item]) -> Iterator[list[Item]]:
+    for is_tick, group in itertools.groupby(items, lambda item: isinstance(item, Tick)):
+        if not is_tick:
+            yield from _interleaved(list(group))
+
+
+def _interleaved(items: list[Item]) -> Iterator[list[Item]]:
+    """Where several cores load programs, take part by part of all, so that they share the slots."""
+    tick: list[Item] = []
+    for alone, group in itertools.groupby(items, lambda item: isinstance(item, Send) and _is_alone(item)):
+        sends = list(group)
+        if not alone or all(len(flits) <= _PROGRAM_PART for send in sends for flits in send.flits.values()):  # type: ignore[union-attr]
+            tick += sends
+            continue
+        by_unit = _by_unit(sends)  # type: ignore[arg-type]
+        for end in reversed(range(0, max(map(len, by_unit.values())), _PROGRAM_PART)):
+            yield tick
+            parts = {unit: flits[-end - _PROGRAM_PART : -end or None] for unit, flits in by_unit.items()}
+            tick = [Send({unit: part}) for unit, part in parts.items() if part]
+    yield tick
+
+
+def _is_alone(send: Send) -> bool:
+    return len(send.flits) == 1 and send.acknowledged is None
+
+
+def _halves(tick: list[Item]) -> list[list[Item]]:
+    if len(tick) > 1:
+        return [tick[: len(tick) // 2], tick[len(tick) // 2 :]]
+    (send,) = tick
+    assert isinstance(send, Send) and _is_alone(send)
+    ((unit, flits),) = send.flits.items()
+    return [[Send({unit: part})] for part in (flits[: len(flits) // 2], flits[len(flits) // 2 :])]
+
+
+def _by_unit(sends: Iterable[Send]) -> dict[Coord, list[Flit]]:
+    flits: dict[Coord, list[Flit]] = {}
+    for send in sends:
+        for unit, some in send.flits.items():
+            flits.setdefault(unit, []).extend(some)
+    return flits
+
+
+class _Draft:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._slots: list[Flit] = []
+        self._where: dict[Flit, list[int]] = {}
+        self._owed: Counter[Coord] = Counter()
+        self._sent = 0
+        self._moving = False
+        self.steps: list[tuple[Any, ...]] = []
+        self.slices = 0
+
+    def add(self, items: Sequence[Item]) -> bool:
+        """Add all the items, or none if they do not fit."""
+        before = (len(self._slots), len(self.steps), self._owed.copy(), self._sent, self._moving)
+        for are_sends, group in itertools.groupby(items, lambda item: isinstance(item, Send)):
+            if are_sends:
+                self._send(list(group))  # type: ignore[arg-type]
+            for item in () if are_sends else group:
+                self._step(item)
+            if len(self._slots) > self._machine.staging_slots or self._sent > _MOST_SENT:
+                slots, steps, self._owed, self._sent, self._moving = before
+                while len(self._slots) > slots:
+                    self._where[self._slots.pop()].pop()
+                del self.steps[steps:]
+                return False
+        self.slices += 1
+        return True
+
+    def finish(self) -> Round:
+        for item in (AwaitMover(), *map(Await, list(self._owed))):
+            self._step(item)
+        return Round(self._slots, [("seed", CREDITS)] * bool(self._slots) + self.steps)
+
+    def _step(self, item: Item) -> None:
+        if isinstance(item, Await) and item.unit in self._owed:
+            self.steps.append(("await", *item.unit, self._owed.pop(item.unit)))
+        elif isinstance(item, AwaitMover) and self._moving:
+            self.steps.append(POLL)
+            self._moving = False
+        elif isinstance(item, Command):
+            self.steps += [("wr", offset, value) for offset, value in item.writes]
+            self._moving = True
+
+    def _send(self, sends: list[Send]) -> None:
+        by_unit = _by_unit(sends)
+        # A follower must have its FILL before its leader's data comes, and a leader has the lowest node byte.
+        for unit in _kick_order(sends, by_unit):
+            flits = by_unit[unit]
+            self._owed[unit] += len(flits)
+            self._sent += len(flits)
+            for first, count in self._staged(flits):
+                self.steps.append(("kick", *unit, first, count))
+        for send in sends:
+            if send.acknowledged:
+                self._owed[send.acknowledged[0]] += send.acknowledged[1]
+
+    def _staged(self, flits: list[Flit]) -> list[tuple[int, int]]:
+        """Runs of slots that hold these flits. New ones are staged."""
+        slots, runs, at = self._slots, [], 0  # type: ignore[var-annotated]
+        while at < len(flits):
+            first, count = 0, 0
+            for slot in self._where.get(flits[at], ()):
+                length = 1
+                while (
+                    at + length < len(flits)
+                    and slot + length < len(slots)
+                    and slots[slot + length] == flits[at + length]
+                ):
+                    length += 1
+                first, count = (slot, length) if length > count else (first, count)
+            if count < min(_LEAST_SHARED, len(flits)) or (
+                self._machine.host_wait_cycles and count < min(len(flits), 8)
+            ):
+                first, count = len(slots), 1
+                self._where.setdefault(flits[at], []).append(first)
+                slots.append(flits[at])
+            if runs and sum(runs[-1]) == first:
+                runs[-1] = (runs[-1][0], runs[-1][1] + count)
+            else:
+                runs.append((first, count))
+            at += count
+        return runs
+
+
+def _kick_order(sends: list[Send], units: Iterable[Coord]) -> list[Coord]:
+    """The units in the order of their first flits, but each leader after all its followers."""
+    followers: dict[Coord, list[Coord]] = {unit: [] for unit in units}
+    for send in sends:
+        leader, *others = send.flits
+        followers[leader] += others
+    order: dict[Coord, None] = {}
+    for unit in followers:
+        team = [unit]
+        for member in team:
+            team += [other for other in followers[member] if other not in team]
+        order |= dict.fromkeys(sorted(team, key=lambda at: at[::-1], reverse=True))
+    return list(order)

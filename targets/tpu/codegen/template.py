@@ -1,0 +1,85 @@
+"""One distinct section as rounds whose addresses are still to be filled in."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kohaku_ir.dialects import choreo
+from kohaku_ir.machine import Coord, Machine
+from kohaku_ir.targets.tpu.codegen.actions import Action, Drain, Load, Move, Store, Tick, Words
+from kohaku_ir.targets.tpu.codegen.clusters import Clusters
+from kohaku_ir.targets.tpu.codegen.cores import Cores
+from kohaku_ir.targets.tpu.codegen.mover import move
+from kohaku_ir.targets.tpu.codegen.placement import check_sites, fitted_depths, place_buffers
+from kohaku_ir.targets.tpu.codegen.playback import Playback
+from kohaku_ir.targets.tpu.codegen.rounds import Round, rounds_of
+from kohaku_ir.targets.tpu.codegen.stream import Stream
+
+
+class Template(NamedTuple):
+    rounds: list[Round]
+    constants: list[tuple[float, ...]]
+    unfenced: list[Coord]
+    """The ports whose queues may still hold its writes when its last round ends."""
+
+
+def template_of(
+    section: choreo.Section,
+    aliases: Sequence[tuple[int, int]],
+    trips: Mapping[choreo.Trip, int],
+    machine: Machine,
+) -> Template:
+    check_sites(section, machine)
+    depths = fitted_depths(section, machine)
+    actions = Playback(section, depths, trips).run()
+    starts = place_buffers(depths, actions, machine)
+    stream = Stream(section, machine, aliases)
+    clusters, cores = Clusters(stream, actions, starts), Cores(stream, actions, starts, depths)
+
+    def settle() -> None:
+        cores.flush()
+        clusters.close()
+
+    stream.settle = settle
+    emitted: Action | None = None
+    for number, action in enumerate(actions):
+        if isinstance(action, Load):
+            (clusters if action.op.buffer.holds_entries else cores).load(action)
+            continue
+        if not isinstance(action, Store):
+            cores.flush()
+        written = action.words if isinstance(action, Store) else getattr(action, "to", None)
+        if isinstance(written, Words) and stream.tensor_of(written) in stream.read:
+            clusters.fetch_all_of(stream.tensor_of(written))
+            cores.fetch_all_of(stream.tensor_of(written))
+        if isinstance(action, Tick):
+            stream.items.append(action)
+        elif isinstance(action, Store):
+            cores.store(action)
+        elif isinstance(action, Move):
+            move(stream, action)
+        elif isinstance(action, Drain):
+            if not isinstance(written, Words):
+                cores.expect(action)
+            if action is not emitted:
+                clusters.drain(action)
+        elif isinstance(action.op.function, choreo.Kernel):
+            cores.compute(action)
+        else:
+            following = _following(actions, number, stream)
+            emitted = following if clusters.sweep(number, action, following) else None
+    cores.flush()
+    clusters.finish()
+    return Template(rounds_of(stream.items, machine), cores.constants, stream.unfenced_ports())
+
+
+def _following(actions: Sequence[Action], number: int, stream: Stream) -> Drain | None:
+    """The next action, loads aside, if it drains to a tensor that nothing here reads."""
+    action = next(
+        (actions[k] for k in range(number + 1, len(actions)) if not isinstance(actions[k], Load)), None
+    )
+    is_plain = (
+        isinstance(action, Drain)
+        and isinstance(action.to, Words)
+        and stream.tensor_of(action.to) not in stream.read
+    )
+    return action if is_plain and isinstance(action, Drain) else None

@@ -1,0 +1,120 @@
+"""Runs a lowered module on the simulator."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import attrs
+
+from kohaku_ir import host
+from kohaku_ir.dialects import choreo
+from kohaku_ir.executable import Arrays, Executable, Progress, Result
+from kohaku_ir.ir.module import Module
+from kohaku_ir.machine import WORD_BYTES, Machine
+from kohaku_ir.targets.tpu import cases, scaling
+from kohaku_ir.targets.tpu.codegen.program import Program, Stage, Values
+from kohaku_ir.targets.tpu.report import RunReport, report_of
+
+if TYPE_CHECKING:
+    from kohaku_ir.targets.tpu.sim.simulator import Simulator
+
+
+class _Outcome(NamedTuple):
+    stages: list[Stage]
+    values: Values
+    report: RunReport
+    written: dict[choreo.Tensor, bytes]
+    """The tensors that hold outputs."""
+
+
+class TpuExecutable(Executable):
+    """Each run gets a machine of its own, so one executable can be run again, and from several threads."""
+
+    def __init__(self, module: Module, machine: Machine, strict: bool) -> None:
+        super().__init__(module)
+        self.machine, self.strict = machine, strict
+        self._program = Program(module, machine)
+        self._outputs = [op for op in module.body if isinstance(op, choreo.Output)]
+        self._filled = [
+            op for op in module.body if isinstance(op, choreo.Tensor) and op.role != "activation" and op.words
+        ]
+        self._constants: dict[choreo.Tensor, bytes] = {}
+
+    def estimate(self, *, trace: bool = False) -> RunReport:
+        stages = self._program.stages({})
+        simulation = self._simulator().estimate(self._program.rounds(stages, {}), trace=trace)
+        return report_of(simulation, stages, [False] * len(stages))
+
+    def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
+        stages, values, report, written = self._run(self._checked(inputs), None)
+        cases.save_case(
+            path,
+            self.machine,
+            self._memory(values, report.scale),
+            self._program.rounds(stages, values),
+            [(_byte_address(tensor), raw) for tensor, raw in written.items() if raw],
+            about=f"Compiled by kohaku_ir. Gradient inputs are scaled by {report.scale:g}.",
+            reports=[report.simulation],
+        )
+
+    def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
+        _, _, report, written = self._run(inputs, progress)
+        return Result(
+            {op.key: host.unpack(op, written[op.tensor], report.scale) for op in self._outputs}, report
+        )
+
+    def _run(self, inputs: Arrays, progress: Progress | None) -> _Outcome:
+        values = host.known_values(self.module, inputs)
+        stages = self._program.stages(values)
+        self._program.check_lookups(stages, values)
+        scale: float | None = host.gradient_scale(self.module, inputs)
+        reruns, ceiling = -1, math.inf
+        while scale is not None and reruns < scaling.MOST_RERUNS:
+            reruns += 1
+            outcome = self._run_at(stages, values, scale, progress)
+            report = attrs.evolve(outcome.report, scale=scale, reruns=reruns)
+            ceiling = (
+                min(ceiling, scale)
+                if any(layer.scaled and layer.saturated for layer in report.layers)
+                else ceiling
+            )
+            scale = scaling.better_scale(report, host.gradient_peak(self.module, inputs), ceiling)
+        scaling.warn_of_losses(report)
+        return outcome._replace(report=report)
+
+    def _run_at(
+        self, stages: list[Stage], values: Values, scale: float, progress: Progress | None
+    ) -> _Outcome:
+        program, simulator = self._program, self._simulator()
+        for address, raw in self._memory(values, scale):
+            simulator.write(address, raw)
+        total = sum(len(stage.rounds) for stage in stages)
+        simulation = simulator.run(
+            program.rounds(stages, values),
+            progress=progress and (lambda done, _: progress(done, total)),
+            uncounted=(program.scratch * WORD_BYTES, program.constants_address * WORD_BYTES),
+        )
+        report = report_of(simulation, stages, scaling.scaled_calls(stage.call for stage in stages))
+        written = {
+            op.tensor: simulator.read(_byte_address(op.tensor), op.tensor.words * WORD_BYTES)
+            for op in self._outputs
+        }
+        return _Outcome(stages, values, report, written)
+
+    def _memory(self, values: Values, scale: float) -> Iterator[tuple[int, bytes]]:
+        for tensor in self._filled:
+            if tensor.role == "constant" and tensor not in self._constants:
+                self._constants[tensor] = host.pack(tensor, values)
+            yield _byte_address(tensor), self._constants.get(tensor) or host.pack(tensor, values, scale)
+        if self._program.constants:
+            yield self._program.constants_address * WORD_BYTES, self._program.constant_bytes()
+
+    def _simulator(self) -> "Simulator":
+        from kohaku_ir.targets.tpu.sim.simulator import Simulator
+
+        return Simulator(self.machine, strict=self.strict)
+
+
+def _byte_address(tensor: choreo.Tensor) -> int:
+    return (tensor.address or 0) * WORD_BYTES

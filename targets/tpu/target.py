@@ -1,0 +1,50 @@
+"""The `tpu` target."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from kohaku_ir.compiler import Target, register_target
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.module import Module
+from kohaku_ir.machine import Machine, resolve_machine
+from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.passes import CHOREOGRAPHY_PASSES
+from kohaku_ir.targets.tpu import cases
+from kohaku_ir.targets.tpu.executable import TpuExecutable
+
+
+@register_target("tpu")
+@attrs.frozen
+class Tpu(Target):
+    """Real KohakuTPU instructions, run on the simulator."""
+
+    machine: Machine | str = "6+4"
+    dram_latency: int | None = None
+    """By default the machine's own, which is 2 for the built-in ones."""
+    mover: bool = True
+    """False keeps to the steps that the hardware's own driver loads."""
+    strict: bool = True
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("mover", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                raise KohakuError(f"{name} must be True or False, not {getattr(self, name)!r}")
+
+    def pipeline(self) -> Pipeline:
+        return Pipeline(CHOREOGRAPHY_PASSES)
+
+    def hardware(self) -> Machine:
+        machine = resolve_machine(self.machine, self.dram_latency)
+        return attrs.evolve(machine, mover=machine.mover and self.mover)
+
+    def build(self, module: Module) -> TpuExecutable:
+        return TpuExecutable(module, self.hardware(), self.strict)
+
+    def replay(self, path: Path, **options: Any) -> cases.Replay:
+        return cases.replay(cases.load_case(path), **options)
+
+    def disassemble(self, path: Path) -> Iterable[str]:
+        return cases.disassemble(cases.load_case(path))

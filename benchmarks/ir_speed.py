@@ -9,9 +9,11 @@ Times are CPU seconds, the best of three. Rewriting replaces every tenth op.
 import argparse
 import gc
 import operator
+import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -152,17 +154,18 @@ def growth(count: int) -> None:
 
 
 def start_up() -> None:
+    """With bytecode cached, as it is once a package is installed."""
     print()
-    for title, arguments in {
-        "import": ["-c", "import kohaku_ir"],
-        "--help": ["-m", "kohaku_ir", "--help"],
-    }.items():
-        best = float("inf")
-        for _ in range(5):
-            started = time.perf_counter()
-            subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-            best = min(best, time.perf_counter() - started)
-        print(f"{title:14}{best:10.2f} s of wall time")
+    commands = {"import": ["-c", "import kohaku_ir"], "--help": ["-m", "kohaku_ir", "--help"]}
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        for title, arguments in commands.items():
+            best = float("inf")
+            for _ in range(6):
+                started = time.perf_counter()
+                subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=env)
+                best = min(best, time.perf_counter() - started)
+            print(f"{title:14}{best:10.2f} s of wall time")
 
 
 if __name__ == "__main__":

@@ -74,17 +74,12 @@ def _picture(module: Module) -> dict[str, str]:
 
 def _run(report: Any) -> dict[str, Any]:
     lanes = timeline.lanes_of(report.simulation.timeline, report.simulation.busy)
-    windows = timeline.layer_windows(report)
-    layers = [
-        {"cells": [*cells, bound], "start": start, "end": end}
-        for cells, bound, (start, end) in zip(
-            summary.layer_rows(report), timeline.bounds(lanes, windows), windows, strict=True
-        )
-    ]
+    rows = zip(summary.layer_rows(report), timeline.layer_windows(report), strict=True)
+    layers = [{"cells": cells, "start": start, "end": end} for cells, (start, end) in rows]
     return {
         "headline": summary.headline(report),
         "total": report.total_cycles,
-        "headings": [*summary.HEADINGS, "bound by"],
+        "headings": summary.HEADINGS,
         "layers": layers,
         "lanes": [
             {"resource": resource, "kind": kind, "spans": timeline.thinned(rows, report.total_cycles)}

@@ -3,10 +3,10 @@
 import html
 from typing import Any
 
-HEADINGS = ("layer", "cycles", "of run", "MMACs", "of peak", "saturated", "flushed")
-ALIGN = "<>>>>>>"
+HEADINGS = ("layer", "cycles", "of run", "MMACs", "of peak", "saturated", "flushed", "busiest")
+ALIGN = "<>>>>>><"
 _TOTALS = ("total_cycles", "share_of_peak", "rounds", "host_waits")
-_BY_LAYER = ("name", "cycles", "macs", "share_of_peak", "saturated", "flushed")
+_BY_LAYER = ("name", "cycles", "macs", "share_of_peak", "saturated", "flushed", "limit", "bound")
 
 
 def has_cycles(report: Any) -> bool:
@@ -30,6 +30,7 @@ def layer_rows(report: Any) -> list[tuple[str, ...]]:
             f"{layer.share_of_peak:.1%}",
             f"{layer.saturated:,}",
             f"{layer.flushed:,}",
+            f"{layer.bound / max(1, layer.cycles):4.0%} {layer.limit}",
         )
         for layer in report.layers
     ]

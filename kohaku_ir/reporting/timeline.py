@@ -1,9 +1,9 @@
-"""A traced run by resource: lanes for the page, what bounds each layer, and a Chrome trace."""
+"""A traced run by resource: lanes for the page, and a Chrome trace."""
 
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,6 @@ import numpy as np
 Lanes = dict[tuple[str, str], np.ndarray]
 """By resource and kind of work, rows of (start, end) that are in order and do not overlap."""
 
-# FILL and DRAIN are left out: a unit spends them waiting for its port.
-_BOUNDS = {
-    "GEMM": "multiplies",
-    "RUN": "vector cores",
-    "read": "memory reads",
-    "write": "memory writes",
-    "move": "mover",
-    "stage": "host staging",
-}
-_BUSY_ENOUGH = 0.5
 _SPANS_IN_A_LANE = 6000
 
 
@@ -36,26 +26,6 @@ def lanes_of(spans: Iterable[Any], resources: Iterable[str]) -> Lanes:
         rows[1:, 0] = np.maximum(rows[1:, 0], rows[:-1, 1])
         lanes[key] = rows
     return lanes
-
-
-def _busy_before(rows: np.ndarray, times: np.ndarray) -> np.ndarray:
-    done = np.cumsum(rows[:, 1] - rows[:, 0])
-    return np.interp(times, rows.ravel(), np.column_stack([done - (rows[:, 1] - rows[:, 0]), done]).ravel())
-
-
-def bounds(lanes: Lanes, windows: Sequence[tuple[int, int]]) -> list[str]:
-    """For each stretch of cycles, the work that keeps one resource busiest, and how busy."""
-    starts, ends = np.array(windows, np.int64).reshape(-1, 2).T
-    shares = {name: np.zeros(len(windows)) for name in _BOUNDS.values()}
-    for (_, kind), rows in lanes.items():
-        if kind in _BOUNDS:
-            share = (_busy_before(rows, ends) - _busy_before(rows, starts)) / np.maximum(1, ends - starts)
-            shares[_BOUNDS[kind]] = np.maximum(shares[_BOUNDS[kind]], share)
-    found = []
-    for at in range(len(windows)):
-        most, name = max((share[at], name) for name, share in shares.items())
-        found.append(f"{name} {most:.0%}" if most >= _BUSY_ENOUGH else f"latency ({name} {most:.0%})")
-    return found
 
 
 def thinned(rows: np.ndarray, total: int) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from kohaku_ir.reporting import summary
 from kohaku_ir.targets.tpu.codegen.program import Stage
 from kohaku_ir.targets.tpu.sim.report import Report
 
@@ -79,6 +80,9 @@ class RunReport:
     @property
     def flushed(self) -> int:
         return self.simulation.flushed
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self)
 
 
 def report_of(simulation: Report, stages: Sequence[Stage], scaled: Sequence[bool]) -> RunReport:

@@ -122,9 +122,14 @@ def test_constants_survive_bit_for_bit(dtype, shape):
         assert note.value == data
 
 
-def test_a_long_chain_needs_no_recursion():
-    module = toy.chain(20_000)
+def test_a_long_chain_needs_no_recursion(tmp_path):
+    b = kir.Builder()
+    value = b.input("x", (4,))
+    for _ in range(20_000):
+        value = b.relu(value)
+    module = b.finish({"y": value})
     text = str(module)
-    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+    module.save(tmp_path / "chain.kir")
+    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), kir.load(tmp_path / "chain.kir")):
         kir.verify(twin)
         assert str(twin) == text

@@ -9,6 +9,7 @@ thread's CPU time. `--scaling` compares two threads with one by the wall clock, 
 
 import argparse
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -155,9 +156,7 @@ def against_onednn(layers: list[Layer], options: argparse.Namespace) -> dict[tup
         for batch in options.batch:
             if found := [ratios[order, batch, layer] for layer in chosen if layer in layers]:
                 mean = statistics.geometric_mean(found)
-                print(
-                    f"{order}, {name} shapes, batch {batch}: geometric mean {mean:.2f}x, least {min(found):.2f}x"
-                )
+                print(f"{order}, {name}, batch {batch}: geometric mean {mean:.2f}x, least {min(found):.2f}x")
     print(f"compile: median {statistics.median(compiles) * 1e3:.0f} ms, longest {max(compiles) * 1e3:.0f} ms")
     return ratios
 
@@ -212,6 +211,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.5, help="for each comparison")
     parser.add_argument("--plot", type=Path, help="draw the ratios into this file")
     options = parser.parse_args()
+    Case(Layer(1, 1, 1, 1, 1, 0), 1).ours("NCHW")()  # loads LLVM
+    gc.freeze()  # or a collection of PyTorch's objects would be timed now and then
     layers = MORE if options.more else WIDE + NARROW
     if options.scaling:
         scaling(layers, options)

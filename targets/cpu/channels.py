@@ -6,6 +6,7 @@ outside the source is left out, so there is no padding to build and none to mult
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from kohaku_ir.targets.cpu.weights import Packing
 
 MAX_PIXELS = 8
 """Each pixel of a job takes an address register."""
+MAX_TAP_PAIRS = 1 << 18
+"""Near a border each pixel has its own list of taps, so tables grow with the square of a kernel."""
 
 
 class Run(NamedTuple):
@@ -83,6 +86,8 @@ class Channels:
     packs: bool
     """Whether each chunk of the source is first copied to channels-last order."""
     chunk: Box
+    packs_weights: bool = False
+    """Whether it takes the weights as they are, and packs each block into scratch just before its use."""
 
     @property
     def width(self) -> int:
@@ -102,6 +107,13 @@ class Channels:
     def stages(self) -> bool:
         """Whether a block of outputs is gathered in scratch, because the target's channels lie apart."""
         return self.problem.target.channel != 1 and self.problem.channels > 1
+
+    @property
+    def pixels_first(self) -> bool:
+        """Whether a job goes through all channels before the next begins, which walks memory in order."""
+        packs_once = not self.packs or (self.problem.groups == 1 and not self.diagonal)
+        room = costs.NEAREST_FLOATS if self.diagonal else self.host.cache_floats // 2
+        return packs_once and not (self.stages or self.packs_weights) and self.packing.floats <= room
 
     @property
     def heights(self) -> list[int]:
@@ -137,8 +149,12 @@ class Channels:
         return round_up(self.chunk.images * self.reads.image, LINE) if self.packs else 0
 
     @property
+    def staged_floats(self) -> int:
+        return round_up(self.chunk.images * self.writes.image, LINE) if self.stages else 0
+
+    @property
     def scratch_floats(self) -> int:
-        return self.packed_floats + (self.chunk.images * self.writes.image if self.stages else 0)
+        return self.packed_floats + self.staged_floats + self.packs_weights * self.packing.panel_floats
 
     def _footprint(self) -> int:
         (images, rows, columns), (_, height, width) = self.source_box, self.target_box
@@ -146,9 +162,9 @@ class Channels:
         return images * (rows * columns * depth + height * width * self.width)
 
     def fitted(self) -> "Channels":
-        room = self.host.cache_floats * FIT[0]
+        room = self.host.cache_floats * 2 // 5
         # Large weights are fetched again for each chunk, and only many pixels pay for that.
-        pixels = FIT[1] if self.packing.floats > self.host.cache_floats // 2 else self.pixels
+        pixels = 256 if self.packing.floats > self.host.cache_floats // 2 else self.pixels
 
         def fits(chunk: Box) -> bool:
             few = chunk.images * chunk.rows * chunk.columns <= pixels
@@ -161,7 +177,8 @@ class Channels:
         y_taps, rows, y_times = _run_sizes(problem.y, chunk.rows)[:, :, None]
         x_taps, columns, x_times = _run_sizes(problem.x, chunk.columns)
         panel = self.packing.panel_floats
-        streaming = self.width * (costs.NEAR_FLOAT if panel > 6000 else 0)
+        each = costs.FAR_FLOAT if panel > self.host.cache_floats else costs.NEAR_FLOAT
+        streaming = self.width * each * (panel > costs.NEAREST_FLOATS)
         steps = np.array(
             [max(self._step(max(h, self.heights[0])), streaming) for h in range(self.pixels + 1)]
         )
@@ -170,12 +187,15 @@ class Channels:
         for images, times in ((chunk.images, full), (rest, 1))[: 1 + bool(rest)]:
             pixels = images * rows * columns
             jobs = np.ceil(pixels / self.pixels)
-            step = np.interp(pixels / jobs, range(len(steps)), steps)
+            # Streaming hides behind the arithmetic, but never quite.
+            step = np.interp(pixels / jobs, range(len(steps)), steps) + streaming / 16
             job = y_taps * x_taps * (problem.depth * step + costs.TAP) + costs.JOB
             total += times * whole.units * float((y_times * x_times * jobs * job).sum())
         chunks = whole.tasks(chunk._replace(units=whole.units))
         if self.packing.floats > self.host.cache_floats // 2:
             total += chunks * self.packing.floats * costs.FAR_FLOAT / 3
+        if self.packs_weights:
+            total += chunks * self.packing.floats * costs.copied_float(self.width, self.width, False)
         sources = chunks * np.prod(self.source_box) * self.source_depth
         sources *= whole.units if self.diagonal else max(problem.groups, ceil_div(whole.units, chunk.units))
         total += sources * costs.FAR_FLOAT / 3
@@ -245,9 +265,6 @@ class Channels:
         return np.column_stack([np.maximum(sizes, self.heights[0]), bounds, sources, targets])
 
 
-FIT = [0.4, 200]
-
-
 def _channels_last(box: tuple[int, int, int], depth: int) -> ImageStrides:
     _, rows, columns = box
     # Pixels a large power of two apart would fall into the same cache sets.
@@ -263,12 +280,16 @@ def _kinds(items: list) -> tuple[list, list[int]]:
 
 
 def candidates(host: Host, problem: Correlation) -> Iterator[Channels]:
+    if (
+        math.prod(sum(len(taps) ** 2 for taps in axis.phases) for axis in (problem.y, problem.x))
+        > MAX_TAP_PAIRS
+    ):
+        return
     diagonal = problem.depth == problem.channels == 1 and problem.groups > 1
     if diagonal:
-        source, weights, target = (
-            strides._replace(channel=strides.group, group=0)
-            for strides in (problem.source, problem.weights, problem.target)
-        )
+        source = problem.source._replace(channel=problem.source.group, group=0)
+        weights = problem.weights._replace(channel=problem.weights.group, group=0)
+        target = problem.target._replace(channel=problem.target.group, group=0)
         problem = attrs.evolve(
             problem, groups=1, channels=problem.groups, source=source, weights=weights, target=target
         )

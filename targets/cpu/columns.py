@@ -171,7 +171,7 @@ class Columns:
             longest = max(np.bincount([p for _, uses in strip.body for p, _ in uses], minlength=1), default=1)
             loads = len(strip.body) * vectors * load + terms
             step = longest * costs.reduction_step(terms * vectors / max(longest, 1), loads / max(longest, 1))
-            if footprint > 7000:
+            if footprint > costs.NEAREST_FLOATS:
                 fetched = len(strip.body) * self.span if self.shifted else self.span + LINE * bool(x.halo)
                 step = max(step, self.down * max(fetched, LINE) * costs.NEAR_FLOAT * 1.5) * 1.05
             row += len(strip.starts) * (problem.depth * (step + 0.3) + costs.TAP)
@@ -193,16 +193,17 @@ class Columns:
         chunks = whole.tasks(chunk._replace(units=whole.units))
         fills = chunks * max(problem.groups, ceil_div(whole.units, chunk.units))
         total += fills * (self.tile_floats * costs.copied_float(run, chunk.columns, along_rows) + costs.JOB)
-        return float(total + whole.tasks(chunk) * (costs.TASK + self.tile_floats * costs.NEAR_FLOAT))
+        cleared = self.tile_floats * (len(problem.y.offsets) * len(problem.x.offsets) > 1)
+        return float(total + whole.tasks(chunk) * (costs.TASK + cleared * costs.NEAR_FLOAT))
 
     def tables(self) -> list[np.ndarray]:
         """The tasks, the parts of the source that go into each copy, the jobs of a block, and their taps."""
         problem, chunk, whole, (y, x) = self.problem, self.chunk, self.whole, self.copies
         parts: list[tuple[int, int, int]] = []
         windows = []
-        for axis, size, copies, stride, place, pitch in (
-            (problem.y, chunk.rows, y, problem.source.y, self.down_offset, self.pitch),
-            (problem.x, chunk.columns, x, problem.source.x, self.across_offset, 1),
+        for axis, size, copies, stride, place, pitch, least in (
+            (problem.y, chunk.rows, y, problem.source.y, self.down_offset, self.pitch, self.down),
+            (problem.x, chunk.columns, x, problem.source.x, self.across_offset, 1, self.span),
         ):
             rows = []
             for start, count in spans(axis.positions, size).tolist():
@@ -211,7 +212,9 @@ class Columns:
                     if inside := axis.inside(origin, start, start + count + copies.halo):
                         source = (inside.start * axis.reach + origin) * stride
                         parts.append((source, place(origin) + (inside.start - start) * pitch, len(inside)))
-                rows.append((start, count, before, len(parts)))
+                filled = sum(part[2] for part in parts[before:])
+                gaps = filled < len(copies.origins) * (max(count, least) + copies.halo)
+                rows.append((start, count, before, len(parts), gaps))
             windows.append(np.array(rows))
         jobs: list[tuple[int, ...]] = []
         taps: list[tuple[int, int]] = []

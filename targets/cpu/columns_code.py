@@ -11,14 +11,14 @@ def emit_columns(form: Columns) -> ir.Module:
     code, problem, packing = TaskCode(form.host), form.problem, form.packing
     source, target, y, x = problem.source, problem.target, problem.y, problem.x
     tasks, parts, jobs, taps = (code.buffer(at, I64) for at in range(3, 7))
-    image, top, rows, y_part, y_stop, left, columns, x_part, x_stop, unit, units = tasks.record(
-        code.index, 11
-    )
+    image, *windows, unit, units = tasks.record(code.index, 13)
+    top, rows, y_part, y_stop, y_gaps, left, columns, x_part, x_stop, x_gaps = windows
     sources, targets = code.buffer(0) + image * source.image, code.buffer(2) + image * target.image
     tiles, blocks = code.scratch, packing.blocks
 
     # Every group fills the same parts of the tiles, so the rest is cleared only once.
-    emit_clear(code, tiles, form.tile_floats)
+    with code.builder.if_then(y_gaps + x_gaps >= 1):
+        emit_clear(code, tiles, form.tile_floats)
     for group in code.range(unit // blocks, (unit + units + blocks - 1) // blocks):
         for down in code.range(y_part, y_stop):
             for across in code.range(x_part, x_stop):
@@ -163,5 +163,5 @@ def _interleaved(code: Code, phases: list[Value]) -> Value:
     if len(phases) > 2:
         sides = [code.shuffle(a, b, range(2 * lanes)) for a, b in (phases[:2], (phases[2], phases[-1]))]
     return code.shuffle(
-        *sides, [phase * lanes + lane for lane in range(lanes) for phase in range(len(phases))]
+        sides[0], sides[1], [phase * lanes + lane for lane in range(lanes) for phase in range(len(phases))]
     )

@@ -9,6 +9,7 @@ from kohaku_ir.dialects.phase import AxisPhase, Interleave, Job, axis_phases
 from kohaku_ir.dialects.tensor import Constant, Conv2d, Conv2dInputGrad, Matmul, Shape, TensorOp
 from kohaku_ir.ir.op import Op
 from kohaku_ir.targets.cpu import costs, forms
+from kohaku_ir.targets.cpu.channels import Channels
 from kohaku_ir.targets.cpu.correlation import Axis, Correlation, ImageStrides, WeightStrides, plain_axis
 from kohaku_ir.targets.cpu.memory import CHANNELS_LAST, LINE, Blank, Strides, dense
 from kohaku_ir.targets.cpu.steps import Setting, Step, arranged
@@ -40,11 +41,14 @@ def convolution_step(
         weights = WeightStrides(outer * channels, inner, outer, *kernel)
     else:
         weights = WeightStrides(outer * depth, outer, inner, *kernel)
+    # A kernel that packs its own weights does not look for infinities, and never multiplies padding;
+    # but a forward convolution is defined to.
+    packs_each_run = not isinstance(w, Constant) and not (isinstance(op, Conv2d) and any(op.padding))
     options = []
     for order in [wanted] if wanted else [dense(op.shape, CHANNELS_LAST), dense(op.shape)]:
         layouts = (_grouped(strides[0], depth), weights, _grouped(order, channels))
-        problem = Correlation(op.shape[0], groups, depth, channels, y, x, *layouts)
-        form, cycles = forms.cheapest(setting.host, problem, not isinstance(w, Constant))
+        problem = Correlation(op.shape[0], groups, depth, channels, y, x, *layouts).flattened()
+        form, cycles = forms.cheapest(setting.host, problem, packs_each_run)
         if order != dense(op.shape, CHANNELS_LAST) and op.shape[1] >= LINE:
             cycles += op.tensor_type.size * costs.copied_float(
                 LINE, LINE, False
@@ -125,14 +129,16 @@ def _step(
     prepare: Callable[[np.ndarray], np.ndarray] = np.asarray,
 ) -> Step:
     kernel, blank, copy = forms.kernel_of(form, setting.threads), Blank(op.shape, order), arranged(op, order)
-    pack = Packer(form.packing, setting.threads)
     key, constants = (w, form.packing), setting.packed_constants
-    constant = w.data.array if isinstance(w, Constant) else None
-    if constant is not None and key not in constants:
-        constants[key] = pack(prepare(constant))
+    pack: Callable[[np.ndarray], np.ndarray | None] = np.asarray
+    if key not in constants and not (isinstance(form, Channels) and form.packs_weights):
+        pack = Packer(form.packing, setting.threads)
+        if isinstance(w, Constant):
+            constants[key] = pack(prepare(w.data.array))
+    constant, ready = key in constants, constants.get(key)
 
     def run(source: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        packed = pack(prepare(weights)) if constant is None else constants[key]
+        packed = ready if constant else pack(prepare(weights))
         if packed is None:
             # Kernels may multiply padding by a weight, which is harmless only if that is finite.
             with np.errstate(all="ignore"):
@@ -141,4 +147,4 @@ def _step(
         kernel(source, packed, result)
         return result
 
-    return Step(run, order, note=f"{form} on {kernel.threads} thread(s)")
+    return Step(run, order)

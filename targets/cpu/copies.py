@@ -1,12 +1,14 @@
 """Emits strided copies: by whole vectors, by transposed squares, or element by element."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+import attrs
 
 from kohaku_ir.targets.cpu.emitter import Code, Index, Int, Pointer, Value, zeros
 
 
-class Walk(NamedTuple):
+@attrs.frozen
+class Walk:
     """One axis of a copy. `count` is at most `limit`."""
 
     count: Index

@@ -80,6 +80,10 @@ class Correlation:
     weights: WeightStrides
     target: ImageStrides
 
-    @property
-    def taps(self) -> int:
-        return self.y.kernel * self.x.kernel
+    def flattened(self) -> "Correlation":
+        """Where each pixel depends on itself alone and rows have no gaps, a plane is one long row."""
+        rows, columns = self.y.extent, self.x.extent
+        pointwise = (self.y, self.x) == (plain_axis(rows), plain_axis(columns))
+        if pointwise and all(side.y == columns * side.x for side in (self.source, self.target)):
+            return attrs.evolve(self, y=plain_axis(1), x=plain_axis(rows * columns))
+        return self

@@ -4,6 +4,8 @@ FMA_PORTS = 2
 FMA_LATENCY = 4
 LOAD = 0.56
 """One vector load or broadcast from the first-level cache."""
+NEAREST_FLOATS = 6500
+"""What stays in a first-level cache of 32 KB."""
 NEAR_FLOAT = 1 / 6
 """Streaming one float from the second-level cache."""
 FAR_FLOAT = 1 / 3
@@ -13,6 +15,8 @@ TAP = 4
 JOB = 30
 """Starting and storing one register block."""
 TASK = 300
+CALL = 15_000
+"""One more kernel, called from the interpreter."""
 WAKE = 40_000
 """Waking the workers, and moving operands into their caches."""
 LEAST_SHARED_WORK = 250_000
@@ -21,7 +25,7 @@ MAX_THREADS = 256
 CYCLES_BETWEEN_SIGNALS = 5e8
 
 
-def reduction_step(fmas: int, loads: float) -> float:
+def reduction_step(fmas: float, loads: float) -> float:
     """One multiply-add into each of `fmas` accumulators."""
     # With no more accumulators than the pipelines hold, every hiccup is a stall.
     return max(fmas / FMA_PORTS + 0.1, loads * LOAD, FMA_LATENCY + 0.4)

@@ -77,7 +77,7 @@ def elementwise_step(op: Elementwise, strides: Sequence[Strides], setting: Setti
         kernel(*arrays, result)
         return result
 
-    return Step(run, order, note="vector loop")
+    return Step(run, order)
 
 
 def _spelled_out(formula: Formula) -> Formula:

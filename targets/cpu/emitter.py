@@ -208,6 +208,10 @@ class Code:
             return self.builder.load(at.value, typ=kind, align=1)
         return self.intrinsic(f"llvm.masked.load.v{lanes}f32.p0", kind, at.value, I32(4), mask, zeros(lanes))
 
+    def prefetch(self, at: Pointer) -> None:
+        """A hint, which may name any address."""
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), at.value, I32(0), I32(3), I32(1))
+
     def store(self, at: Pointer, value: Value, mask: Value = None) -> None:
         if mask is None:
             self.builder.store(value, at.value, align=1)

@@ -4,12 +4,12 @@ import functools
 
 import numpy as np
 
-from kohaku_ir.dialects.tensor import Input, Output, TensorOp
+from kohaku_ir.dialects.tensor import Input, Movement, Output, TensorOp, dtype_of
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.executable import Arrays, Executable, Progress, Result
 from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.ir.module import Module
-from kohaku_ir.targets.cpu.host import Host, compiling, this_host
+from kohaku_ir.targets.cpu.host import Host, compiling, physical_bytes, this_host
 from kohaku_ir.targets.cpu.memory import Strides, dense, strides_of
 from kohaku_ir.targets.cpu.program import Program
 from kohaku_ir.targets.cpu.steps import Setting
@@ -27,6 +27,11 @@ class CpuExecutable(Executable):
                     f"the cpu target runs tensor and phase ops, not {describe(op)}; "
                     "an op of your own must subclass TensorOp and define evaluate"
                 )
+            if (
+                not isinstance(op, Movement)
+                and op.tensor_type.size > physical_bytes() // np.dtype(dtype_of(op)).itemsize
+            ):
+                raise KohakuError(f"{describe(op)}: {op.type} is larger than this computer's memory")
         super().__init__(module)
         self.threads = threads
         setting, names = Setting(host or this_host(), threads), list(module.inputs)

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from llvmlite import ir
 
-from kohaku_ir.targets.cpu import channels, columns
+from kohaku_ir.targets.cpu import channels, columns, costs
 from kohaku_ir.targets.cpu.bands import share
 from kohaku_ir.targets.cpu.channels import Channels
 from kohaku_ir.targets.cpu.channels_code import emit_channels
@@ -28,15 +28,17 @@ def candidates(host: Host, problem: Correlation) -> list[Form]:
 @functools.lru_cache(maxsize=1024)
 def cheapest(host: Host, problem: Correlation, packs_each_run: bool) -> tuple[Form, float]:
     """The form decides the order of each sum, so the number of threads has no say in it."""
-    priced = [
-        (form, form.cycles() + packs_each_run * form.packing.cycles) for form in candidates(host, problem)
-    ]
+    found = candidates(host, problem)
+    priced = [(form, form.cycles() + packs_each_run * (form.packing.cycles + costs.CALL)) for form in found]
+    if packs_each_run:
+        packing = [attrs.evolve(form, packs_weights=True) for form in found if isinstance(form, Channels)]
+        priced += [(form, form.cycles()) for form in packing]
     return min(priced, key=lambda pair: pair[1])
 
 
 @functools.lru_cache(maxsize=256)
 def kernel_of(form: Form, threads: int) -> Kernel:
-    """It takes the source, the packed weights and the target."""
+    """It takes the source, the weights and the target."""
     chunk, threads = share(
         form.whole, form.chunk, lambda box: attrs.evolve(form, chunk=box).cycles(), threads
     )

@@ -27,6 +27,11 @@ def usable_cores() -> int:
 
 
 @functools.cache
+def physical_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 63
+
+
+@functools.cache
 def this_host() -> Host:
     triple = binding.get_process_triple()
     try:

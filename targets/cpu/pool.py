@@ -10,6 +10,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from llvmlite import ir
 
@@ -29,7 +30,7 @@ SPINS = 8000
 _WORD = ctypes.c_int64
 
 
-def _c_function(name: str, *arguments: type) -> ctypes._CFuncPtr:
+def _c_function(name: str, *arguments: type) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_ssize_t, *arguments)((name, ctypes.pythonapi))
 
 
@@ -171,7 +172,7 @@ class Pool:
             for field in (WAKE_LOCK, DONE_LOCK):
                 box[field] = _allocate_lock()
                 _acquire_lock(box[field], 1)
-            # Counted first: after an interrupt, a mailbox without a worker is harmless, and one with two is not.
+            # Counted first: a mailbox without a worker is harmless, and one with two is not.
             self.workers += 1
             _start_thread(self._worker, ctypes.addressof(box))
         return wanted

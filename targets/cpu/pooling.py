@@ -1,7 +1,7 @@
 """Pools and their gradients: one numpy pass for each tap, over views, in the operand's memory order."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -49,12 +49,14 @@ def pool_step(op: PoolOp, strides: Sequence[Strides]) -> Step:
         return best
 
     def argmax(x: np.ndarray) -> np.ndarray:
-        best, winners = filled(np.nan), filled(-1)
+        best, winners = blank(), blank()
+        for number, pooled, met in reversed(taps):
+            best[pooled], winners[pooled] = x[met], number
         for number, pooled, met in taps:
-            wins = (x[met] > best[pooled]) | (winners[pooled] < 0)
-            best[pooled] = np.where(wins, x[met], best[pooled])
-            # Numbers rise, so a maximum does the work of a much slower masked store.
-            np.maximum(winners[pooled], wins * np.float32(number + 1) - 1, out=winners[pooled])
+            # Maxima do the work of masked stores, which are far slower. A NaN wins only by coming first.
+            wins = x[met] > best[pooled]
+            np.maximum(winners[pooled], wins * np.float32(number), out=winners[pooled])
+            np.maximum(best[pooled], np.fmax(best[pooled], x[met]), out=best[pooled])
         return winners
 
     def mean(x: np.ndarray) -> np.ndarray:
@@ -64,16 +66,31 @@ def pool_step(op: PoolOp, strides: Sequence[Strides]) -> Step:
             total[pooled] += x[met]
         return np.divide(total, divisors, out=result)
 
-    def scatter(d: np.ndarray, winners: np.ndarray | None = None) -> np.ndarray:
-        dx = filled(0)
-        shares = np.divide(d, divisors, out=np.empty_like(d)) if winners is None else d
+    def maximum_gradient(d: np.ndarray, winners: np.ndarray) -> np.ndarray:
+        dx, bits = filled(0), d.view(np.int32)
         for number, pooled, met in taps:
-            dx[met] += (
-                shares[pooled] if winners is None else np.where(winners[pooled] == number, d[pooled], 0)
-            )
+            # As integers, since an infinite gradient times zero is not zero.
+            dx[met] += (bits[pooled] * (winners[pooled] == number)).view(np.float32)
+        return dx
+
+    def mean_gradient(d: np.ndarray) -> np.ndarray:
+        dx, shares = filled(0), np.divide(d, divisors, out=np.empty_like(d))
+        for _, pooled, met in taps:
+            dx[met] += shares[pooled]
         return dx
 
     if isinstance(op, tensor.AvgPool | tensor.AvgPoolGrad):
         divisors = pool_divisors(shape, op.windows, op.count_pad).astype(np.float32)
-    forward = {tensor.MaxPool: maximum, tensor.MaxPoolArgmax: argmax, tensor.AvgPool: mean}
-    return Step(np.errstate(all="ignore")(scatter if gradient else forward[type(op)]), order)
+    runs: dict[type, Callable[..., np.ndarray]] = {
+        tensor.MaxPool: maximum,
+        tensor.MaxPoolArgmax: argmax,
+        tensor.MaxPoolGrad: maximum_gradient,
+        tensor.AvgPool: mean,
+        tensor.AvgPoolGrad: mean_gradient,
+    }
+
+    def run(*arrays: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return runs[type(op)](*arrays)
+
+    return Step(run, order)

@@ -41,14 +41,15 @@ class Program:
             if isinstance(op, Output):
                 ready = op.value in unshared and given[0] == wanted[op.value]
                 unshared.discard(op.value)
-                step = Step(np.asarray, given[0], note="") if ready else arranged(op, wanted[op.value])
+                step = Step(np.asarray, given[0]) if ready else arranged(op, wanted[op.value])
             else:
                 step = _step(op, operands, given, wanted.get(op), setting)
             strides[op] = step.strides
             if step.fresh:
                 unshared.add(op)
             self.lines.append(_Line(op, step, operands, []))
-        for value, line in {value: line for line in self.lines for value in line.operands}.items():
+        last_users = {value: line for line in self.lines for value in line.operands}
+        for value, line in last_users.items():
             line.last_uses.append(value)
 
     def run(self, inputs: Arrays, progress: Progress | None) -> Arrays:

@@ -19,7 +19,6 @@ class Step(NamedTuple):
     """Those of every array that `run` gives."""
     fresh: bool = True
     """False if that array may share its memory with another."""
-    note: str = "numpy"
 
 
 @attrs.frozen
@@ -59,7 +58,7 @@ def numpy_step(op: TensorOp, strides: Sequence[Strides]) -> Step:
     if isinstance(op, tensor.Transpose | tensor.Slice | tensor.BroadcastTo) or (
         isinstance(op, tensor.Reshape) and _reshapes_in_place(op, strides[0])
     ):
-        return Step(op.evaluate, strides_of(op.evaluate(stand_in(op.operands[0], strides[0]))), False, "view")
+        return Step(op.evaluate, strides_of(op.evaluate(stand_in(op.operands[0], strides[0]))), False)
     # These lose nothing in the operands' own dtype. Any other op is worked out in float64.
     exact = isinstance(op, tensor.Reshape | tensor.Pad | tensor.Concat | tensor.Gather | tensor.ReduceMax)
     meaning = op.evaluate if exact else op.compute

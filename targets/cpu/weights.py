@@ -7,10 +7,10 @@ from llvmlite import ir
 from kohaku_ir.targets.cpu import costs, memory
 from kohaku_ir.targets.cpu.copies import Walk, emit_clear, emit_copy
 from kohaku_ir.targets.cpu.correlation import Correlation, WeightStrides
-from kohaku_ir.targets.cpu.emitter import TaskCode, zeros
+from kohaku_ir.targets.cpu.emitter import I32, Code, Int, Pointer, TaskCode, zeros
 from kohaku_ir.targets.cpu.host import Host
 from kohaku_ir.targets.cpu.kernel import Kernel, compiled
-from kohaku_ir.targets.cpu.memory import ceil_div
+from kohaku_ir.targets.cpu.memory import LINE, ceil_div
 
 
 @attrs.frozen
@@ -35,7 +35,9 @@ class Packing:
 
     @property
     def tap_floats(self) -> int:
-        return self.depth * self.width
+        floats = self.depth * self.width
+        # Packing writes all taps side by side; a large power of two apart, they would share cache sets.
+        return floats + LINE * (floats % (16 * LINE) == 0 and self.kernel != (1, 1))
 
     @property
     def panel_floats(self) -> int:
@@ -65,12 +67,11 @@ class Packer:
         return packed if packed[-1] == 0 else None
 
 
-def _emit(packing: Packing) -> ir.Module:
-    code = TaskCode(packing.host)
+def emit_panel(code: Code, packing: Packing, weights: Pointer, unit: Int, panel: Pointer) -> None:
+    """Pack the weights of one block of channels."""
     strides, width, (rows, columns) = packing.strides, packing.width, packing.kernel
-    first = code.index % packing.blocks * width
-    source = code.buffer(0) + code.index // packing.blocks * strides.group + first * strides.channel
-    panel = code.buffer(1) + code.index * packing.panel_floats
+    first = unit % packing.blocks * width
+    source = weights + unit // packing.blocks * strides.group + first * strides.channel
     channels = (packing.channels - first).min(width)
     with code.builder.if_then(channels < width):
         emit_clear(code, panel, packing.panel_floats)
@@ -85,14 +86,20 @@ def _emit(packing: Packing) -> ir.Module:
         walks.append(Walk(columns, columns, strides.x, packing.tap_floats))
     emit_copy(code, source, panel, walks)
 
-    builder, lanes = code.builder, min(packing.host.lanes, packing.panel_floats)
-    found = [zeros(lanes, ir.IntType(1))]
-    for at in code.range(0, packing.panel_floats, lanes, found):
-        value = code.load(panel + at.min(packing.panel_floats - lanes), lanes)
-        found[0] = builder.or_(
-            found[0], builder.fcmp_unordered("!=", builder.fsub(value, value), zeros(lanes))
-        )
-    bits = builder.bitcast(found[0], ir.IntType(lanes))
+
+def _emit(packing: Packing) -> ir.Module:
+    code = TaskCode(packing.host)
+    panel = code.buffer(1) + code.index * packing.panel_floats
+    emit_panel(code, packing, code.buffer(0), code.index, panel)
+    builder, used = code.builder, packing.depth * packing.width
+    lanes = min(packing.host.lanes, 1 << used.bit_length() - 1)
+    # x - x is zero, unless x is infinite or NaN.
+    found = [zeros(lanes, I32)]
+    for tap in code.range(0, packing.panel_floats, packing.tap_floats, found):
+        for at in code.range(0, used, lanes, found):
+            value = code.load(panel + tap + (at.min(used - lanes) if used % lanes else at), lanes)
+            found[0] = builder.or_(found[0], builder.bitcast(builder.fsub(value, value), found[0].type))
+    bits = builder.bitcast(found[0], ir.IntType(32 * lanes))
     with builder.if_then(builder.icmp_unsigned("!=", bits, bits.type(0))):
         code.store(code.buffer(1) + packing.floats, ir.FloatType()(1))
     return code.finish()

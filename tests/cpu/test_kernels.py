@@ -52,6 +52,8 @@ def any_form(monkeypatch, seed):
         found = [form for form in forms.candidates(host, problem) if isinstance(form, kind)]
         form = found[rng.integers(len(found))]
         chunk = Box(*(int(rng.integers(1, size + 1)) if rng.random() < 0.5 else size for size in form.chunk))
+        if kind is Channels and packs_each_run:
+            form = attrs.evolve(form, packs_weights=rng.random() < 0.5)
         return attrs.evolve(form, chunk=chunk), 0
 
     monkeypatch.setattr(forms, "cheapest", choose)
@@ -133,8 +135,11 @@ def test_an_empty_batch():
     assert kir.compile(gradient_module(d, w, geometry), "cpu").run({"d": d})["dx"].shape == (0, 3, 5, 5)
 
 
-def test_a_long_reduction_stays_accurate():
-    d, w, geometry = layer(1, 16, 2048, 4, 3, 1, 1)
+@pytest.mark.parametrize(
+    "shape", [(1, 16, 2048, 4, 3, 1, 1), (1, 2, 2, 9, 25, 1, 12), (1, 3, 9, 48, 16, 16), (2, 7, 5, 90, 1)]
+)
+def test_long_reductions_large_kernels_and_pointwise_layers(shape):
+    d, w, geometry = layer(*shape)
     assert_close(
         kir.compile(gradient_module(d, w, geometry), "cpu").run({"d": d})["dx"], scatter(d, w, *geometry)
     )

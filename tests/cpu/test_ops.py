@@ -88,7 +88,7 @@ def test_ops_of_a_user_run():
 @pytest.mark.parametrize("pool", ["max_pool2d", "avg_pool2d"])
 def test_pools_and_their_gradients_with_ties_and_infinities(pool, order):
     rng, b = np.random.default_rng(0), kir.Builder()
-    x = rng.choice(np.float32([0, 1, 2, -np.inf]), (2, 19, 11, 14), p=[0.4, 0.3, 0.28, 0.02])
+    x = rng.choice(np.float32([0, 1, 2, -np.inf, np.nan]), (2, 19, 11, 14), p=[0.4, 0.3, 0.26, 0.02, 0.02])
     module = b.finish({"y": getattr(b, pool)(b.input("x", x.shape), (3, 4), 2, 1, ceil_mode=True)})
     d = rng.standard_normal(module.outputs["y"].shape, np.float32)
     d[0, 0, 2, 2] = np.inf
@@ -146,6 +146,13 @@ def test_an_index_outside_its_table_names_the_op():
     exe = kir.compile(b.finish({"y": b.embedding(b.input("i", (1,), "int64"), np.eye(3))}), "cpu")
     with pytest.raises(kir.KohakuError, match=r"gather.*index 7"):
         exe.run({"i": [7]})
+
+
+def test_a_tensor_beyond_memory_is_refused_at_once():
+    b = kir.Builder()
+    module = b.finish({"y": b.conv2d(b.input("x", (1, 1, 10**6, 10**6)), np.ones((1, 1, 3, 3)))})
+    with pytest.raises(kir.KohakuError, match="larger than this computer's memory"):
+        kir.compile(module, "cpu")
 
 
 def test_the_input_gradient_of_resnet18_matches_torch():

@@ -1,6 +1,7 @@
 """A graph IR, pass manager and back ends for the KohakuTPU accelerator."""
 
 from kohaku_ir.autodiff import grad
+from kohaku_ir.certificate import Certificate
 from kohaku_ir.compiler import Target, compile, default_pipeline, register_target
 from kohaku_ir.dialects.choreo.writing import Choreography
 from kohaku_ir.draw import to_dot
@@ -23,10 +24,11 @@ from kohaku_ir.manager.patterns import Decline, RewritePass, match, rule
 from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
 from kohaku_ir.manager.registry import Need, Pass, register_pass
 from kohaku_ir.manager.running import Instrument, PassError
-from kohaku_ir.proof import without_proofs
+from kohaku_ir.proof import certify, without_proofs
 from kohaku_ir.text.parser import parse
 
 __all__ = [
+    "Certificate",
     "Choreography",
     "Context",
     "Decline",
@@ -49,6 +51,7 @@ __all__ = [
     "Target",
     "TensorType",
     "VerifyError",
+    "certify",
     "compile",
     "default_pipeline",
     "from_torch",

@@ -2,7 +2,8 @@
 
 from kohaku_ir.ir.verifier import PROOFS, without_proofs
 from kohaku_ir.proof.calls import prove
+from kohaku_ir.proof.certify import certify
 
 PROOFS.append(prove)
 
-__all__ = ["without_proofs"]
+__all__ = ["certify", "without_proofs"]

@@ -22,7 +22,7 @@ def title(op: Op) -> str:
     """A declaration as the text calls it, with the name that its author gave it."""
     module = op._place.module
     name = name_ops(module).get(op, op.name) if module is not None else op.name
-    return f"{name} ({op.origin})" if op.origin else name
+    return f"{name} {op.origin!r}" if op.origin else name
 
 
 def engine_name(engine: Op) -> str:

@@ -62,7 +62,8 @@ class Body:
         for op, number in numbers.items():
             if isinstance(op, choreo.Loop) and isinstance(trip := op.count, choreo.Trip):
                 self.elements.append(Element(number, params[trip.source], trip.element, trip.element))
-        self.written = [any(reach.writes for reach in reaches) for reaches in self.reaches]
+        stored = {op.tensor for op in numbers if isinstance(op, choreo.WriteTiles)}
+        self.written = [param in stored for param in params]
         self.proved: dict[Sharing, dict[int, Effect]] = {}
 
     def sharing(self, bindings: Sequence[tuple[object, int]]) -> Sharing:

@@ -116,16 +116,21 @@ class Thread:
             self.landing.append((page, Event(self, step, [math.inf])))
         return self.landing[-1][1].done
 
+    def tick(self) -> int:
+        """A moment later than all that this thread has done, the transfers that it has started too."""
+        self.clock += self.unit
+        return self.clock & self.field
+
     def read_barrier(self, step: Step) -> None:
-        self.reading[0] = self.clock & self.field
+        self.reading[0] = self.tick()
         self.reading, self.last_read = [math.inf], None
 
     def flush(self, step: Step) -> None:
-        self.leaving[0] = self.clock & self.field
+        self.leaving[0] = self.tick()
         self.leaving, self.last_departure = [math.inf], None
 
     def write_barrier(self, step: Any) -> None:
-        now = self.clock & self.field
+        now = self.tick()
         while len(self.landing) > step.keep:
             self.landing.popleft()[1].done[0] = now
         if not step.keep:
@@ -140,7 +145,7 @@ class Thread:
         for send in self.sends:
             to, arrival, departure = send
             if to is group and (departure is None or departure.precedes(self.clock)):
-                arrival.done[0] = self.clock & self.field
+                arrival.done[0] = self.tick()
             else:
                 remaining.append(send)
         self.sends = remaining

@@ -1,7 +1,7 @@
 """Buffers with their contents, engines, and transfers that are under way."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class Running:
     def __init__(self, engine: choreo.Engine, trips: Mapping[choreo.Trip, int]) -> None:
         self.engine, self.site = engine, engine.site
         self.counters: dict[Op, int] = {}
-        self._steps: Iterator[Any] = engine.unroll(self.counters, trips)
+        self._steps = engine.unroll(self.counters, trips)
         self.step: Step | None = next(self._steps, None)
         self.reads: list[Transfer] = []
         self.writes: list[Transfer] = []

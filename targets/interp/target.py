@@ -3,7 +3,7 @@
 import attrs
 import numpy as np
 
-from kohaku_ir import host, passes
+from kohaku_ir import host
 from kohaku_ir.arguments import Arguments
 from kohaku_ir.compiler import Target, register_target
 from kohaku_ir.dialects import choreo
@@ -16,6 +16,7 @@ from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import WORD_BYTES, Machine, resolve_machine
 from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.passes import CHOREOGRAPHY_PASSES
 from kohaku_ir.targets.interp.schedules import Schedule
 from kohaku_ir.targets.interp.section import SectionRun
 
@@ -32,7 +33,7 @@ class Interp(Target):
     seed: int = 0
 
     def pipeline(self) -> Pipeline:
-        return Pipeline(getattr(passes, "CHOREOGRAPHY_PASSES", ()))
+        return Pipeline(CHOREOGRAPHY_PASSES)
 
     def hardware(self) -> Machine:
         return resolve_machine(self.machine, self.dram_latency)

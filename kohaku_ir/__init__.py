@@ -25,6 +25,7 @@ from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
 from kohaku_ir.manager.registry import Need, Pass, register_pass
 from kohaku_ir.manager.running import Instrument, PassError
 from kohaku_ir.proof import certify, without_proofs
+from kohaku_ir.repetition import section_repeat_groups, section_shapes
 from kohaku_ir.text.parser import parse
 
 __all__ = [
@@ -67,6 +68,8 @@ __all__ = [
     "register_pass",
     "register_target",
     "rule",
+    "section_repeat_groups",
+    "section_shapes",
     "to_dot",
     "verify",
     "without_proofs",

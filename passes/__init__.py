@@ -2,11 +2,13 @@
 
 from kohaku_ir.passes import (  # noqa: F401
     assign_layouts,
+    canonicalize_sections,
     center_lm_head,
     choreograph,
     conv_grad_to_phases,
     eliminate_common_subexpressions,
     eliminate_dead_code,
+    expose_values,
     fold_batch_norm,
     fold_constants,
     fuse_elementwise,
@@ -39,6 +41,7 @@ CHOREOGRAPHY_PASSES = (
     "assign-layouts",
     "choreograph",
     "order-dispatch",
+    "canonicalize-sections",
     "plan-memory",
 )
 """The default pipeline of the targets that run choreography."""

@@ -1,12 +1,12 @@
 """The proof of one section, which is kept for every section of the same text."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.canonical import digest
 from kohaku_ir.dialects.choreo.steps import extremes
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import VerifyError, refuse
@@ -16,7 +16,6 @@ from kohaku_ir.proof.runner import Order, run
 from kohaku_ir.proof.tensors import Effect
 from kohaku_ir.proof.trips import counts_to_prove
 from kohaku_ir.proof.words import Reach, reach_of
-from kohaku_ir.text.printer import Printer
 
 Sharing = tuple[tuple[int, int], ...]
 """For each parameter, the first that is bound to the same written tensor, and its base from that one's."""
@@ -129,16 +128,6 @@ def body_of(section: choreo.Section) -> Body:
 
 def forget_proofs() -> None:
     _BODIES.clear()
-
-
-def digest(section: choreo.Section) -> str:
-    """Of the section's text, without origins. It holds sites, offsets, aliases and groups."""
-    if section._place.digest is None or not section._place.checked:
-        ops = section.nested()
-        printer = Printer({op: f"%{number}" for number, op in enumerate(ops)})
-        lines = [f"{printer.value(op.parent)} {op.name} {printer.fields(op, op.fields)}" for op in ops]
-        section._place.digest = hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()
-    return section._place.digest
 
 
 def _with_counts(error: VerifyError, counts: list[int]) -> VerifyError:

@@ -1,6 +1,6 @@
 """What a section declares: its parameters, buffers, semaphores and groups."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import attrs
 
@@ -23,6 +23,9 @@ def core_site(index: int) -> str:
 
 @op_family
 class Declaration(Op):
+    placement: ClassVar[tuple[str, ...]] = ()
+    """The fields that say where it is. A section's shape forgets them."""
+
     def check(self) -> None:
         if self.parent is None or self.parent.name != "choreo.section":
             raise KohakuError("it must stand directly in a section")
@@ -47,6 +50,7 @@ class Fifo(Declaration):
     """
 
     prefix = "buf"
+    placement = ("site", "alias")
 
     site: str
     depth: int
@@ -87,6 +91,7 @@ class Semaphore(Declaration):
     """One unsigned cell at each of the sites."""
 
     prefix = "sem"
+    placement = ("sites",)
 
     sites: tuple[str, ...] = attrs.field(converter=tuple)
     init: int = 0
@@ -100,6 +105,8 @@ class Semaphore(Declaration):
 @op("choreo.group")
 class Group(Declaration):
     """A sender, and the buffer in which each of the other members receives."""
+
+    placement = ("sender", "receivers", "others")
 
     sender: str
     receivers: tuple[Fifo, ...] = operand(converter=tuple)

@@ -20,6 +20,8 @@ class Engine(Declaration):
     """One sequential program at a site. All of a section's engines run at once, at any speeds."""
 
     has_body = True
+    placement = ("kind",)
+    site_fields = ("site",)
 
     site: str
     kind: Literal["read", "compute", "write", "host"]

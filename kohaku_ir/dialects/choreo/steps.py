@@ -269,6 +269,8 @@ class SemSet(Signal):
 class SemInc(Signal):
     """Add to the cell at a site."""
 
+    site_fields = ("at",)
+
     semaphore: Semaphore = operand()
     at: str
     by: int = 1

@@ -34,7 +34,10 @@ def print_table(
     for row in rows:
         table.add_row(*(Text("".join(c if c.isprintable() else "?" for c in cell)) for cell in row))
     file = file or sys.stdout
-    Console(file=file, width=None if file.isatty() else 160).print(table)
+    console = Console(file=file, width=None if file.isatty() else 160)
+    with console.capture() as captured:
+        console.print(table)
+    print(*map(str.rstrip, captured.get().splitlines()), sep="\n", file=file)
 
 
 def print_report(report: Any) -> None:

@@ -1,14 +1,14 @@
 """One section from near: a lane for each site, holding its engines' programs and its buffers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.draw.sheet import FAINT, RULE, Sheet, bold, escape, faint, stacked, type_text
 from kohaku_ir.ir.op import Op, flatten
 
 _ENGINE = {"read": "#d6e8fd", "compute": "#ffe3b8", "write": "#d8f3dc", "host": "#e9e3f8"}
-_BUFFER, _TENSOR, _SEMAPHORE, _SIGNAL = "#fff8d6", "#f1f3f5", "#fde2ef", "#c2407d"
-_LANE, _MARKED_ROW = "#fafbfc", "#ffb4ab"
+_BUFFER, _TENSOR, _SEMAPHORE, _SIGNAL = "#fff8d6", "#f1f3f5", "#fde2ef", "#d46a9e"
+_LANE, _MARKED_ROW, _DISPATCH_ROW = "#fafbfc", "#ffb4ab", "#f1edfb"
 _LONGEST_STEP = 64
 _LEAST_ROWS = 40
 
@@ -17,8 +17,11 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
     engines = section.engines
     rows = None if max_nodes is None else max(_LEAST_ROWS, max_nodes // max(1, len(engines)))
     placed = [op for op in section.body if isinstance(op, choreo.Engine | choreo.Fifo)]
-    semaphores = [op for op in section.body if isinstance(op, choreo.Semaphore)]
-    sites = dict.fromkeys([op.site for op in placed] + [site for each in semaphores for site in each.sites])
+    # The host signals to every engine. As edges that would hide all else, so those rows are tinted instead.
+    hosts = [engine for engine in engines if engine.site == choreo.HOST]
+    dispatch = {used for op in flatten(hosts) for used in op.operands if isinstance(used, choreo.Semaphore)}
+    semaphores = [op for op in section.body if isinstance(op, choreo.Semaphore) and op not in dispatch]
+    sites = sorted({op.site for op in placed} | {site for each in semaphores for site in each.sites})
     calls = [user for user in section.users if isinstance(user, choreo.Call)]
     origins = ", ".join(dict.fromkeys(op.origin for op in (section, *calls) if op.origin))
     title = f"{bold(sheet.printer.value(section))} {faint(origins, 120)}"
@@ -37,7 +40,7 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
             with sheet.box(bold(site), style="filled,rounded", fillcolor=_LANE, color=RULE):
                 for op in placed:
                     if op.site == site and isinstance(op, choreo.Engine):
-                        sheet.node(op, _program(sheet, op, rows, shown), shape="plain", style="")
+                        sheet.node(op, _program(sheet, op, rows, shown, dispatch), shape="plain", style="")
                     elif op.site == site and isinstance(op, choreo.Fifo):
                         size = faint(f"{op.depth} x {op.page_tiles} tiles, {op.space}")
                         sheet.node(op, stacked([bold(sheet.printer.value(op)), size]), fillcolor=_BUFFER)
@@ -53,10 +56,10 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
                             margin=0,
                         )
     for engine in engines:
-        _draw_links(sheet, engine, shown)
+        _draw_links(sheet, engine, shown, dispatch)
 
 
-def _program(sheet: Sheet, engine: choreo.Engine, rows: int | None, shown: set[Op]) -> str:
+def _program(sheet: Sheet, engine: choreo.Engine, rows: int | None, shown: set[Op], dispatch: Set[Op]) -> str:
     """The engine's program as a table, with a table inside for each loop."""
     steps = flatten(engine.body)
     kept = steps if rows is None or not sheet.marked.isdisjoint(steps) else steps[:rows]
@@ -75,7 +78,8 @@ def _program(sheet: Sheet, engine: choreo.Engine, rows: int | None, shown: set[O
                 '<tr><td cellpadding="3">' + _table(title, _MARKED_ROW if marked else "#eceff3", RULE)
             )
         else:
-            style = f' bgcolor="{_MARKED_ROW}"' * marked
+            tint = _MARKED_ROW if marked else _DISPATCH_ROW * any(used in dispatch for used in step.operands)
+            style = f' bgcolor="{tint}"' * bool(tint)
             text = f'<font point-size="9">{escape(_step_text(sheet, step), _LONGEST_STEP)}</font>'
             parts.append(f'<tr><td align="left" port="{sheet.id(step)}"{style}>{text}</td></tr>')
     parts += ["</table></td></tr>"] * (len(open_loops) - 1)
@@ -113,10 +117,12 @@ def _step_text(sheet: Sheet, step: Op) -> str:
     return " ".join(parts)
 
 
-def _draw_links(sheet: Sheet, engine: choreo.Engine, shown: set[Op]) -> None:
+def _draw_links(sheet: Sheet, engine: choreo.Engine, shown: set[Op], dispatch: Set[Op]) -> None:
     """One edge for each thing that the engine reads or writes, from the first step that does."""
-    drawn: set[tuple[object, bool]] = set()
-    for step in flatten(engine.body):
+    steps = [step for step in flatten(engine.body) if dispatch.isdisjoint(step.operands)]
+    # A buffer that the engine both fills and empties needs only its edge in.
+    drawn: set[tuple[object, bool]] = {(step.buffer, True) for step in steps if isinstance(step, choreo.Wait)}
+    for step in steps:
         for other, outward in _links(step, engine.site):
             if (other, outward) in drawn:
                 continue

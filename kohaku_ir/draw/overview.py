@@ -71,7 +71,7 @@ def _call_label(
     call: choreo.Call, constants: list[choreo.Tensor], written: list[choreo.Tensor], sheet: Sheet
 ) -> tuple[str, ...]:
     section = call.section
-    sites = dict.fromkeys(engine.site for engine in section.engines if engine.site != choreo.HOST)
+    sites = sorted({engine.site for engine in section.engines} - {choreo.HOST})
     kinds = Counter(re.sub(r"\d+$", "", site) for site in sites)
     units = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in kinds.items())
     name = sheet.printer.value(section)

@@ -99,7 +99,7 @@ class Sheet:
                 "style": "filled,rounded",
                 "color": RULE,
                 "height": "0.3",
-                "margin": "0.08,0.03",
+                "margin": "0.08,0.05",
             },
             edge_attr={"color": FAINT, "arrowsize": "0.7"},
             body=[f"\t{line}\n" for line in self._lines],

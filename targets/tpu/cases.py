@@ -268,7 +268,7 @@ def _kicked_lines(machine: Machine, unit: int, flits: Sequence[Any], slots: rang
 def disassemble(case: Case) -> Iterator[str]:
     """The case as lines: its memory, then each step, with the flits under the kick that sends them."""
     machine, units = case.machine, parsing.unit_indices(case.machine)
-    yield f"case {case.name!r} on machine {machine.name!r}, {len(case.rounds)} rounds"
+    yield f"case {case.name!r} on machine {machine.name!r}"
     for verb, regions in (("load", case.memory), ("expect", case.expect)):
         for address, raw in regions:
             yield f"{verb} {len(raw)} bytes at {address:#x}"

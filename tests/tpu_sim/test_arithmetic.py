@@ -118,7 +118,7 @@ def through_the_lanes(words, inputs, out_type):
 
 
 def random_operands(rng, count):
-    """Triples in E8M15: any exponents, exponents that meet, few bits so that ties occur, and special values."""
+    """Triples in E8M15: any exponents or ones that meet, few bits so that ties occur, and special values."""
     exponents = np.where(
         rng.random(count) < 0.3, rng.integers(1, 255, (3, count)), rng.integers(110, 145, (3, count))
     )

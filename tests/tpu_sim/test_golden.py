@@ -23,6 +23,8 @@ def test_bytes_and_cycles_match_the_rtl(path, latency):
     recorded = case.notes if latency == 2 else case.notes["ddr"]
     assert replay.report.total_cycles == pytest.approx(recorded["total_cycles"], rel=0.05)
     assert replay.report.cycles == pytest.approx(recorded["cycles"], rel=0.05)
+    if case.notes.get("tags") == ["mover"]:
+        assert replay.report.round_cycles == pytest.approx(recorded["round_cycles"], rel=0.03)
     assert replay.report.rounds == len(recorded["round_cycles"])
     if case.name.startswith("mm_"):
         assert (replay.report.crossings > 0) == ("crosses_4k" in case.notes["tags"])

@@ -452,7 +452,7 @@ def test_a_round_must_seed():
 
 def test_the_mover_stays_unordered_across_rounds_until_polled():
     rounds = [round_of(copy(X, 0, 4, poll=False)), round_of(), round_of(kick(C0, DRAIN(addr=X)))]
-    with pytest.raises(SimulationError, match="round 2.*mover may still be reading"):
+    with pytest.raises(SimulationError, match=r"round 2.*mover may still be reading"):
         Simulator().run(rounds)
     rounds[1] = round_of([mover.poll_step()])
     assert Simulator().run(rounds).rounds == 3

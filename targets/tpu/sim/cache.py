@@ -30,20 +30,24 @@ _CHECKSUM_BYTES = 32
 _KEPT_VERSIONS = 8
 
 
-@functools.cache
 def _source_digest() -> bytes:
     sources = [*Path(__file__).parent.rglob("*.py"), *Path(isa.__file__).parent.glob("*.py")]
     return hashlib.sha256(b"".join(p.read_bytes() for p in [*sorted(sources), Path(mxfp7.__file__)])).digest()
 
 
+# Taken as the sources are imported, so that it describes the code in memory.
+_SOURCES = _source_digest()
+
+
 def _folders() -> Iterator[Path]:
     """The places to try, best first. They hold code, so each must be the user's own."""
     user = os.getuid() if hasattr(os, "getuid") else None
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    places = [os.environ.get("KOHAKU_IR_CACHE") or os.path.join(caches, "kohaku_ir")]
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    places = [os.path.expanduser(os.environ.get("KOHAKU_IR_CACHE") or os.path.join(caches, "kohaku_ir"))]
     with contextlib.suppress(OSError):
         places.append(os.path.join(tempfile.gettempdir(), f"kohaku_ir-{user}"))
-    for folder in map(Path, places):
+    # "~" stays as it is for a user who has no home.
+    for folder in (Path(place) for place in places if not place.startswith("~")):
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             status = folder.stat()
@@ -53,13 +57,19 @@ def _folders() -> Iterator[Path]:
             yield folder
 
 
+@functools.cache
+def _announce() -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("Compiling the simulator for this computer, once. It takes about 20 seconds.", file=sys.stderr)
+
+
 class _KernelCache(NullCache):
     def __init__(self, name: str) -> None:
         self._name = name
 
     def _paths(self, context: Any) -> Iterator[Path]:
         tools = (sys.version, numba.__version__, np.__version__, context.codegen().magic_tuple())
-        key = hashlib.sha256(_source_digest() + repr(tools).encode()).hexdigest()[:24]
+        key = hashlib.sha256(_SOURCES + repr(tools).encode()).hexdigest()[:24]
         return (folder / f"{self._name}-{key}.kernel" for folder in _folders())
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -70,6 +80,7 @@ class _KernelCache(NullCache):
                 if hashlib.sha256(payload).digest() == checksum:
                     context.refresh()
                     return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+        _announce()
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:

@@ -1,7 +1,7 @@
 """The mover: its loops gather words into bursts, and its reads and writes share one request slot."""
 
 from kohaku_ir.targets.tpu.isa import mover as isa
-from kohaku_ir.targets.tpu.sim.jit import compiled
+from kohaku_ir.targets.tpu.sim.jit import check_signals, compiled
 from kohaku_ir.targets.tpu.sim.mover import advance, burst_limit, start_walk
 from kohaku_ir.targets.tpu.sim.state import Record
 from kohaku_ir.targets.tpu.sim.timing import model
@@ -65,13 +65,20 @@ def _produce(m: Record, c: Record, now: int) -> None:
             word = m.produced % max(c.row_words, 1) if gathers else source.address >> 5
             if not reads or word != m.read_last + 1 or word % _PAGE_WORDS == 0:
                 _close_read(m)
-            m.read_last = word
+            # The word that a gather takes from a stale index lies in another row.
+            stale = gathers and word == 0 and m.produced > 0 and m.produced // max(c.row_words, 1) % 8 == 0
+            m.read_last = -2 if stale else word
             m.open_read, m.read_count, m.outstanding = (
                 m.open_read + reads,
                 m.read_count + reads,
                 m.outstanding + reads,
             )
+        else:
+            # A skipped word ends the burst, even if the next word written follows on.
+            _close_write(m)
         m.produced += 1
+        if m.produced % 65536 == 0:
+            check_signals()
         m.clock += 5 if gathers else 1
         advance(c.sides[isa.SOURCE], source)
         advance(c.sides[isa.DESTINATION], destination)

@@ -193,13 +193,14 @@ function setUpLayers(zoom) {
 
 function setUpMemory() {
   const COLOURS = { activation: "#93c5fd", input: "#86efac", output: "#fdba74", constant: "#d1d5db" };
+  const GIVEN = ["input", "constant"];
   const LEFT = 80, TOP = 24, HEIGHT = 340, canvas = $("map");
   const total = (tensors) => tensors.reduce((sum, tensor) => sum + tensor.bytes, 0);
   let boxes = [], column = 1;
 
   function draw() {
     const [pen, width] = surface(canvas, TOP + HEIGHT + 24);
-    const shown = memory.tensors.filter(({ role }) => $("constants").checked || role !== "constant");
+    const shown = memory.tensors.filter(({ role }) => $("constants").checked || !GIVEN.includes(role));
     const low = shown.reduce((least, tensor) => Math.min(least, tensor.address), Infinity);
     const high = shown.reduce((most, tensor) => Math.max(most, tensor.address + tensor.bytes), low + 1);
     const yOf = (address) => TOP + HEIGHT * (1 - (address - low) / (high - low));
@@ -235,7 +236,7 @@ function setUpMemory() {
     const place = tensor && `${tensor.name}\n${bytes(tensor.bytes)} at 0x${tensor.address.toString(16)}`;
     return [memory.calls[Math.floor((x - LEFT) / column)], place].filter(Boolean).join("\n");
   });
-  $("constants").checked = memory.tensors.every(({ role }) => role === "constant");
+  $("constants").checked = memory.tensors.every(({ role }) => GIVEN.includes(role));
   $("constants").onchange = draw;
   window.addEventListener("resize", draw);
   draw();

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from importlib import resources
+from itertools import compress
 from typing import Any
 
 from kohaku_ir.debug.watching import PassStatistics, text_diff
@@ -75,11 +76,15 @@ def _picture(module: Module) -> dict[str, str]:
 def _run(report: Any) -> dict[str, Any]:
     lanes = timeline.lanes_of(report.simulation.timeline, report.simulation.busy)
     rows = zip(summary.layer_rows(report), timeline.layer_windows(report), strict=True)
-    layers = [{"cells": cells, "start": start, "end": end} for cells, (start, end) in rows]
+    # An estimate computes no numbers, so it cannot tell whether any would saturate or be flushed.
+    known = [heading not in ("saturated", "flushed") for heading in summary.HEADINGS]
+    layers = [
+        {"cells": [*compress(cells, known)], "start": start, "end": end} for cells, (start, end) in rows
+    ]
     return {
         "headline": summary.headline(report),
         "total": report.total_cycles,
-        "headings": summary.HEADINGS,
+        "headings": [*compress(summary.HEADINGS, known)],
         "layers": layers,
         "lanes": [
             {"resource": resource, "kind": kind, "spans": timeline.thinned(rows, report.total_cycles)}

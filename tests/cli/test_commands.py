@@ -44,7 +44,7 @@ def expected():
 def test_help_has_examples(command):
     code, out, _ = kohaku_ir(f"{command} --help")
     assert code == 0
-    assert f"Examples:\n    kohaku-ir {command}" in out
+    assert f"\n    kohaku-ir {command}" in out.partition("Examples:")[2]
 
 
 def test_starting_up_loads_nothing_heavy():

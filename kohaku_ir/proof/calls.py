@@ -1,8 +1,11 @@
 """Follows a module's calls in order: each stays within its tensors, and reads only words that hold data."""
 
 import bisect
+import contextlib
 import functools
+import gc
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +27,19 @@ from kohaku_ir.proof.words import Reach, Words, words_of
 _ROUNDS_SEARCHED = 20_000
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A proof makes many small objects, and each collection would walk all of the module again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def prove(module: Module, machine: Machine | None) -> None:
     """Raise `VerifyError` unless every schedule of every call ends, and gives the same result."""
     memory = _Memory([op for op in module.body if isinstance(op, choreo.Tensor)])

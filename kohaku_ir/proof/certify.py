@@ -19,7 +19,7 @@ def certify(module: Module) -> Certificate:
     verify(module)
     numbers = {section: number for number, section in enumerate(module.walk(choreo.Section))}
     needed: dict[tuple[choreo.Section, Sharing], None] = {}
-    for _, section, bindings in invocations(module):
+    for _, section, bindings, *_ in invocations(module):
         needed[section, body_of(section).sharing(bindings)] = None
     orders: dict[str, int] = {}
     proofs = []

@@ -1,7 +1,7 @@
 """Turns a section into flat programs on the prover's buffers and semaphores."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import bits
@@ -95,20 +95,21 @@ class Programs:
                 emit(_stop, open_loops[loop])
                 del open_loops[loop]
 
+        around: tuple[choreo.Loop, ...] = ()
         for use in uses:
-            close(use.loops)
-            for loop in use.loops[len(open_loops) :]:
-                emit(_enter, None)
-                open_loops[loop] = LoopEnd(len(code), loop.rounds(self.trips))
+            if use.loops is not around:
+                close(around := use.loops)
+                for loop in around[len(open_loops) :]:
+                    emit(_enter, None)
+                    open_loops[loop] = LoopEnd(len(code), loop.rounds(self.trips))
             emit(self._action(thread, use), use.step)
         close(())
         emit(_stop, None)
         self.loops_at.append(loops_at)
 
-    def _ring(self, buffer: choreo.Fifo, **roles: Any) -> Ring:
+    def _ring(self, buffer: choreo.Fifo) -> Ring:
         if buffer not in self.rings:
             self.rings[buffer] = Ring(buffer)
-        vars(self.rings[buffer]).update(roles)
         return self.rings[buffer]
 
     def _cell(self, semaphore: choreo.Semaphore, site: str, changer: Thread | None = None) -> Cell:
@@ -122,13 +123,15 @@ class Programs:
         step, accumulator = use.step, self.accumulators[thread.index]
         match step:
             case choreo.Reserve():
-                return self._ring(step.buffer, producer=thread).reserve
+                self._ring(step.buffer).producer = thread
+                return self.rings[step.buffer].reserve
             case choreo.Push():
-                return self._ring(step.buffer, producer=thread).push
+                return self._ring(step.buffer).push
             case choreo.Wait():
-                return self._ring(step.buffer, consumer=thread).wait
+                self._ring(step.buffer).consumer = thread
+                return self.rings[step.buffer].wait
             case choreo.Pop():
-                return self._ring(step.buffer, consumer=thread).pop
+                return self._ring(step.buffer).pop
             case choreo.ReadTiles() | choreo.WriteTiles():
                 return self._transfer(step)
             case choreo.ReadBarrier():
@@ -139,7 +142,9 @@ class Programs:
                 return Thread.flush
             case choreo.McastSend():
                 ring = self._ring(step.buffer)
-                receivers = [self._ring(buffer, receives=True) for buffer in step.group.receivers]
+                receivers = [self._ring(buffer) for buffer in step.group.receivers]
+                for receiver in receivers:
+                    receiver.receives = True
                 return lambda thread, step: ring.send(thread, step, receivers)
             case choreo.McastSetValid() | choreo.SemSet():
                 return self._set(thread, step)

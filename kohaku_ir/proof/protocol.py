@@ -11,6 +11,11 @@ from kohaku_ir.ir.diagnostics import Diagnostic, VerifyError, refuse
 from kohaku_ir.ir.op import Op
 from kohaku_ir.proof.faults import count_of, engine_name, title
 
+_PRODUCING = (choreo.Reserve, choreo.Push, choreo.ReadTiles, choreo.McastSend, choreo.PackAcc)
+_CONSUMING = (choreo.Wait, choreo.Pop, choreo.WriteTiles)
+_SIDES: dict[type, str] = dict.fromkeys(_PRODUCING, "producer") | dict.fromkeys(_CONSUMING, "consumer")
+_ON_ACCUMULATOR = frozenset((choreo.AcquireAcc, choreo.ReleaseAcc, choreo.PackAcc))
+
 
 class Use(NamedTuple):
     """An op that runs at least once."""
@@ -33,9 +38,11 @@ def uses_in(section: choreo.Section) -> list[Use]:
             if not isinstance(step, Step) or type(step).__module__ != Step.__module__:
                 raise refuse(step, "invalid-op", "an engine's program holds only the choreography's own ops")
             loops = around.get(step.parent)
-            if loops is not None and not isinstance(step, choreo.Loop):
+            if loops is None:
+                continue
+            if not isinstance(step, choreo.Loop):
                 uses.append(Use(step, engine, loops))
-            elif loops is not None and isinstance(step, choreo.Loop) and step.rounds():
+            elif step.rounds():
                 around[step] = (*loops, step)
     return uses
 
@@ -47,27 +54,25 @@ def check_protocol(uses: list[Use]) -> None:
         if isinstance(step, PageStep) and step.pages > step.buffer.depth:
             message = f"it needs {step.pages} pages of {title(step.buffer)}, which has {step.buffer.depth}"
             raise refuse(step, "exceeds-depth", message, f"give the buffer a depth of {step.pages} or more")
-        for role in roles(step, use.engine.site):
+        for role in _roles(step, use.engine.site):
             owner = owners.setdefault(role, use)
             if owner.engine is not use.engine:
                 raise _shared(*role, owner, use)
     _check_barriers([use for use in uses if isinstance(use.step, choreo.Barrier)])
 
 
-def roles(step: Step, site: str) -> Iterator[tuple[object, str]]:
+def _roles(step: Step, site: str) -> Iterator[tuple[object, str]]:
     """The parts that an op plays, each of which belongs to one engine."""
-    match step:
-        case choreo.Reserve() | choreo.Push() | choreo.ReadTiles() | choreo.McastSend() | choreo.PackAcc():
-            yield step.buffer, "producer"
-        case choreo.Wait() | choreo.Pop() | choreo.WriteTiles():
-            yield step.buffer, "consumer"
-        case choreo.Compute():
-            yield from ((buffer, "producer") for buffer in step.outs)
-            yield from ((view.buffer, "consumer") for view, _, _ in step.reads())
-        case choreo.Barrier():
-            yield step.group, f"member at {site}"
-    computes = isinstance(step, choreo.Compute) and step.function.acc_tiles
-    if computes or isinstance(step, choreo.AcquireAcc | choreo.ReleaseAcc | choreo.PackAcc):
+    kind, accumulates = type(step), type(step) in _ON_ACCUMULATOR
+    if kind in _SIDES:
+        yield step.buffer, _SIDES[kind]  # type: ignore[attr-defined]
+    elif isinstance(step, choreo.Compute):
+        yield from ((buffer, "producer") for buffer in step.outs)
+        yield from ((view.buffer, "consumer") for view, _, _ in step.reads())
+        accumulates = step.function.acc_tiles > 0
+    elif isinstance(step, choreo.Barrier):
+        yield step.group, f"member at {site}"
+    if accumulates:
         yield f"the accumulator of {site}", "user"
 
 

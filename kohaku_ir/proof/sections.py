@@ -95,7 +95,7 @@ class Body:
             if effect.is_contested
         }
         needs: dict[int, list] = {leader: [] for leader in contested}
-        for trips in counts_to_prove(section.trips, uses):
+        for trips in counts_to_prove(section.trips if self.elements else [], uses):
             programs = Programs(uses, trips, {param for bases in contested.values() for param in bases})
             try:
                 order = run(programs)

@@ -90,6 +90,8 @@ def opt(
     if setting(directives, "reproduce") is None:
         flags = [word for path in model.load or () for word in ("--load", str(path))]
         flags += [word for limit in model.limit or () for word in ("--limit", limit)]
+        flags += [word for option in lowering.option or () for word in ("--option", option)]
+        flags += ["--target", lowering.target] * (lowering.target != "tpu")
         if check:
             flags += ["--check", f"--tolerance={tolerance:g}", f"--machine-tolerance={machine_tolerance:g}"]
             flags += [word for item in inputs.input or () for word in ("--input", item)]

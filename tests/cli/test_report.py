@@ -72,7 +72,7 @@ def test_the_trace_accounts_for_every_multiply():
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     report = kir.compile(kir.load("model.kir")).estimate()
     spans = [event for event in events if event["ph"] == "X"]
-    assert max(span["ts"] + span["dur"] for span in spans) == report.total_cycles
+    assert sum(span["dur"] for span in spans if span["tid"] == 1) == report.total_cycles
     assert 512 * sum(span["dur"] for span in spans if span["name"] == "GEMM") >= report.simulation.macs > 0
     assert {span["tid"] for span in spans} == {event["tid"] for event in events if event["ph"] == "M"}
 

@@ -13,10 +13,16 @@ from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts import LayoutError
 
-MASKED = -30000.0
-"""What an additive softmax mask such as -3.4e38 becomes. It leaves room in FP16 for what is added to it."""
+MASKED = -16000.0
+"""What an additive softmax mask such as -3.4e38 becomes. A sum of several still fits FP16, and a row's
+maximum is stored closely enough for the sum of its exponentials to fit even if all of the row is masked."""
 GRADIENT_PEAK = 256.0
 _MASK_BELOW = -1e8
+
+
+def is_masked(array: np.ndarray) -> np.ndarray:
+    """Where an array holds what can only be meant as minus infinity."""
+    return np.asarray(array < _MASK_BELOW)
 
 
 def known_values(module: Module, inputs: Mapping[str, np.ndarray]) -> dict[Op, np.ndarray]:

@@ -13,10 +13,13 @@ from kohaku_ir.passes import (  # noqa: F401
     fold_constants,
     fuse_elementwise,
     hoist_max_pools,
+    hoist_slices,
     legalize,
     order_dispatch,
     plan_memory,
     recognize_gelu,
+    recompute_rows,
+    roll_loops,
     simplify,
 )
 
@@ -36,12 +39,15 @@ TENSOR_PASSES = (
 CHOREOGRAPHY_PASSES = (
     *TENSOR_PASSES,
     "hoist-max-pools",
+    "hoist-slices",
+    "recompute-rows",
     "conv-grad-to-phases",
     "legalize",
     "assign-layouts",
     "choreograph",
     "order-dispatch",
     "canonicalize-sections",
+    "roll-loops",
     "plan-memory",
 )
 """The default pipeline of the targets that run choreography."""

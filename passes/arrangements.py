@@ -6,7 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.relayout import Relayout
+from kohaku_ir.dialects.tensor.known import index_values
 from kohaku_ir.formula import LANES
+from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts import ChannelBias, Lanes, LayoutError
 from kohaku_ir.layouts.base import Layout, Shape
@@ -18,6 +21,17 @@ VIEWS = (tensor.Reshape, tensor.Transpose)
 SPREAD = Lanes(None, None)
 """One element to a word: wasteful, but it can be reshaped in any way."""
 _MOST_RUNS = 50
+
+
+def hosted_values(module: Module) -> dict[Op, None]:
+    """What the host has before the run, and so can pack in any order."""
+    hosted = index_values(module.body)
+    for op in module.body:
+        if isinstance(op, tensor.Input | tensor.Constant) or (
+            isinstance(op, (*VIEWS, Relayout)) and op.value in hosted
+        ):
+            hosted[op] = None
+    return hosted
 
 
 def viewed(view: Op, layout: Layout) -> Layout:

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 
 from kohaku_ir.dialects import phase, tensor
 from kohaku_ir.dialects.relayout import Relayout
-from kohaku_ir.dialects.tensor.known import index_values
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -20,6 +19,7 @@ from kohaku_ir.passes.arrangements import (
     beside,
     busy_axes,
     compact,
+    hosted_values,
     is_regular,
     lanes_avoid,
     like,
@@ -28,6 +28,7 @@ from kohaku_ir.passes.arrangements import (
 )
 from kohaku_ir.passes.maps.jobs import POOL_GRADIENTS, core_of, is_inline, job_of, lane_axes, layout_of
 from kohaku_ir.passes.plan_memory import require_room
+from kohaku_ir.passes.products.direct import takes_tiles
 from kohaku_ir.passes.products.forms import forms_of, planes_for
 from kohaku_ir.passes.products.problems import PRODUCTS, Convolution, operands_of, problem_of
 from kohaku_ir.passes.products.schedule import Scheduled
@@ -59,17 +60,6 @@ class AssignLayouts(Pass):
             _Assignment(module, ctx, self).run(values)
 
 
-def hosted_values(module: Module) -> dict[Op, None]:
-    """What the host has before the run, and so can pack in any order."""
-    hosted = index_values(module.body)
-    for op in module.body:
-        if isinstance(op, tensor.Input | tensor.Constant) or (
-            isinstance(op, (*VIEWS, Relayout)) and op.value in hosted
-        ):
-            hosted[op] = None
-    return hosted
-
-
 class _Assignment:
     def __init__(self, module: Module, ctx: Context, options: AssignLayouts) -> None:
         self.module, self.rewriter, self.machine, self.options = module, ctx.rewriter, ctx.machine, options
@@ -77,7 +67,9 @@ class _Assignment:
         self.choices: dict[Op, Choice] = {}
         self.wanted: dict[Op, list[Layout]] = {}
         self.copies: dict[tuple[Op, Layout], Op] = {}
-        self.direct: dict[Hashable, Choice] = {}
+        self.undecided: dict[Op, tuple[Convolution, tuple[bool, bool], Planes | None]] = {}
+        """Products that may yet go straight to the cores. Until that is known they are searched lightly."""
+        self.direct: dict[Hashable, Choice | None] = {}
 
     def run(self, values: list[Op]) -> None:
         for op in values:
@@ -93,11 +85,14 @@ class _Assignment:
                 )
             if op in self.choices:
                 self._set(op, _scheduled(self.choices[op]))
+                if op in self.undecided and not isinstance(op.users[0], tensor.Elementwise | tensor.Pool):
+                    self._settle(op, [op], may_be_direct=False)
             elif isinstance(op, VIEWS):
                 self._lay_view(op)
             elif not is_inline(op):
                 self._lay_map(op)
         for op in self.choices:
+            self._settle(op, [op] * (op in self.undecided), may_be_direct=False)
             self._feed(op)
         for output in self.module.walk(tensor.Output):
             if output.value in self.hosted:
@@ -137,12 +132,11 @@ class _Assignment:
         for op, problem in problems.items():
             a, b = operands_of(op)
             planes = planes_for(readers[keys[op]]) if op in keys else None
-            if isinstance(problem, Convolution) and problem.groups > 1 and b not in self.hosted:
-                raise refuse(
-                    op, "unsupported", "the weights of a grouped convolution must be an input or a constant"
-                )
             hosted = (a in self.hosted, b in self.hosted)
-            self.choices[op] = best_schedule(problem, hosted, planes, self.machine, self.options.effort)
+            if self.options.direct and isinstance(problem, Convolution) and hosted[1] and op.user_count == 1:
+                self.undecided[op] = (problem, hosted, planes)
+            effort = 0 if op in self.undecided else self.options.effort
+            self.choices[op] = best_schedule(problem, hosted, planes, self.machine, effort)
             layout = _scheduled(self.choices[op])
             self._want(a, layout.a)
             self._want(b, layout.b)
@@ -203,8 +197,7 @@ class _Assignment:
             self._pack_operands(core, layout_of(op), op.shape)
         if op is not core:
             self._pack_operands(op, layout_of(op), op.shape)
-        elif isinstance(op, tensor.Elementwise) and self.options.direct:
-            self._try_direct(op)
+        self._settle(op, [value for value in dict.fromkeys(core.operands) if value in self.undecided])
 
     def _layout_for(self, op: Op, core: Op, computed: list[Op]) -> Layout:
         avoid = busy_axes(core)
@@ -233,27 +226,25 @@ class _Assignment:
             if value in self.hosted and not isinstance(user, tensor.Gather):
                 self._use(user, value, beside(layout, shape, value.shape))
 
-    def _try_direct(self, op: Op) -> None:
-        for product in reversed(op.operands):
-            plain = self.choices.get(product)
-            if (
-                plain
-                and isinstance(plain.form.problem, Convolution)
-                and product.user_count == 1
-                and product.shape == op.shape
-            ):
-                key = (signature(op)[0], op.operands.index(product))
+    def _settle(self, op: Op, products: list[Op], may_be_direct: bool = True) -> None:
+        """Give undecided products their final schedules. The one that gains most feeds `op` directly."""
+        effort, gains = self.options.effort, {}
+        for number, product in enumerate(products):
+            if may_be_direct and takes_tiles(op, product):
+                key = (signature(op)[0], number)
                 if key not in self.direct:
-                    a, b = operands_of(product)
-                    planes = plain.form.geometry if isinstance(plain.form.geometry, Planes) else None
-                    forms = forms_of(plain.form.problem, (a in self.hosted, b in self.hosted), planes)
+                    forms, plain = forms_of(*self.undecided[product]), self.choices[product]
                     self.direct[key] = best_direct_schedule(
-                        plain, forms, job_of(op), product, self.machine, self.options.effort
+                        plain, forms, job_of(op), product, self.machine, effort
                     )
-                if self.direct[key].schedule.direct:
-                    self.choices[product] = self.direct[key]
-                    self._set(product, _scheduled(self.direct[key]))
-                    return
+                gains |= {product: choice} if (choice := self.direct[key]) else {}
+        direct = max(gains, key=lambda product: gains[product].cycles, default=None)
+        for product in products:
+            search = self.undecided.pop(product)
+            self.choices[product] = (
+                gains[product] if product is direct else best_schedule(*search, self.machine, effort)
+            )
+            self._set(product, _scheduled(self.choices[product]))
 
     def _feed(self, product: Op) -> None:
         layout = layout_of(product)

@@ -12,14 +12,12 @@ from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts.base import Layout
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Need, register_pass
-from kohaku_ir.passes.arrangements import VIEWS, unviewed
-from kohaku_ir.passes.assign_layouts import hosted_values
+from kohaku_ir.passes.arrangements import VIEWS, hosted_values, unviewed
 from kohaku_ir.passes.linearity import scaled_values
 from kohaku_ir.passes.maps.jobs import is_inline, layout_of
 from kohaku_ir.passes.plan_memory import require_room
-from kohaku_ir.passes.products.problems import PRODUCTS
 from kohaku_ir.passes.products.schedule import Scheduled
-from kohaku_ir.passes.sections import is_direct, section_of, signature
+from kohaku_ir.passes.sections import is_direct, product_in, section_of, signature
 
 LAYOUTS = Need(
     "a layout for every value",
@@ -120,14 +118,7 @@ class _Lowering:
         result = choreo.Tensor(type=op.tensor_type.with_layout(_plain(layout_of(op))))
         require_room(op, result.layout.nbytes(op.shape), self.machine)
         key, stored = signature(op)
-        product = next(
-            (
-                value
-                for value in (op, *op.operands)
-                if isinstance(value, PRODUCTS) and (value is op or is_direct(value))
-            ),
-            None,
-        )
+        product = product_in(op)
         source = product or op
         if key not in self.sections:
             section, values = section_of(op, self.machine)

@@ -1,24 +1,31 @@
 """Rewrites the corner cases that the machine has no program for into ones that it has."""
 
 import math
+from collections.abc import Container
+
+import numpy as np
 
 from kohaku_ir.dialects import phase, tensor
 from kohaku_ir.dialects.tensor.editing import replace_value
 from kohaku_ir.dialects.tensor.known import folded
-from kohaku_ir.formula import Formula
+from kohaku_ir.formula import LANES, Formula
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
+from kohaku_ir.passes.arrangements import hosted_values
 
 _MOST_TAPS = 32
+_MOST_INPUTS = 16
+_MOST_NARROW_INPUTS = 6
 
 
 @register_pass("legalize")
 def legalize(module: Module, ctx: Context) -> None:
-    """Fold away empty tensors, and turn large pools into reductions or into one pool for each axis."""
+    """Fold away empty tensors, and rewrite large pools, long concatenations and computed grouped weights."""
+    hosted = hosted_values(module)
     for op in module.walk(tensor.TensorOp):
-        simpler = _simpler(op)
+        simpler = _simpler(op) or _ungrouped(op, hosted)
         if simpler is not None:
             replace_value(ctx.rewriter, op, simpler)
 
@@ -35,7 +42,34 @@ def _simpler(op: Op) -> Op | None:
         return _separated(op)
     if isinstance(op, tensor.AvgPoolGrad) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
         return _separated_gradient(op)
+    if isinstance(op, tensor.Concat):
+        return _nested(op)
     return None
+
+
+def _nested(op: tensor.Concat) -> Op | None:
+    """A job has a descriptor for each input that meets in a word, and a page of L1 for every input."""
+    parts = op.inputs
+    while len(parts) > _MOST_INPUTS or (
+        len(parts) > _MOST_NARROW_INPUTS and min(part.shape[op.axis] for part in parts) < LANES
+    ):
+        groups = [parts[at : at + _MOST_NARROW_INPUTS] for at in range(0, len(parts), _MOST_NARROW_INPUTS)]
+        parts = tuple(tensor.Concat(group, op.axis) if group[1:] else group[0] for group in groups)
+    return None if parts is op.inputs else tensor.Concat(parts, op.axis)
+
+
+def _ungrouped(op: Op, hosted: Container[Op]) -> Op | None:
+    """Only the host can pack grouped weights, so computed ones become one block-diagonal matrix."""
+    convs = op.jobs if isinstance(op, phase.Interleave) else [op] if isinstance(op, tensor.Conv2d) else []
+    if not convs or convs[0].groups == 1 or convs[0].w in hosted:
+        return None
+    w, groups = convs[0].w, convs[0].groups
+    outputs, width, *kernel = w.shape
+    own = np.eye(groups).repeat(outputs // groups, 0).reshape(outputs, groups, 1, 1, 1)
+    spread = tensor.Mul(tensor.Reshape(w, (outputs, 1, width, *kernel)), tensor.constant(own))
+    dense = tensor.Reshape(spread, (outputs, groups * width, *kernel))
+    ungrouped = tuple(conv.copy(w=dense, groups=1) for conv in convs)
+    return op.copy(jobs=ungrouped) if isinstance(op, phase.Interleave) else ungrouped[0]
 
 
 def _zeros(op: Op) -> Op:

@@ -5,9 +5,8 @@ from collections.abc import Hashable
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.ir.op import Op
-from kohaku_ir.layouts import Planes, Quantised
 from kohaku_ir.machine import Machine
-from kohaku_ir.passes.maps.jobs import Job, is_inline, job_of, layout_of
+from kohaku_ir.passes.maps.jobs import Job, core_of, is_inline, job_of, layout_of
 from kohaku_ir.passes.maps.padding import add_padding
 from kohaku_ir.passes.maps.programs import MapPrograms
 from kohaku_ir.passes.products.direct import write_direct
@@ -25,6 +24,11 @@ def schedule_of(op: Op) -> Schedule | None:
 def is_direct(op: Op) -> bool:
     schedule = schedule_of(op)
     return schedule is not None and schedule.direct
+
+
+def product_in(op: Op) -> Op | None:
+    """The product that the job of a value computes: the value itself, or one that drains straight into it."""
+    return op if isinstance(op, PRODUCTS) else next(filter(is_direct, core_of(op).operands), None)
 
 
 def signature(op: Op) -> tuple[Hashable, list[Op]]:
@@ -48,9 +52,7 @@ def signature(op: Op) -> tuple[Hashable, list[Op]]:
 def form_of(op: Op) -> Form:
     layout = layout_of(op)
     assert isinstance(layout, Scheduled)
-    a = layout.a.inner if isinstance(layout.a, Quantised) else layout.a
-    quantised = (layout.a.dtype == "mxfp7", layout.b.dtype == "mxfp7")
-    return form_named(layout.schedule.form, problem_of(op), quantised, a if isinstance(a, Planes) else None)
+    return form_named(layout.schedule.form, problem_of(op), layout.a, layout.b)
 
 
 def section_of(op: Op, machine: Machine) -> tuple[choreo.Section, list[Op]]:

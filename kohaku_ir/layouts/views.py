@@ -1,5 +1,6 @@
 """Layouts made from another: the same bytes under other axes, repeated, or quantised."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -149,6 +150,40 @@ class Stacked(Wrapper):
 
     def offsets(self, shape: Shape) -> list[np.ndarray]:
         return row_major(shape[:-2], self.stride(shape)) + self.inner.offsets(shape[-2:])
+
+
+@record
+class Merged(Wrapper):
+    """A batch of matrices as the rows of one, in the order `inner`. Each starts at a multiple of four rows.
+
+    A tile of `inner` must hold whole matrices.
+    """
+
+    @property
+    def key(self) -> str:
+        return f"{self.inner.key}:merged"
+
+    def elements(self, shape: Shape) -> int:
+        return self.inner.elements((merged_pitches(shape[:-1])[0], shape[-1]))
+
+    def offsets(self, shape: Shape) -> list[np.ndarray]:
+        total, *pitches = merged_pitches(shape[:-1])
+        rows, columns = self.inner.offsets((total, shape[-1]))
+        tables = [rows[::pitch][:size] for size, pitch in zip(shape, pitches, strict=False)]
+        starts = functools.reduce(
+            np.add.outer, (np.arange(n) * p for n, p in zip(shape, pitches, strict=False))
+        )
+        if not np.array_equal(functools.reduce(np.add.outer, tables), rows[starts]):
+            raise LayoutError(f"the tiles of {self.key} do not hold whole matrices of {tuple(shape)}")
+        return [*tables, columns]
+
+
+def merged_pitches(batch_and_rows: Shape) -> list[int]:
+    """The rows of a `Merged` matrix, and then how many lie between neighbours along each axis."""
+    pitches = [1]
+    for size in reversed(batch_and_rows):
+        pitches.insert(0, pitches[0] * size if pitches[0] > 1 or size == 1 else up(size, 4))
+    return pitches
 
 
 @record

@@ -15,7 +15,7 @@ LONGEST_STRIDE = 131071 // WORD_BYTES
 _MOST_CELLS = 64
 _RUN_CYCLES = 250
 _WALK_CYCLES = 100
-_PROGRAM_WORD_CYCLES = 14
+_PROGRAM_WORD_CYCLES = 26
 _LANE_DRAIN_CYCLES = 74
 
 
@@ -151,7 +151,7 @@ class Batcher:
         if self.depth * words > self._room:
             return math.inf
         written = costs.get(len(box.start) - 1, (0, 0))[0]
-        read = sum(size for size, _ in costs.values()) - written
+        read = sum(size * _reloaded(box, batch, tensor) for tensor, (size, _) in costs.items()) - written
         sharing = -(-len(machine.cores) // len({machine.port_of(core) for core in machine.cores}))
         port = sharing * (read * machine.core_read_cycles + written * machine.burst_write_cycles(1))
         lanes = passes * _lane_cycles(box.formula, chunks)
@@ -163,6 +163,16 @@ class Batcher:
         )
         batches = math.prod(loop.count for loop in box.loops) // math.prod(batch)
         return (-(-batches // self._cores) + 0.3) * each + _PROGRAM_WORD_CYCLES * length
+
+
+def _reloaded(box: Box, batch: Sequence[int], tensor: int) -> float:
+    """The share of batches that move the tensor's page. One that stays the same is not read again."""
+    same = 1
+    for loop, size in reversed(list(zip(box.loops, batch, strict=True))):
+        if loop.strides[tensor] and loop.count > size:
+            break
+        same *= loop.count // size
+    return 1 if tensor == len(box.start) - 1 else min(1, 2 / same)
 
 
 def shares(counts: Sequence[int], cores: int) -> list[list[range]]:

@@ -21,6 +21,8 @@ MASK_WORDS = 32
 """Words of a core's L1 that are left to the back end, for the constants of a kernel."""
 _FRAMING_WORDS = 32
 """Program words that are left to it for transfers and set-up."""
+_MOST_RUNS = 16
+"""A kernel that is too long for a core's program memory takes several runs."""
 
 
 class Run(NamedTuple):
@@ -67,7 +69,7 @@ def tasks_of(job: Job, machine: Machine) -> list[Task]:
     for merge in (False,) if job.reduce or job.lookup else (True, False):
         tasks = list(_tasks(job, [axis_runs(job, axis, merge) for axis in range(len(job.shape))]))
         # A wide cell has more values than there are registers, so some are computed twice.
-        room = program_room(machine) // (2 if merge else 1)
+        room = program_room(machine) // 2 if merge else program_room(machine) * _MOST_RUNS
         boxes = [box for task in tasks for box in (task.box, *task.accumulate)]
         if all(
             program_words(box.formula) <= room
@@ -79,7 +81,7 @@ def tasks_of(job: Job, machine: Machine) -> list[Task]:
     raise refuse(
         job.op,
         "too-large",
-        f"one word of it takes a vector program of about {longest} words, and a core has room for {room}",
+        f"one word of it takes a vector program of about {longest} words, and the limit is {room}",
         "split it into smaller ops, or use a smaller window",
     )
 

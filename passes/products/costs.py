@@ -21,6 +21,8 @@ BURST_WORDS = 8
 PORT_QUEUE_WORDS = 168
 CLUSTER_QUEUE_WORDS = 700
 MOST_GROUPS = 255
+_LANE_CYCLES = 30
+"""What a core's lanes take for each word of a tile."""
 
 
 class Epilogue(NamedTuple):
@@ -33,11 +35,13 @@ class Epilogue(NamedTuple):
     """Its other operands that are as large as the product."""
     room: int
     """The words of a core's L1 that a tile may take."""
+    shrink: float
+    """Words of its result for each word of a tile."""
 
 
 def _tile_sizes(groups: int, most_parts: int) -> np.ndarray:
     """The least size for each number of tiles, thinned out where they are many."""
-    counts = {count for count in range(1, 25)} | {
+    counts = set(range(1, 25)) | {
         parts * 2**k * m for parts in range(1, most_parts + 1) for k in range(18) for m in (1, 3, 5)
     }
     sizes = {-(-groups // count) for count in counts if count <= groups}
@@ -83,6 +87,8 @@ class _Candidates:
         most = len(machine.cores) if epilogue else len(machine.clusters)
         self.teams = [team for team in teams_of(machine) if len(team.workers) <= most]
         gms = np.array(epilogue.row_tiles, int) if epilogue else _tile_sizes(form.rows, most)
+        if form.row_tiles is not None:
+            gms = np.array(sorted({size for size in form.row_tiles if size <= MOST_GROUPS}), int)
         gns = np.array(epilogue.column_tiles, int) if epilogue else _tile_sizes(form.columns, most)
         parts = np.array([team.parts for team in self.teams]).T
         rows, columns, batch = -(-form.rows // gms), -(-form.columns // gns), max(form.outer, default=1)
@@ -173,12 +179,13 @@ class _Candidates:
             core_ports = np.array(
                 [[sum(machine.port_of(core) == port for core in machine.cores)] for port in machine.ports]
             )
-            share = np.ceil(core_ports * self.writers.sum(0) / len(machine.cores)) * gm * gn
+            share = np.ceil(core_ports * self.writers.sum(0) / len(machine.cores))
+            share = share * gm * gn * self.epilogue.shrink
             reading, writing = (
                 share * self.epilogue.reads * machine.core_read_cycles,
                 share * machine.burst_write_cycles(1),
             )
-            tail = np.maximum((reading + writing).max(0), gm * gn * 50)
+            tail = np.maximum((reading + writing).max(0), gm * gn * _LANE_CYCLES)
             shared = (reading + streamed).max(0)
             tile = [
                 np.maximum(np.maximum(read, shared), np.maximum(sweeps, tail)) + 1500

@@ -18,12 +18,13 @@ from kohaku_ir.layouts import (
     Planes,
     Quantised,
     Stacked,
+    Strips,
     Sweep,
     Swept,
     Tile,
 )
 from kohaku_ir.layouts.base import Layout, Shape, up
-from kohaku_ir.layouts.views import permuted, reshaped
+from kohaku_ir.layouts.views import Merged, merged_pitches, permuted, reshaped
 from kohaku_ir.passes.products.problems import Convolution, Matmul
 
 ENTRY_ELEMENTS = 128
@@ -72,12 +73,27 @@ class Form:
     blocks: int
     phases: tuple[tuple[Tap, ...], ...] = ((Tap(0, 0, 0, 0),),)
     geometry: Planes | Bands | Sweep | None = None
+    strips: Strips | None = None
 
     @property
     def chunk_sizes(self) -> list[int]:
         """The K blocks that one GEMM may take."""
         sizes = [size for size in range(1, 17) if self.blocks % size == 0]
         return [1] if isinstance(self.geometry, Planes) else sizes
+
+    @property
+    def row_tiles(self) -> list[int] | None:
+        """The only sizes that a tile may have along the rows, if not all will do."""
+        if self.name != "merged" or not isinstance(self.problem, Matmul):
+            return None
+        pitches = [pitch // 4 for pitch in dict.fromkeys(merged_pitches(self.problem.a[:-1])) if pitch > 1]
+        pitches += [1] * (len(pitches) == 1)
+        return [
+            size
+            for outer, inner in itertools.pairwise(pitches)
+            for size in range(inner, outer + 1, inner)
+            if outer == self.rows or outer % size == 0
+        ]
 
     @property
     def slack(self) -> int:
@@ -97,18 +113,21 @@ def forms_of(problem: Matmul | Convolution, hosted: tuple[bool, bool], planes: P
     if isinstance(problem, Matmul):
         batch = broadcast_shapes(problem.a[:-2], problem.b[:-2])
         sizes = (-(-problem.a[-2] // 4), -(-problem.b[-1] // 4), -(-problem.a[-1] // 32))
-        return [Form("entries", problem, hosted, batch, *sizes)]
+        forms = [Form("entries", problem, hosted, batch, *sizes)]
+        if math.prod(batch) > 1 and len(problem.b) == 2:
+            rows = merged_pitches(problem.a[:-1])[0] // 4
+            forms.append(Form("merged", problem, hosted, (), rows, *sizes[1:]))
+        return forms
     conv, (y, x) = problem, (problem.y, problem.x)
     planes = planes or planes_for([conv])
     aligned = all((shift + planes.lead[1]) % 4 == 0 for shift in x.shifts)
     forms = [_plane_form("planes", conv, (hosted[0] and aligned, hosted[1]), planes)]
     if not hosted[0]:
         return forms
-    limit = 2 * conv.images * ConvEntry().nbytes((y.extent, x.extent, conv.depth))
     band = -(-y.count // 4)
     sweep = Sweep(band + y.lead + max(0, *y.shifts), x.length(x.lead), band)
     bands = Bands(sweep, (y.step, x.step), (y.lead, x.lead), 1, 0)
-    if bands.nbytes((conv.images, conv.depth, y.extent, x.extent)) // 2 <= limit:
+    if bands.nbytes((conv.images, conv.depth, y.extent, x.extent)) // 2 <= _most_bytes(conv):
         forms.append(_plane_form("bands", conv, hosted, bands))
     if conv.unfolding and conv.groups == 1 and hosted[1]:
         blocks = -(-conv.depth * math.prod(conv.kernel) // 32)
@@ -117,19 +136,34 @@ def forms_of(problem: Matmul | Convolution, hosted: tuple[bool, bool], planes: P
             ("banded-patches", Sweep(band, x.count, band)),
         ):
             rows = sweep.groups(conv.images, y.count, x.count)
-            if 2 * rows * blocks * ENTRY_ELEMENTS <= limit:
+            if rows * blocks * ENTRY_ELEMENTS <= _most_bytes(conv):
                 forms.append(
                     Form(name, conv, hosted, (), rows, -(-conv.channels // 4), blocks, geometry=sweep)
                 )
     return forms
 
 
-def form_named(
-    name: str, problem: Matmul | Convolution, quantised: tuple[bool, bool], planes: Planes | None
-) -> Form:
-    for form in forms_of(problem, quantised, planes):
-        if form.name == name:
-            return form
+def _most_bytes(conv: Convolution) -> int:
+    """The host may unfold an input to twice the size of its plain order, and no further."""
+    return 2 * conv.images * ConvEntry().nbytes((conv.y.extent, conv.x.extent, conv.depth))
+
+
+def in_strips(form: Form, strips: Strips) -> Form | None:
+    """The form with some output rows computed twice, if the host unfolds its input and has the room."""
+    if not isinstance(form.geometry, Sweep) or not isinstance(form.problem, Convolution):
+        return None
+    rows = form.geometry.groups(1, strips.count * strips.height, form.problem.x.count)
+    fits = rows * form.blocks * ENTRY_ELEMENTS <= _most_bytes(form.problem)
+    return attrs.evolve(form, rows=rows, strips=strips) if fits else None
+
+
+def form_named(name: str, problem: Matmul | Convolution, a: Layout, b: Layout) -> Form:
+    """The form that gave these orders of its operands."""
+    quantised, plain = (a.dtype == "mxfp7", b.dtype == "mxfp7"), a.inner if isinstance(a, Quantised) else a
+    for form in forms_of(problem, quantised, plain if isinstance(plain, Planes) else None):
+        found = in_strips(form, plain.strips) if isinstance(plain, Patches) and plain.strips else form
+        if found is not None and found.name == name:
+            return found
     raise KohakuError(f"this product has no form {name!r}")
 
 
@@ -182,6 +216,8 @@ def _place_matmul(form: Form, gm: int, gn: int, nk: int) -> tuple[Side, Side, Re
     assert isinstance(form.problem, Matmul)
 
     def batched(layout: Layout, shape: Shape, unit: int) -> tuple[Layout, Shape]:
+        if form.name == "merged":
+            return Merged(layout) if len(shape) > 2 else layout, ()
         batch = (1,) * (len(form.outer) + 2 - len(shape)) + shape[:-2]
         each = layout.elements(shape[-2:]) // unit
         strides = tuple(each * math.prod(batch[axis + 1 :]) * (size > 1) for axis, size in enumerate(batch))
@@ -194,7 +230,7 @@ def _place_matmul(form: Form, gm: int, gn: int, nk: int) -> tuple[Side, Side, Re
     return (
         Side(*batched(Entry(gm, nk), a, ENTRY_ELEMENTS), gm * form.blocks, gm * nk),
         Side(permuted(b_layout, swap), b_strides, gn * form.blocks, gn * nk),
-        Result(*batched(tile, (*form.outer, a[-2], b[-1]), 16), tile.grid[1] * tile.span, tile.span),
+        Result(*batched(tile, (*(form.outer or a[:-2]), a[-2], b[-1]), 16), tile.grid[1] * tile.span, tile.span),
     )
 
 
@@ -206,7 +242,7 @@ def _place_convolution(form: Form, gm: int, gn: int, nk: int) -> tuple[Side, Sid
         assert conv.unfolding is not None
         weights = (conv.channels, conv.depth, *conv.kernel)
         flat = (conv.channels, math.prod(weights[1:]))
-        patches = Patches(Entry(gm, nk), geometry, *conv.unfolding)  # type: ignore[arg-type]
+        patches = Patches(Entry(gm, nk), geometry, *conv.unfolding, form.strips)
         return (
             Side(patches, (), gm * form.blocks, gm * nk),
             Side(reshaped(Entry(gn, nk), flat, weights), (), gn * form.blocks, gn * nk),

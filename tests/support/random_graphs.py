@@ -7,15 +7,19 @@ import numpy as np
 import kohaku_ir as kir
 
 
-def random_graph(seed, ops=8, kinds=None, extent=7):
+def random_graph(seed, ops=8, kinds=None, extent=7, most_elements=None):
     """A module and inputs for it. `kinds` picks among `KINDS`; no input axis is longer than `extent`."""
     maker = _Maker(seed, extent)
-    values = [maker.input(maker.sizes(4 if maker.chance(0.5) else maker.between(1, 4)))]
+    shape = list(maker.sizes(4 if maker.chance(0.5) else maker.between(1, 4)))
+    while most_elements and math.prod(shape) > most_elements:
+        axis = maker.between(0, len(shape) - 1)
+        shape[axis] = -(-shape[axis] // 2)
+    values = [maker.input(tuple(shape))]
     for _ in range(ops):
         x = values[-1] if maker.chance(0.7) else maker.pick(values)
         maker.values = values
         y = getattr(maker, maker.pick(kinds or KINDS))(x)
-        values.append(y if y.tensor_type.size <= 8 * extent**4 else x)
+        values.append(y if y.tensor_type.size <= (most_elements or 8 * extent**4) else x)
     outputs = {"y": values[-1]} | ({"z": maker.pick(values)} if maker.chance(0.5) else {})
     return maker.b.finish(outputs), maker.arrays
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -49,17 +50,15 @@ def assemble(kernel: choreo.Kernel, pinned: int, machine: Machine) -> Body:
     )
     assembler = _Assembler(kernel, block)
     room = machine.core_program_words - 3 * FRAME_WORDS - 1
-    parts: list[list[int]] = []
+    parts: list[list[int]] = [[]]
     for corner in itertools.product(
         *(range(0, count, size) for count, size in zip(kernel.space, block, strict=True))
     ):
-        words = assembler.one_pass(operations, corner, first=not parts)
-        if parts and len(parts[-1]) + len(words) <= room:
+        # Registers of both kinds outlive a RUN, so a program can be cut between any two instructions.
+        for words in assembler.one_pass(operations, corner):
+            if len(parts[-1]) + len(words) > room:
+                parts.append([])
             parts[-1] += words
-        else:
-            parts.append(assembler.one_pass(operations, corner, first=True) if parts else words)
-        if len(parts[-1]) > room:
-            raise KohakuError(f"its program has {len(parts[-1])} words, and a core has room for {room}")
     if len(assembler.descriptors) > machine.core_descriptors:
         raise KohakuError(f"its views and strides need more than the {machine.core_descriptors} descriptors")
     return Body(tuple(map(tuple, parts)), tuple(assembler.descriptors), tuple(assembler.constants))
@@ -77,13 +76,12 @@ class _Assembler:
         self.descriptors: dict[tuple[str, int, Walk], int] = {}
         self.constants: dict[tuple[float, ...], int] = {}
         self._scalars: dict[int, int] = {}
-        self._words: list[int] = []
+        self._settings: list[int] = []
 
-    def one_pass(self, operations: list[Operation], corner: tuple[int, ...], first: bool) -> list[int]:
-        self._words = words = []  # type: ignore[var-annotated]
-        if first:
-            self._scalars = {}
-            words.append(vector.SETVL(va=self._scalar(LANES * math.prod(self.block))))
+    def one_pass(self, operations: list[Operation], corner: tuple[int, ...]) -> Iterator[list[int]]:
+        """The words of each instruction, after those that set its scalars."""
+        if not any(corner):
+            yield self._settled(vector.SETVL(va=self._scalar(LANES * math.prod(self.block))))
         for (form, operands, detail), register in operations:
             if form is vector.LD:
                 word = form(reg=register, type=vector.FP16, **self._address("in", detail, corner))
@@ -100,7 +98,10 @@ class _Assembler:
                 for slot, operand in zip(vector.ALU_OPERANDS[form], operands, strict=True):
                     fields["s" + slot], fields["v" + slot] = self._operand(operand)
                 word = form(**fields)  # type: ignore[arg-type]
-            words.append(word)
+            yield self._settled(word)
+
+    def _settled(self, word: int) -> list[int]:
+        words, self._settings = [*self._settings, word], []
         return words
 
     def _operand(self, operand: int | float) -> tuple[int, int]:
@@ -116,7 +117,7 @@ class _Assembler:
         if register is None:
             full = len(self._scalars) == _SCALARS
             register = self._scalars.pop(next(iter(self._scalars))) if full else len(self._scalars)
-            self._words += [vector.SETI(vd=register), vector.IMMEDIATE(value=bits)]
+            self._settings += [vector.SETI(vd=register), vector.IMMEDIATE(value=bits)]
         self._scalars[bits] = register
         return register
 

@@ -1,0 +1,62 @@
+"""One seeded random model through the default pipelines of `cpu` and `tpu`, judged against `reference`."""
+
+import warnings
+
+import numpy as np
+
+import kohaku_ir as kir
+from kohaku_ir.debug import compare_layers
+from support.random_graphs import random_graph, relative_error
+
+PRODUCTS = ("tensor.matmul", "tensor.conv2d", "tensor.conv2d_input_grad", "phase.interleave")
+EXTENTS = (3, 7, 7, 20, 40)
+# A vector job rounds to FP16 once. A product rounds both its operands to seven bits.
+VECTOR_TOLERANCE, PRODUCT_TOLERANCE = 0.004, 0.05
+
+
+def case(seed):
+    """A module, its inputs and the options of `tpu`. Every other seed takes the gradient too."""
+    extent = EXTENTS[seed % len(EXTENTS)]
+    module, inputs = random_graph(seed, ops=2 + seed // 8 % 7, extent=extent, most_elements=20_000)
+    if seed % 2:
+        rng = np.random.default_rng(seed)
+        inputs |= {f"d_{key}": rng.standard_normal(t.shape, np.float32) for key, t in module.outputs.items()}
+        module = kir.grad(module)
+    # Inputs that FP16 holds exactly give every target the same ties and signs to start from.
+    inputs = {key: x.astype(np.float16).astype(x.dtype) for key, x in inputs.items()}
+    return module, inputs, {"machine": ("6+4", "2+2")[seed // 2 % 2], "mover": seed // 4 % 2 == 0}
+
+
+def worst_error(actual, expected):
+    """The largest error over the largest element, so that one wrong element among many shows."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    return np.abs(actual - expected.astype(float)).max(initial=0) / np.abs(expected).max(initial=1e-3)
+
+
+def judge(module, inputs, options):
+    """Gives "agrees", or "agrees job by job" where rounding adds up or flips a comparison. Else it raises."""
+    expected = kir.compile(module, "reference").run(inputs)
+    on_cpu = kir.compile(module, "cpu", threads=1).run(inputs)
+    for key in expected:
+        assert relative_error(on_cpu[key], expected[key]) < 2e-3, f"cpu differs in {key}"
+    with warnings.catch_warnings(action="ignore", category=kir.KohakuWarning):
+        on_tpu = kir.compile(module, "tpu", **options).run(inputs)
+        has_products = any(op.name in PRODUCTS for op in module.body)
+        tolerance = PRODUCT_TOLERANCE if has_products else VECTOR_TOLERANCE
+        if all(worst_error(on_tpu[key], expected[key]) < tolerance for key in expected):
+            return "agrees"
+        _judge_jobs(module, inputs, options, expected, on_tpu)
+    return "agrees job by job"
+
+
+def _judge_jobs(module, inputs, options, expected, on_tpu):
+    """The passes keep the exact results, each job is right for its operands, and those jobs are what ran."""
+    pipeline = kir.default_pipeline("tpu").insert_before("choreograph", "expose-values")
+    exact = kir.compile(module, "reference", pipeline=pipeline.until("assign-layouts")).run(inputs)
+    stored = kir.compile(module, pipeline=pipeline, **options).run(inputs)
+    for key in expected:
+        assert relative_error(exact[key], expected[key]) < 1e-3, f"the passes change {key}"
+        assert np.array_equal(stored[key], on_tpu[key]), f"{key} depends on where tensors lie"
+    for layer in compare_layers(module, inputs, **options):
+        tolerance = PRODUCT_TOLERANCE if layer.name.startswith(PRODUCTS) else VECTOR_TOLERANCE
+        assert layer.own_error < tolerance, layer

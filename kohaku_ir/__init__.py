@@ -16,6 +16,7 @@ from kohaku_ir.ir.records import record
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.ir.types import TensorType
 from kohaku_ir.ir.verifier import verify
+from kohaku_ir.kexe import load_executable
 from kohaku_ir.limits import limits
 from kohaku_ir.loading import load
 from kohaku_ir.machine import Machine, register_machine
@@ -25,7 +26,7 @@ from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
 from kohaku_ir.manager.registry import Need, Pass, register_pass
 from kohaku_ir.manager.running import Instrument, PassError
 from kohaku_ir.proof import certify, without_proofs
-from kohaku_ir.repetition import section_repeat_groups, section_shapes
+from kohaku_ir.repetition import NearRepeat, near_repeats, section_repeat_groups, section_shapes
 from kohaku_ir.text.parser import parse
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "KohakuWarning",
     "Machine",
     "Module",
+    "NearRepeat",
     "Need",
     "Op",
     "Pass",
@@ -59,7 +61,9 @@ __all__ = [
     "grad",
     "limits",
     "load",
+    "load_executable",
     "match",
+    "near_repeats",
     "op",
     "operand",
     "parse",

@@ -31,8 +31,8 @@ def npz_bytes(arrays: Mapping[str, np.ndarray]) -> bytes:
     return raw.getvalue()
 
 
-def read_npz(path: Path) -> dict[str, np.ndarray]:
-    with _reading(path, ".npz"), zipfile.ZipFile(path) as archive:
+def read_npz(path: Path, kind: str = ".npz") -> dict[str, np.ndarray]:
+    with _reading(path, kind), zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         size = sum(member.file_size for member in members)
         limits.require("file_bytes", size, f"{path}, at {size} bytes when decompressed,")
@@ -52,7 +52,9 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
     except KohakuError:
         raise
     except Exception as error:  # zipfile and numpy's header parser raise a dozen kinds between them
-        raise KohakuError(f"{path} is damaged or is not an {kind} file: {error!s:.200}") from error
+        raise KohakuError(
+            f"{path} is damaged or is not a{'n' * kind.startswith('.np')} {kind} file: {error!s:.200}"
+        ) from error
 
 
 def _read_array(file: IO[bytes], size: int) -> np.ndarray:

@@ -35,6 +35,10 @@ class Target:
     def build(self, module: Module) -> Executable:
         raise NotImplementedError
 
+    def restore(self, module: Module, code: Any) -> Executable:
+        """A saved executable, from its lowered module and what its `_code` gave. By default it is built anew."""
+        return self.build(module)
+
     def replay(self, path: Path, **options: Any) -> Any:
         """Run what `Executable.export` wrote. The result has a `report` and a list of `mismatches`."""
         raise KohakuError("this target exports no programs, so it cannot replay one")
@@ -84,4 +88,6 @@ def compile(
     backend = make_target(target, **options)
     passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
     with contextlib.nullcontext() if backend.needs_proofs() else without_proofs():
-        return backend.build(passes.run(module, backend.hardware(), instruments=instruments))
+        executable = backend.build(passes.run(module, backend.hardware(), instruments=instruments))
+    executable._target = target, backend
+    return executable

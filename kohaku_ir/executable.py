@@ -49,6 +49,9 @@ class _UnknownOutputError(KohakuError, KeyError):
 class Executable(abc.ABC):
     """A lowered module that is ready to run."""
 
+    _target: tuple[str, Any] | None = None
+    """The name of the target that made it, and that target with its options."""
+
     def __init__(self, module: Module) -> None:
         self.module = module
 
@@ -67,6 +70,16 @@ class Executable(abc.ABC):
     def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
         """Run, and write the files that reproduce the run on the hardware."""
         raise KohakuError('this target has no program to export; compile with target="tpu"')
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one `.kexe` file, constants included, which `kir.load_executable` reads."""
+        from kohaku_ir.kexe import save_executable
+
+        save_executable(self, path)
+
+    def _code(self) -> Any:
+        """What `save` keeps beside the module for `Target.restore`, as a value that JSON can hold."""
+        return None
 
     @abc.abstractmethod
     def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:

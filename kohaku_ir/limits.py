@@ -25,6 +25,8 @@ class Limits:
     """Separate ranges of words that the verifier lists for one tensor."""
     trip_combinations: int = 4096
     """Combinations of run-time loop counts that are proved for one section."""
+    repeat_iterations: int = 1 << 20
+    """Iterations of one `choreo.repeat`, with those of the repeats around it."""
     render_seconds: int = 30
     """The time that Graphviz gets for one picture."""
 

@@ -29,6 +29,8 @@ def load(path: str | os.PathLike[str], shapes: Shapes | None = None) -> Module:
         return load_pt2(path, shapes)
     if suffix == ".kir":
         return _checked(load_module(path), shapes or {}, path)
+    if suffix == ".kexe":
+        raise KohakuError(f"{path} is compiled already; `kohaku-ir run` and kir.load_executable read it")
     raise KohakuError(f"cannot tell what {path} is: a model's name ends in .onnx, .pt2 or .kir")
 
 

@@ -1,11 +1,15 @@
 """Gives tensors their addresses."""
 
 import bisect
+import heapq
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.access import span
+from kohaku_ir.dialects.choreo.sections import invocations
+from kohaku_ir.dialects.choreo.steps import extremes
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.module import Module
-from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.op import Op, flatten
 from kohaku_ir.layouts.base import up
 from kohaku_ir.machine import WORD_BYTES, Machine
 from kohaku_ir.manager.context import Context
@@ -31,53 +35,84 @@ def plan_memory(module: Module, ctx: Context) -> None:
     """Place inputs and constants for good, and each activation from its first use to its last.
 
     An activation takes over the words of dead ones, so whoever writes it also zeroes its padding.
-    Tensors that have an address already keep it.
+    Those of one table take turns at as few addresses as can be. Tensors that have an address keep it.
     """
     tensors = [op for op in module.body if isinstance(op, choreo.Tensor) and not op.is_index]
-    heap = _Heap(max((t.address + t.words for t in tensors if t.address is not None), default=0))
-    unplaced = dict.fromkeys(tensor for tensor in tensors if tensor.address is None)
-    uses = [(op, [used for used in op.operands if used in unplaced]) for op in module.body]
-    last_user = {tensor: op for op, used in uses for tensor in used}
-    outputs = {op.tensor for op in module.body if isinstance(op, choreo.Output)}
+    ends = (t.address + t.words for t in tensors if t.address is not None)
+    floor = up(max(_lead(module), *ends, 0), ALIGNMENT)
+    lives = _lives(module)
 
-    def place(tensor: choreo.Tensor) -> None:
-        if tensor.address is None:
-            ctx.rewriter.update(tensor, address=heap.take(up(tensor.words, ALIGNMENT)))
-            require_room(tensor, heap.top * WORD_BYTES, ctx.machine)
+    def place(tenants: list[choreo.Tensor], start: int) -> int:
+        end = start + up(tenants[0].words, ALIGNMENT)
+        require_room(tenants[0], end * WORD_BYTES, ctx.machine)
+        for tensor in tenants:
+            ctx.rewriter.update(tensor, address=start)
+        return end
 
-    for tensor in unplaced:
-        if tensor.role != "activation" or tensor not in last_user:
-            place(tensor)
-    for op, used in uses:
-        own = [tensor for tensor in dict.fromkeys(used) if isinstance(tensor, choreo.Tensor)]
-        for tensor in own:
-            place(tensor)
-        for tensor in own:
-            if last_user[tensor] is op and tensor.role == "activation" and tensor not in outputs:
-                heap.give(tensor.address or 0, up(tensor.words, ALIGNMENT))
+    for tensor in tensors:
+        if tensor.address is None and tensor not in lives:
+            floor = place([tensor], floor)
+    placed: list[tuple[int, int, _Room]] = []
+    for room in _rooms(module, lives):
+        placed = [entry for entry in placed if entry[2].last >= room.first]
+        start, words = floor, up(room.tenants[0].words, ALIGNMENT)
+        for other_start, other_end, other in placed:
+            if other_start >= start + words:
+                break
+            if other_end > start and (other.busy >> room.first - other.first) & room.busy:
+                start = other_end
+        bisect.insort(placed, (start, place(room.tenants, start), room), key=lambda entry: entry[0])
 
 
-class _Heap:
-    """First fit, from `top` upwards."""
+def _lead(module: Module) -> int:
+    """A walk within bounds may start before its tensor, but no address may be negative."""
+    sections = (op for op in module.body if isinstance(op, choreo.Section))
+    steps = flatten(e for section in sections for e in section.engines if e.site == choreo.MOVER)
+    patterns = (op.pattern for op in steps if isinstance(op, choreo.ReadTiles | choreo.WriteTiles))
+    return max((-extremes(each.base)[0] - span(each.dims)[0] for each in patterns), default=0)
 
-    def __init__(self, top: int) -> None:
-        self.top = up(top, ALIGNMENT)
-        self._free: list[tuple[int, int]] = []
 
-    def take(self, words: int) -> int:
-        for at, (start, end) in enumerate(self._free):
-            if end - start >= words or end == self.top:
-                self._free[at : at + 1] = [(start + words, end)] * (start + words < end)
-                self.top = max(self.top, start + words)
-                return start
-        self.top += words
-        return self.top - words
+def _lives(module: Module) -> dict[choreo.Tensor, tuple[int, int]]:
+    """The first and the last call that each unplaced activation must last through."""
+    lives: dict[choreo.Tensor, tuple[int, int]] = {}
+    uses = [[tensor for tensor, _ in call.bindings] for call in invocations(module)]
+    uses.append([op.tensor for op in module.body if isinstance(op, choreo.Output)])
+    for at, tensors in enumerate(uses):
+        for tensor in tensors:
+            if tensor.role == "activation" and tensor.address is None:
+                lives[tensor] = lives.get(tensor, (at,))[0], at
+    return lives
 
-    def give(self, start: int, words: int) -> None:
-        at, end = bisect.bisect(self._free, (start, start)), start + words
-        if at < len(self._free) and self._free[at][0] == end:
-            end = self._free.pop(at)[1]
-        if at and self._free[at - 1][1] == start:
-            at -= 1
-            start = self._free.pop(at)[0]
-        self._free.insert(at, (start, end))
+
+class _Room:
+    """Tensors of one size that take turns at one address."""
+
+    def __init__(self, first: int) -> None:
+        self.tenants: list[choreo.Tensor] = []
+        self.first = self.last = first
+        self.busy = 0
+        """A bit for each call from `first` on, set if a tenant is alive."""
+
+    def add(self, tensor: choreo.Tensor, first: int, last: int) -> None:
+        self.tenants.append(tensor)
+        self.busy |= ((2 << last - first) - 1) << first - self.first
+        self.last = last
+
+
+def _rooms(module: Module, lives: dict[choreo.Tensor, tuple[int, int]]) -> list[_Room]:
+    """In the order of first use. A table's temporaries get one room, and what it carries on gets two."""
+    repeats = flatten(op for op in module.body if isinstance(op, choreo.Repeat))
+    tables = {tensor: op for op in repeats if isinstance(op, choreo.Table) for tensor in op.tensors}
+    rooms: list[_Room] = []
+    vacated: dict[Op, list[tuple[int, int]]] = {}
+    """For each table, a heap of when each of its rooms is last used, and the room's number."""
+    for tensor, (first, last) in lives.items():
+        own = vacated.setdefault(tables.get(tensor, tensor), [])
+        if own and own[0][0] < first:
+            number = heapq.heappop(own)[1]
+        else:
+            number = len(rooms)
+            rooms.append(_Room(first))
+        rooms[number].add(tensor, first, last)
+        heapq.heappush(own, (last, number))
+    return rooms

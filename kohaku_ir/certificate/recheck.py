@@ -30,7 +30,7 @@ def recheck(module: Module, orders: list[list[Any]], proofs: list[dict[str, Any]
     require(len(unused) == len(proofs), "it lists a run twice")
     footprints: dict[str, list[Footprint]] = {}
     memory = _Memory(list(module.walk(choreo.Tensor)))
-    for _, section, bindings in invocations(module):
+    for _, section, bindings, *_ in invocations(module):
         sharing = _sharing(section, bindings)
         key = repr([numbers[section], sharing])
         if key not in footprints:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kohaku_ir.cli.compile import compile
 from kohaku_ir.cli.demo import demo
 from kohaku_ir.cli.dot import dot
 from kohaku_ir.cli.opt import opt
@@ -21,7 +22,7 @@ from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.manager.running import PassError
 
-COMMANDS: list[Callable[..., None]] = [demo, run, opt, dot, report, replay, passes]
+COMMANDS: list[Callable[..., None]] = [demo, run, compile, opt, dot, report, replay, passes]
 
 _EXIT_CODES = {NumbersChanged: 4, ExpectationError: 4, VerifyError: 3, PassError: 3, KohakuError: 1}
 

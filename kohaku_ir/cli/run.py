@@ -9,8 +9,9 @@ from kohaku_ir.archives import npy_bytes, npz_bytes
 from kohaku_ir.cli.console import print_json, print_report, progress_bar
 from kohaku_ir.cli.options import Inputs, Json, Lowering, Model
 from kohaku_ir.errors import KohakuError
-from kohaku_ir.executable import check_inputs
+from kohaku_ir.executable import Executable, check_inputs
 from kohaku_ir.files import require_writable, write_files
+from kohaku_ir.kexe import SUFFIX, load_executable
 from kohaku_ir.reporting import summary
 
 
@@ -36,15 +37,17 @@ def run(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Run a model, write its outputs and print its cycles by layer.
+    """Run a model or a .kexe file, write its outputs and print its cycles by layer.
 
     \b
     Examples:
       kohaku-ir run model.onnx --input x=image.npy
+      kohaku-ir run model.kexe --input x=image.npy
       kohaku-ir run model.onnx --grad x --input x=image.npy --input d_logits=seed.npy -o out.npz
       kohaku-ir run model.onnx --shape x=1,3,224,224 --random --machine 2+2 --json
     """
-    module = model.read()
+    saved = _saved(model, lowering)
+    module = saved.module if saved else model.read()
     # Everything that can be refused is, before the long part.
     arrays = check_inputs(module, inputs.read(module, fill=random))
     output = output or Path(f"{model.path.stem}.outputs.npz")
@@ -58,7 +61,7 @@ def run(
     for path in filter(None, (output, export)):
         require_writable(path)
 
-    executable = lowering.compile(module)
+    executable = saved or lowering.compile(module)
     with progress_bar("running") as progress:
         result = executable.run(arrays, progress=progress)
     if export is not None:
@@ -75,3 +78,14 @@ def run(
     if timed:
         print_report(result.report)
     print(f"wrote {output}: {', '.join(f'{name} {kind}' for name, kind in module.outputs.items())}")
+
+
+def _saved(model: Model, lowering: Lowering) -> Executable | None:
+    if model.path.suffix.lower() != SUFFIX:
+        return None
+    if model.shape or model.grad or lowering != Lowering():
+        raise KohakuError(
+            f"{model.path} is compiled already, so its shapes, gradients, target and passes are fixed; "
+            "give those options to `kohaku-ir compile`"
+        )
+    return load_executable(model.path)

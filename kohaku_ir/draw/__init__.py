@@ -77,7 +77,8 @@ def _find(
         if wanted not in ops:
             raise KohakuError(f"{wanted!r} is not {'an' if kind == 'op' else 'a'} {kind} of this module")
         return wanted
-    known = {op.origin: op for op in ops if op.origin}
+    known: dict[str, Op] = {name: op for op in ops if isinstance(op, choreo.Call) for name in op.origins}
+    known |= {op.origin: op for op in ops if op.origin}
     known |= {op.key: op for op in ops if isinstance(op, Boundary)}
     known |= {sheet.printer.names[op]: op for op in reversed(ops) if op in sheet.printer.names}
     found = known.get(wanted) or known.get(f"%{wanted}")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Set
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.repeats import first_tensor
 from kohaku_ir.draw.sheet import FAINT, RULE, Sheet, bold, escape, faint, stacked, type_text
 from kohaku_ir.ir.op import Op, flatten
 
@@ -30,7 +31,7 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
     with sheet.box(title, style="filled,rounded", fillcolor=colour, color=RULE):
         for number, param in enumerate(section.params):
             bound = [
-                type_text(call.tensors[number].tensor_type)
+                type_text(first_tensor(call.tensors[number]).tensor_type)
                 for call in calls[:1]
                 if number < len(call.tensors)
             ]

@@ -3,6 +3,7 @@
 from typing import Any
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.draw.sheet import type_text
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -11,10 +12,10 @@ from kohaku_ir.text.printer import name_ops
 
 
 def memory_map(module: Module) -> dict[str, Any]:
-    calls = list(module.walk(choreo.Call))
+    calls = list(invocations(module))
     uses: dict[Op, list[int]] = {}
     for at, call in enumerate(calls):
-        for tensor in call.tensors:
+        for tensor, _ in call.bindings:
             uses.setdefault(tensor, []).append(at)
     names = name_ops(module)
     tensors = []

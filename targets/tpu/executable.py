@@ -12,7 +12,8 @@ from kohaku_ir.dialects import choreo
 from kohaku_ir.executable import Arrays, Executable, Progress, Result
 from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import WORD_BYTES, Machine
-from kohaku_ir.targets.tpu import cases, scaling
+from kohaku_ir.targets.tpu import cases, sampling, scaling
+from kohaku_ir.targets.tpu.codegen.code import Code
 from kohaku_ir.targets.tpu.codegen.program import Program, Stage, Values
 from kohaku_ir.targets.tpu.report import RunReport, report_of
 
@@ -25,25 +26,31 @@ class _Outcome(NamedTuple):
     values: Values
     report: RunReport
     written: dict[choreo.Tensor, bytes]
-    """The tensors that hold outputs."""
+    """The tensors that hold outputs, and the states."""
 
 
 class TpuExecutable(Executable):
     """Each run gets a machine of its own, so one executable can be run again, and from several threads."""
 
-    def __init__(self, module: Module, machine: Machine, strict: bool) -> None:
+    def __init__(self, module: Module, machine: Machine, strict: bool, code: Code | None = None) -> None:
         super().__init__(module)
         self.machine, self.strict = machine, strict
-        self._program = Program(module, machine)
+        self._program = Program(module, machine, code)
         self._outputs = [op for op in module.body if isinstance(op, choreo.Output)]
         self._filled = [
             op for op in module.body if isinstance(op, choreo.Tensor) and op.role != "activation" and op.words
         ]
-        self._constants: dict[choreo.Tensor, bytes] = {}
+        self._states = [tensor for tensor in self._filled if tensor.role == "state"]
+        self._kept: dict[choreo.Tensor, bytes] = {}
+        """Constants, packed once, and states as the last run left them."""
 
     def estimate(self, *, trace: bool = False) -> RunReport:
         stages = self._program.stages({})
-        simulation = self._simulator().estimate(self._program.rounds(stages, {}), trace=trace)
+        # A trace shows every iteration, so none can be left out.
+        timed, picks = (stages, None) if trace else sampling.sample(stages)
+        simulation = self._simulator().estimate(self._program.rounds(timed, {}), trace=trace)
+        if picks is not None and len(timed) < len(stages):
+            simulation = sampling.spread(simulation, picks)
         return report_of(simulation, stages, [False] * len(stages))
 
     def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
@@ -58,8 +65,12 @@ class TpuExecutable(Executable):
             reports=[report.simulation],
         )
 
+    def _code(self) -> Any:
+        return self._program.code.as_json(self.module)
+
     def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
         _, _, report, written = self._run(inputs, progress)
+        self._kept |= {tensor: written[tensor] for tensor in self._states}
         return Result(
             {op.key: host.unpack(op, written[op.tensor], report.scale) for op in self._outputs}, report
         )
@@ -93,22 +104,23 @@ class TpuExecutable(Executable):
         simulation = simulator.run(
             program.rounds(stages, values),
             progress=progress and (lambda done, _: progress(done, total)),
-            uncounted=(program.scratch * WORD_BYTES, program.constants_address * WORD_BYTES),
+            uncounted=(program.code.scratch * WORD_BYTES, program.code.constants_address * WORD_BYTES),
         )
-        report = report_of(simulation, stages, scaling.scaled_calls(stage.call for stage in stages))
+        report = report_of(simulation, stages, scaling.scaled_calls(stage.invocation for stage in stages))
         written = {
-            op.tensor: simulator.read(_byte_address(op.tensor), op.tensor.words * WORD_BYTES)
-            for op in self._outputs
+            tensor: simulator.read(_byte_address(tensor), tensor.words * WORD_BYTES)
+            for tensor in [*(op.tensor for op in self._outputs), *self._states]
         }
         return _Outcome(stages, values, report, written)
 
     def _memory(self, values: Values, scale: float) -> Iterator[tuple[int, bytes]]:
         for tensor in self._filled:
-            if tensor.role == "constant" and tensor not in self._constants:
-                self._constants[tensor] = host.pack(tensor, values)
-            yield _byte_address(tensor), self._constants.get(tensor) or host.pack(tensor, values, scale)
-        if self._program.constants:
-            yield self._program.constants_address * WORD_BYTES, self._program.constant_bytes()
+            if tensor.role == "constant" and tensor not in self._kept:
+                self._kept[tensor] = host.pack(tensor, values)
+            yield _byte_address(tensor), self._kept.get(tensor) or host.pack(tensor, values, scale)
+        code = self._program.code
+        if code.constants:
+            yield code.constants_address * WORD_BYTES, code.constants
 
     def _simulator(self) -> "Simulator":
         from kohaku_ir.targets.tpu.sim.simulator import Simulator

@@ -90,12 +90,13 @@ def report_of(simulation: Report, stages: Sequence[Stage], scaled: Sequence[bool
     layers, first = [], 0
     ends = (0, *simulation.round_ends)
     for (name, is_scaled), group in itertools.groupby(
-        zip(stages, scaled, strict=True), lambda e: (e[0].call.origin, e[1])
+        zip(stages, scaled, strict=True), lambda e: (e[0].invocation.origin, e[1])
     ):
         macs, last = 0, first
         for stage, _ in group:
             start, last = last, last + len(stage.rounds)
-            macs += sum(simulation.round_macs[start:last]) if stage.call.macs is None else stage.call.macs
+            needed = stage.invocation.call.macs
+            macs += sum(simulation.round_macs[start:last]) if needed is None else needed
         own, cycles = slice(first, last), ends[last] - ends[first]
         busy = {resource: sum(by_round[own]) for resource, by_round in simulation.round_busy.items()}
         limit = max(busy, key=busy.__getitem__, default="")

@@ -1,10 +1,12 @@
 """Chooses the power of two that keeps a gradient within FP16, from what a run reports."""
 
+import functools
 import math
 import warnings
 from collections.abc import Iterable
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.sections import Invocation
 from kohaku_ir.errors import KohakuWarning
 from kohaku_ir.targets.tpu.report import Layer, RunReport
 
@@ -14,24 +16,21 @@ _ROOMY_PEAK = 8192.0
 _NAMED = 3
 
 
-def scaled_calls(calls: Iterable[choreo.Call]) -> list[bool]:
+def scaled_calls(calls: Iterable[Invocation]) -> list[bool]:
     """For each call, whether it reads anything that follows from a gradient input."""
+    directions = functools.cache(choreo.Section.directions)
     scaled: set[choreo.Tensor] = set()
     flags = []
     for call in calls:
-        flags.append(
-            any(
-                t in scaled or (isinstance(t.source, choreo.Input) and t.source.gradient)
-                for t in call.tensors
-            )
-        )
+        uses = [(t, *way) for (t, _), way in zip(call.bindings, directions(call.section), strict=True)]
+        flags.append(any(reads and (tensor in scaled or _is_seed(tensor)) for tensor, reads, _ in uses))
         if flags[-1]:
-            scaled.update(
-                tensor
-                for tensor in call.tensors
-                if tensor.role == "activation" and tensor is call.tensors[-1]
-            )
+            scaled.update(tensor for tensor, _, writes in uses if writes)
     return flags
+
+
+def _is_seed(tensor: choreo.Tensor) -> bool:
+    return isinstance(tensor.source, choreo.Input) and tensor.source.gradient
 
 
 def better_scale(report: RunReport, seed_peak: float, ceiling: float) -> float | None:

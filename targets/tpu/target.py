@@ -13,6 +13,7 @@ from kohaku_ir.machine import Machine, resolve_machine
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.passes import CHOREOGRAPHY_PASSES
 from kohaku_ir.targets.tpu import cases
+from kohaku_ir.targets.tpu.codegen.code import Code
 from kohaku_ir.targets.tpu.executable import TpuExecutable
 
 
@@ -42,6 +43,9 @@ class Tpu(Target):
 
     def build(self, module: Module) -> TpuExecutable:
         return TpuExecutable(module, self.hardware(), self.strict)
+
+    def restore(self, module: Module, code: Any) -> TpuExecutable:
+        return TpuExecutable(module, self.hardware(), self.strict, Code.from_json(code, module))
 
     def replay(self, path: Path, **options: Any) -> cases.Replay:
         return cases.replay(cases.load_case(path), **options)

@@ -6,6 +6,7 @@ The ops follow the spatial IR of logicaffeine, widened for KohakuTPU.
 from kohaku_ir.dialects.choreo.access import Bound, Lookup, Pattern, Trip, View
 from kohaku_ir.dialects.choreo.bodies import Access, Gemm, Kernel
 from kohaku_ir.dialects.choreo.memory import Input, Output, Tensor
+from kohaku_ir.dialects.choreo.repeats import Carry, Repeat, Table
 from kohaku_ir.dialects.choreo.resources import (
     HOST,
     MOVER,
@@ -48,6 +49,7 @@ __all__ = [
     "Barrier",
     "Bound",
     "Call",
+    "Carry",
     "Compute",
     "Engine",
     "Fifo",
@@ -69,12 +71,14 @@ __all__ = [
     "ReadBarrier",
     "ReadTiles",
     "ReleaseAcc",
+    "Repeat",
     "Reserve",
     "Section",
     "SemInc",
     "SemSet",
     "SemWait",
     "Semaphore",
+    "Table",
     "Tensor",
     "Trip",
     "View",

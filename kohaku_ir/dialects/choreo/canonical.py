@@ -1,6 +1,7 @@
 """A section's text with everything numbered by first appearance, and the keys that are made from it."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kohaku_ir.dialects.choreo.resources import Param
@@ -84,9 +85,13 @@ def digest(section: Section) -> str:
         form = form_of(section)
         params = [form.printer.value(param) for param in section.params]
         engines = [at for at, op in enumerate(section.body) if isinstance(op, Engine)]
-        section._place.digest = _hashed([*form.lines, str(params), str(engines)])
+        section._place.digest = f"{_hashed(form.lines)} {params} {engines}"
     return section._place.digest
 
 
-def _hashed(lines: list[str]) -> str:
+def form_digest(section: Section) -> str:
+    return digest(section).partition(" ")[0]
+
+
+def _hashed(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(lines).encode(errors="replace")).hexdigest()

@@ -8,9 +8,12 @@ import attrs
 from kohaku_ir.dialects.choreo.access import Trip
 from kohaku_ir.dialects.choreo.edges import section_edges
 from kohaku_ir.dialects.choreo.memory import Tensor
+from kohaku_ir.dialects.choreo.repeats import Repeat, Slot, first_tensor
 from kohaku_ir.dialects.choreo.resources import Declaration, Param
-from kohaku_ir.dialects.choreo.steps import Loop, Step
+from kohaku_ir.dialects.choreo.steps import Loop, Step, WriteTiles
 from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.affine import Affine, Index, value_at
+from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op, op, operand
 
@@ -67,6 +70,14 @@ class Section(Op):
         counts = (inner.count for inner in self.nested() if isinstance(inner, Loop))
         return list(dict.fromkeys(count for count in counts if isinstance(count, Trip)))
 
+    def directions(self) -> list[tuple[bool, bool]]:
+        """For each parameter, whether the section reads it and whether it writes it."""
+        stores = [
+            [isinstance(user, WriteTiles) and user.tensor is param for user in param.users]
+            for param in self.params
+        ]
+        return [(not all(each), any(each)) for each in stores]
+
     def graph_edges(self) -> Iterator[tuple[Op, Op, str]]:
         return section_edges((engine.site, engine.nested()) for engine in self.engines)
 
@@ -86,20 +97,28 @@ class Call(Op):
     """Run a section, once all before it have ended. Its patterns count from `bases`, by default 0."""
 
     section: Section = operand()
-    tensors: tuple[Tensor, ...] = operand(converter=tuple)
-    bases: tuple[int, ...] = attrs.field(default=(), converter=tuple)
+    tensors: tuple[Tensor | Slot, ...] = operand(converter=tuple)
+    bases: tuple[Index, ...] = operand(default=(), converter=tuple)
     macs: int | None = None
     """The multiply-accumulates that the model needs of it, for reports. By default, all that it makes."""
-
-    @property
-    def bindings(self) -> list[tuple[Tensor, int]]:
-        return list(zip(self.tensors, self.bases or [0] * len(self.tensors), strict=True))
+    origins: tuple[str, ...] = attrs.field(default=(), converter=tuple, kw_only=True)
+    """In a repeat, the layer that each iteration came from, listed like a table."""
 
     def check(self) -> None:
-        params = self.section.params
+        repeat, params = self.parent, self.section.params
+        if not isinstance(repeat, Repeat | None):
+            raise KohakuError("a call stands at the top level or in a repeat")
+        if self.origins and (repeat is None or not repeat.fits(len(self.origins), repeat.count)):
+            raise refuse(self, "repeat", f"{len(self.origins)} origins are not one for each iteration")
+        counters = {loop for base in self.bases if isinstance(base, Affine) for loop, _ in base.terms}
+        while repeat is not None:
+            counters.discard(repeat)
+            repeat = repeat.enclosing(Repeat)
+        if counters:
+            raise KohakuError("it uses a counter that belongs to no repeat around it")
         if len(self.tensors) != len(params) or len(self.bases) not in (0, len(params)):
             raise KohakuError(f"its section takes {len(params)} tensors, and as many bases or none")
-        for number, (param, tensor) in enumerate(zip(params, self.tensors, strict=True)):
+        for number, (param, tensor) in enumerate(zip(params, map(first_tensor, self.tensors), strict=True)):
             dtype = "index" if tensor.is_index else tensor.layout.dtype
             if dtype != param.dtype:
                 raise KohakuError(f"parameter {number} is {param.dtype}, but its tensor is {dtype}")
@@ -108,13 +127,35 @@ class Call(Op):
 class Invocation(NamedTuple):
     """One run of a section, with a tensor and a base for each parameter."""
 
-    call: Op
+    call: Call
     section: Section
     bindings: list[tuple[Tensor, int]]
+    origin: str = ""
+    iteration: tuple[int, ...] = ()
+    """The counter of each repeat around the call, the outermost first."""
 
 
 def invocations(module: Module) -> Iterator[Invocation]:
-    """Every run of a section, in order."""
-    for call in module.body:
-        if isinstance(call, Call):
-            yield Invocation(call, call.section, call.bindings)
+    """Every run of a section, in order. Repeats are unrolled as they are reached."""
+    counters: dict[Op, int] = {}
+    numbers: dict[Op | None, int] = {None: 0}
+    """Each repeat's iteration as its tables count."""
+    stack: list[tuple[Repeat | None, Iterator[Op]]] = [(None, iter(module.body))]
+    while stack:
+        repeat, remaining = stack[-1]
+        for op in remaining:
+            if isinstance(op, Repeat):
+                counters[op], numbers[op] = 0, numbers[repeat] * op.count
+                stack.append((op, iter(op.body)))
+                break
+            if isinstance(op, Call):
+                tensors = [t.at(numbers[t.parent]) if isinstance(t, Slot) else t for t in op.tensors]
+                bases = [value_at(base, counters) for base in op.bases] or [0] * len(tensors)
+                origin = op.origins[numbers[repeat] % len(op.origins)] if op.origins else op.origin
+                bindings = list(zip(tensors, bases, strict=True))
+                yield Invocation(op, op.section, bindings, origin, tuple(counters.values()))
+        else:
+            stack.pop()
+            if repeat is not None and (counter := counters.pop(repeat) + 1) < repeat.count:
+                counters[repeat], numbers[repeat] = counter, numbers[repeat] + 1
+                stack.append((repeat, iter(repeat.body)))

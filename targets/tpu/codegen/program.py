@@ -1,11 +1,13 @@
-"""A lowered module as templates, and the rounds that come of binding them call by call."""
+"""A lowered module as routines, and the rounds that come of binding them call by call."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.dialects.tensor import TensorOp
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.host import contents
@@ -16,61 +18,62 @@ from kohaku_ir.layouts.base import to_fp16, up
 from kohaku_ir.machine import WORD_BYTES, Machine
 from kohaku_ir.passes.plan_memory import ALIGNMENT, require_room
 from kohaku_ir.targets.tpu.codegen.actions import CONSTANTS, SCRATCH, Base
+from kohaku_ir.targets.tpu.codegen.code import Code, Routine, Use
 from kohaku_ir.targets.tpu.codegen.rounds import POLL, Round, rounds_of
 from kohaku_ir.targets.tpu.codegen.stream import Flit, fence, scratch_words
-from kohaku_ir.targets.tpu.codegen.template import Template, template_of
+from kohaku_ir.targets.tpu.codegen.template import template_of
 from kohaku_ir.targets.tpu.isa import mover
 
 Values = Mapping[Op, np.ndarray]
 """What the host knows before the run. Without data, trips run their most and lookups find 0."""
 
 
-class Stage(NamedTuple):
-    """A call, and its rounds. They end with a fence if a later call might read what it wrote."""
+_GENERATING = threading.Lock()
 
-    call: choreo.Call
+
+class Stage(NamedTuple):
+    """A run of a section, and its rounds. They end with a fence if a later call might read what it wrote."""
+
+    invocation: Invocation
     rounds: list[Round]
     constants: int
 
 
 class Program:
-    def __init__(self, module: Module, machine: Machine) -> None:
-        self.machine = machine
-        self._calls = [op for op in module.body if isinstance(op, choreo.Call)]
-        self.scratch = up(max(map(_end_of, module.body), default=0), ALIGNMENT)
-        self.constants: list[tuple[float, ...]] = []
-        self._templates: dict[tuple[Any, ...], tuple[Template, int]] = {}
-        self.stages({})
-
-    @property
-    def constants_address(self) -> int:
-        return self.scratch + scratch_words(self.machine)
-
-    def constant_bytes(self) -> bytes:
-        return to_fp16(np.array(self.constants)).tobytes()
+    def __init__(self, module: Module, machine: Machine, code: Code | None = None) -> None:
+        """Generates what `code` lacks. A section with trips needs a routine for each count, made when met."""
+        self.machine, self._module = machine, module
+        scratch = up(max(map(_end_of, module.body), default=0), ALIGNMENT)
+        self.code = code or Code(scratch, scratch + scratch_words(machine))
+        self._trips = {op: op.trips for op in module.body if isinstance(op, choreo.Section)}
+        self._longest = self._stages({})
 
     def stages(self, values: Values) -> list[Stage]:
+        return self._stages(values) if values and any(self._trips.values()) else self._longest
+
+    def _stages(self, values: Values) -> list[Stage]:
         stages = []
-        for call in self._calls:
-            template, constants = self._template(call, values)
-            needs_fence = template.unfenced and call is not self._calls[-1]
-            fenced = rounds_of([fence(template.unfenced, self.machine)], self.machine) if needs_fence else []
-            stages.append(Stage(call, template.rounds + fenced, self.constants_address + constants))
+        for invocation in invocations(self._module):
+            routine = self._routine(invocation, values)
+            stages.append(Stage(invocation, routine.rounds, self.code.constants_address + routine.constants))
+        if stages:
+            stages[-1] = stages[-1]._replace(rounds=routine.rounds[: routine.unfenced])
         return stages
 
     def rounds(self, stages: Sequence[Stage], values: Values) -> Iterator[dict[str, list[Any]]]:
         """The rounds as the driver takes them, made one at a time."""
         commands = 0
         for stage in stages:
-            addresses = _Addresses(stage.call, values, {SCRATCH: self.scratch, CONSTANTS: stage.constants})
+            own = {SCRATCH: self.code.scratch, CONSTANTS: stage.constants}
+            addresses = _Addresses(stage.invocation, values, own)
             for flits, steps in stage.rounds:
                 bound: list[list[Any]] = []
                 for step in steps:
-                    commands += step is POLL
+                    commands += step == POLL
                     if step[0] == "wr":
                         bound.append(["wr", step[1], f"{addresses.fill_in(step[2]):x}"])
                     else:
-                        bound.append(mover.poll_step(commands) if step is POLL else list(step))
+                        bound.append(mover.poll_step(commands) if step == POLL else list(step))
                 yield {
                     "flits": [f if isinstance(f, int) else addresses.fill_in(f) for f in flits],
                     "steps": bound,
@@ -78,23 +81,29 @@ class Program:
 
     def check_lookups(self, stages: Sequence[Stage], values: Values) -> None:
         """Refuse an index that is out of range before anything runs."""
-        for _ in self.rounds(
-            [stage for stage in stages if any(t.is_index for t in stage.call.tensors)], values
-        ):
+        indexed = [stage for stage in stages if any(t.is_index for t, _ in stage.invocation.bindings)]
+        for _ in self.rounds(indexed, values):
             pass
 
-    def _template(self, call: choreo.Call, values: Values) -> tuple[Template, int]:
-        firsts = [call.tensors.index(tensor) for tensor in call.tensors]
-        bases = [base for _, base in call.bindings]
-        aliases = tuple((first, base - bases[first]) for first, base in zip(firsts, bases, strict=True))
-        trips = _trips(call, values)
-        key = (call.section, aliases, tuple(trips.values()))
-        if key not in self._templates:
-            template = template_of(call.section, aliases, trips, self.machine)
-            self._templates[key] = template, len(self.constants)
-            self.constants += template.constants
-            require_room(call, (self.constants_address + len(self.constants)) * WORD_BYTES, self.machine)
-        return self._templates[key]
+    def _routine(self, call: Invocation, values: Values) -> Routine:
+        firsts: dict[choreo.Tensor, int] = {}
+        leaders = [firsts.setdefault(tensor, number) for number, (tensor, _) in enumerate(call.bindings)]
+        aliases = tuple(
+            (k, base - call.bindings[k][1]) for k, (_, base) in zip(leaders, call.bindings, strict=True)
+        )
+        trips = {trip: _rounds(trip, call, values) for trip in self._trips[call.section]}
+        use, code, machine = Use(call.section, aliases, tuple(trips.values())), self.code, self.machine
+        with _GENERATING:
+            if use not in code.routines:
+                template = template_of(call.section, aliases, trips, machine)
+                fenced = rounds_of([fence(template.unfenced, machine)], machine) if template.unfenced else []
+                first = len(code.constants) // WORD_BYTES
+                code.constants += (
+                    to_fp16(np.array(template.constants)).tobytes() if template.constants else b""
+                )
+                require_room(call.call, code.constants_address * WORD_BYTES + len(code.constants), machine)
+                code.routines[use] = Routine(template.rounds + fenced, len(template.rounds), first)
+        return code.routines[use]
 
 
 def _end_of(op: Op) -> int:
@@ -112,18 +121,15 @@ def _end_of(op: Op) -> int:
     return 0
 
 
-def _trips(call: choreo.Call, values: Values) -> dict[choreo.Trip, int]:
-    trips = {}
-    for trip in call.section.trips if any(tensor.is_index for tensor in call.tensors) else ():
-        tensor, base = call.bindings[call.section.params.index(trip.source)]
-        known = tensor.source is None or tensor.source in values
-        value = int(contents(tensor, values).flat[base + trip.element]) if known else trip.most
-        if not trip.least <= value <= trip.most:
-            raise KohakuError(
-                f"{_name(tensor)} gives a loop the count {value}, outside {trip.least} to {trip.most}"
-            )
-        trips[trip] = trip.rounds(value)
-    return trips
+def _rounds(trip: choreo.Trip, call: Invocation, values: Values) -> int:
+    tensor, base = call.bindings[call.section.params.index(trip.source)]
+    known = tensor.source is None or tensor.source in values
+    value = int(contents(tensor, values).flat[base + trip.element]) if known else trip.most
+    if not trip.least <= value <= trip.most:
+        raise KohakuError(
+            f"{_name(tensor)} gives a loop the count {value}, outside {trip.least} to {trip.most}"
+        )
+    return trip.rounds(value)
 
 
 def _name(tensor: choreo.Tensor) -> str:
@@ -131,7 +137,7 @@ def _name(tensor: choreo.Tensor) -> str:
 
 
 class _Addresses:
-    def __init__(self, call: choreo.Call, values: Values, own: dict[Base, int]) -> None:
+    def __init__(self, call: Invocation, values: Values, own: dict[Base, int]) -> None:
         self._bindings, self._values = call.bindings, values
         self._words = own | {Base(k): (t.address or 0) + base for k, (t, base) in enumerate(self._bindings)}
 

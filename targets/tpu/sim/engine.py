@@ -17,6 +17,7 @@ from kohaku_ir.targets.tpu.sim.report import Fault, Report
 from kohaku_ir.targets.tpu.sim.timing.host import time_steps
 from kohaku_ir.targets.tpu.sim.timing.recorder import Recorder
 
+_COUNTED = ("host_waits", "instructions", "vector_instructions", "crossings")
 _CORE_FAULTS = {
     1: "a type other than FP16 or FP32",
     2: "a vector operand in a later word of a chain",
@@ -109,6 +110,7 @@ class Engine:
 
     def start(self, trace: bool) -> None:
         self._results: list[list[int]] = []
+        self._counts: dict[str, list[int]] = {name: [] for name in _COUNTED}
         self._recorder = Recorder(self.machine, self.state, trace)
         self.run_steps([(rounds.START, 0, 0, 0, 0, 0)])
 
@@ -123,6 +125,10 @@ class Engine:
             instructions=int(s["instructions"]),
             vector_instructions=int(s["vector_instructions"]),
             crossings=int(s["crossings"]),
+            round_counts={
+                name: tuple(np.diff([0, *counts[:-1], s[name]]).tolist()[: len(counts)])
+                for name, counts in self._counts.items()
+            },
             round_macs=tuple(results[st.MACS].tolist()),
             round_saturated=tuple(results[st.SATURATED].tolist()),
             round_flushed=tuple(results[st.FLUSHED].tolist()),
@@ -163,6 +169,8 @@ class Engine:
         self.state["round"] = number
         self.run_steps([(rounds.BEGIN, 0, 0, len(flits), 0, 0), *parsed, (rounds.END, 0, 0, 0, 0, 0)])
         self._results.append(self.state["results"].tolist())
+        for name, counts in self._counts.items():
+            counts.append(int(self.state[name]))
         self._recorder.end_round()
 
     def run_steps(self, steps: Sequence[rounds.Step]) -> None:

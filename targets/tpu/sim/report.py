@@ -60,6 +60,8 @@ class Report:
     """Results that were not zero after that rounding."""
     round_peak: tuple[float, ...] = attrs.field(repr=False)
     """The greatest finite magnitude among them."""
+    round_counts: Mapping[str, tuple[int, ...]] = attrs.field(factory=dict, repr=False, hash=False)
+    """The four counts from `host_waits` to `crossings`, by name."""
     faults: tuple[Fault, ...] = ()
     timeline: tuple[Span, ...] = attrs.field(default=(), repr=False)
     """Empty unless the run was traced."""

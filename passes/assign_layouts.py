@@ -67,7 +67,7 @@ class _Assignment:
         self.choices: dict[Op, Choice] = {}
         self.wanted: dict[Op, list[Layout]] = {}
         self.copies: dict[tuple[Op, Layout], Op] = {}
-        self.undecided: dict[Op, tuple[Convolution, tuple[bool, bool], Planes | None]] = {}
+        self.undecided: dict[Op, tuple[Convolution, tuple[bool, bool], Planes | None, bool]] = {}
         """Products that may yet go straight to the cores. Until that is known they are searched lightly."""
         self.direct: dict[Hashable, Choice | None] = {}
 
@@ -133,10 +133,11 @@ class _Assignment:
             a, b = operands_of(op)
             planes = planes_for(readers[keys[op]]) if op in keys else None
             hosted = (a in self.hosted, b in self.hosted)
+            is_final = all(isinstance(user, tensor.Output) for user in op.users)
             if self.options.direct and isinstance(problem, Convolution) and hosted[1] and op.user_count == 1:
-                self.undecided[op] = (problem, hosted, planes)
+                self.undecided[op] = (problem, hosted, planes, is_final)
             effort = 0 if op in self.undecided else self.options.effort
-            self.choices[op] = best_schedule(problem, hosted, planes, self.machine, effort)
+            self.choices[op] = best_schedule(problem, hosted, planes, is_final, self.machine, effort)
             layout = _scheduled(self.choices[op])
             self._want(a, layout.a)
             self._want(b, layout.b)
@@ -189,6 +190,8 @@ class _Assignment:
             shape = core.value.shape
             whole = [value for value in computed if value.shape == shape]
             frame = Lanes(*lane_axes(layout_of(whole[0]), shape)) if whole else compact(shape)
+            if frame.high in core.axes and frame.low not in (None, *core.axes):
+                frame = compact(shape, core.axes, [Lanes(frame.low, frame.low), frame])
             kept = Lanes(*(None if axis in core.axes else axis for axis in (frame.high, frame.low)))
             self._set(op, reshaped(kept, core.kept_shape, op.shape))
             self._pack_operands(walker, frame, shape)
@@ -233,7 +236,7 @@ class _Assignment:
             if may_be_direct and takes_tiles(op, product):
                 key = (signature(op)[0], number)
                 if key not in self.direct:
-                    forms, plain = forms_of(*self.undecided[product]), self.choices[product]
+                    forms, plain = forms_of(*self.undecided[product][:3]), self.choices[product]
                     self.direct[key] = best_direct_schedule(
                         plain, forms, job_of(op), product, self.machine, effort
                     )

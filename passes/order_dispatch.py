@@ -48,7 +48,9 @@ def _add_host(section: choreo.Section, rewriter: Rewriter) -> None:
                     choreo.SemWait(go, number * ticks + lags.get(site, 0) * total + 1), before=step
                 )
         with host.loops([ticks + max(lags.values(), default=0)]):
-            host.add(*(choreo.SemInc(go, site, total) for site, (_, total) in paced.items()))
+            # A site that lags must be rid of one tile before its feeder brings the next.
+            for site in sorted(paced, key=lambda site: site not in lags):
+                host.add(choreo.SemInc(go, site, paced[site][1]))
     for engine in engines:
         rewriter.insert(choreo.SemInc(done, choreo.HOST), into=engine)
     host.add(choreo.SemWait(done, len(engines)))

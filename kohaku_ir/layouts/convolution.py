@@ -126,6 +126,23 @@ class Bands(Layout):
 
 
 @record
+class Strips:
+    """Output rows as `count` overlapping strips of `height`, `step` apart, the first from row `-lead`.
+
+    A row outside the image is a copy of the nearest one, which does not change a maximum.
+    """
+
+    count: int
+    height: int
+    step: int
+    lead: int
+
+    def rows(self, extent: int) -> np.ndarray:
+        starts = self.step * np.arange(self.count) - self.lead
+        return np.clip(np.add.outer(starts, np.arange(self.height)).reshape(-1), 0, extent - 1)
+
+
+@record
 class Patches(Layout):
     """A convolution's input unfolded by the host: a row for each output pixel, of `[C][kh][kw]` elements."""
 
@@ -134,14 +151,20 @@ class Patches(Layout):
     ys: tuple[int, int, int, int, int]
     """Kernel size, stride, dilation, leading padding and the number of outputs."""
     xs: tuple[int, int, int, int, int]
+    strips: Strips | None = None
 
     @property
     def key(self) -> str:
         return f"patches:{self.ys[0]}x{self.xs[0]}:{self.entries.key}"
 
+    def _rows(self) -> np.ndarray:
+        return self.strips.rows(self.ys[4]) if self.strips else np.arange(self.ys[4])
+
     def _matrix_shape(self, shape: Shape) -> Shape:
         self._require_rank(shape, 4)
-        return 4 * self.sweep.groups(shape[0], self.ys[4], self.xs[4]), shape[1] * self.ys[0] * self.xs[0]
+        return 4 * self.sweep.groups(shape[0], len(self._rows()), self.xs[4]), shape[1] * self.ys[
+            0
+        ] * self.xs[0]
 
     def elements(self, shape: Shape) -> int:
         return self.entries.elements(self._matrix_shape(shape))
@@ -155,8 +178,8 @@ class Patches(Layout):
         ):
             index = np.add.outer(stride * np.arange(count) - pad, dilation * np.arange(kernel))
             read.append(np.where((index >= 0) & (index < extent), index, -1))
-        patches = np.pad(halves, ((0, 0), (0, 0), (0, 1), (0, 1)))[:, :, read[0]][..., read[1]]
-        numbers = sum(np.ix_(*self.sweep.numbers(len(halves), self.ys[4], self.xs[4])))
+        patches = np.pad(halves, ((0, 0), (0, 0), (0, 1), (0, 1)))[:, :, read[0][self._rows()]][..., read[1]]
+        numbers = sum(np.ix_(*self.sweep.numbers(len(halves), len(self._rows()), self.xs[4])))
         matrix[np.ravel(numbers)] = patches.transpose(0, 2, 4, 1, 3, 5).reshape(-1, matrix.shape[1])
         return self.entries.pack(matrix)
 

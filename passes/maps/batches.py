@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from kohaku_ir.formula import Formula
@@ -78,6 +78,7 @@ class Batcher:
         """`held` gives the words of tensors that are in L1 already. Tensor `single` is read a cell at a time."""
         self._machine, self._cores, self._held, self._single = machine, cores, held, single
         self.pages: dict[int, int] = {}
+        self._programs: set[Hashable] = set()
         for box in boxes:
             self._claim(self._footprints(box), (1,) * len(box.loops))
         self._room = machine.core_l1_words - MASK_WORDS - sum(held.values())
@@ -114,6 +115,7 @@ class Batcher:
             if best == previous:
                 break
         self._claim(footprints, best)
+        self._programs.add(_program_of(box, best))
         return Batching(box, best, footprints, known[best])
 
     def _sizes(self, loop: Loop) -> list[int]:
@@ -162,7 +164,15 @@ class Batcher:
             + _WALK_CYCLES * sum(w for _, w in costs.values())
         )
         batches = math.prod(loop.count for loop in box.loops) // math.prod(batch)
-        return (-(-batches // self._cores) + 0.3) * each + _PROGRAM_WORD_CYCLES * length
+        loading = 0 if _program_of(box, batch) in self._programs else _PROGRAM_WORD_CYCLES * length
+        return (-(-batches // self._cores) + 0.3) * each + loading
+
+
+def _program_of(box: Box, batch: Sequence[int]) -> Hashable:
+    """Equal for batches that the same program serves."""
+    return box.formula, tuple(
+        (loop.axis, size) for loop, size in zip(box.loops, batch, strict=True) if size > 1
+    )
 
 
 def _reloaded(box: Box, batch: Sequence[int], tensor: int) -> float:

@@ -66,8 +66,10 @@ def program_room(machine: Machine) -> int:
 
 def tasks_of(job: Job, machine: Machine) -> list[Task]:
     """Cells that hold whole words of the sources if their kernels fit, else cells of one result word."""
-    for merge in (False,) if job.reduce or job.lookup else (True, False):
-        tasks = list(_tasks(job, [axis_runs(job, axis, merge) for axis in range(len(job.shape))]))
+    axes = range(len(job.shape))
+    # A cell of a reduction has one accumulator, so it may be wide only along the reduced axes.
+    for merge in (() if job.lookup else job.reduce.axes if job.reduce else axes, ()):
+        tasks = list(_tasks(job, [axis_runs(job, axis, axis in merge) for axis in axes]))
         # A wide cell has more values than there are registers, so some are computed twice.
         room = program_room(machine) // 2 if merge else program_room(machine) * _MOST_RUNS
         boxes = [box for task in tasks for box in (task.box, *task.accumulate)]
@@ -176,14 +178,15 @@ def _first_index(run: Run) -> Run:
 def _box(
     job: Job, runs: Sequence[Run], trace: Callable[[Word, Term], Term], repeats: Sequence[int] | None = None
 ) -> Box:
-    """`trace` is also given the accumulator, which is the argument after the loads."""
+    """`trace` is also given the sum so far, which starts as the argument after the loads."""
     cells = [run.cell for run in runs]
     loads: dict[Load, int] = {}
     source_repeats = [source.repeats for source in job.sources]
     total = Term("arg")
     stores, terms = [], []
     for members in itertools.product(*(_groups(cell.frame // LANES) for cell in cells)):
-        terms.append(trace(Word(cells, members, repeats or job.frame_repeats, source_repeats, loads), total))
+        word = Word(cells, members, repeats or job.frame_repeats, source_repeats, loads)
+        terms.append(trace(word, terms.pop() if job.reduce and terms else total))
         stores.append(
             tuple(int(cell.frame[index[0]]) // LANES for cell, index in zip(cells, members, strict=True))
         )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kohaku_ir.layouts.base import up
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.products.forms import Form, streams_of
 from kohaku_ir.passes.products.schedule import Schedule
@@ -21,7 +22,8 @@ BURST_WORDS = 8
 PORT_QUEUE_WORDS = 168
 CLUSTER_QUEUE_WORDS = 700
 MOST_GROUPS = 255
-_LANE_CYCLES = 30
+_HANDOVER = 1500
+_LANE_CYCLES = 25
 """What a core's lanes take for each word of a tile."""
 
 
@@ -39,20 +41,20 @@ class Epilogue(NamedTuple):
     """Words of its result for each word of a tile."""
 
 
-def _tile_sizes(groups: int, most_parts: int) -> np.ndarray:
+def _tile_sizes(groups: int, most_parts: int, step: int = 1) -> np.ndarray:
     """The least size for each number of tiles, thinned out where they are many."""
     counts = set(range(1, 25)) | {
         parts * 2**k * m for parts in range(1, most_parts + 1) for k in range(18) for m in (1, 3, 5)
     }
-    sizes = {-(-groups // count) for count in counts if count <= groups}
+    sizes = {min(up(-(-groups // count), step), groups) for count in counts if count <= groups}
     return np.array(sorted(size for size in sizes if size <= MOST_GROUPS))
 
 
 def ranked(
-    form: Form, machine: Machine, keep: int, epilogue: Epilogue | None = None
+    form: Form, machine: Machine, keep: int, epilogue: Epilogue | None = None, column_step: int = 1
 ) -> list[tuple[float, Schedule]]:
     """The best few schedules of each kind, by estimated cycles. With an epilogue, the direct ones."""
-    grid = _Candidates(form, machine, epilogue)
+    grid = _Candidates(form, machine, epilogue, column_step)
     found = []
     for nk, reach, resident in itertools.product(
         form.chunk_sizes, _reaches(form, machine), ("none", "a", "b")
@@ -82,14 +84,16 @@ def _reaches(form: Form, machine: Machine) -> list[int]:
 class _Candidates:
     """Arrays with one element for each team and tile that divide the form evenly."""
 
-    def __init__(self, form: Form, machine: Machine, epilogue: Epilogue | None) -> None:
+    def __init__(self, form: Form, machine: Machine, epilogue: Epilogue | None, column_step: int) -> None:
         self.form, self.machine, self.epilogue = form, machine, epilogue
         most = len(machine.cores) if epilogue else len(machine.clusters)
         self.teams = [team for team in teams_of(machine) if len(team.workers) <= most]
         gms = np.array(epilogue.row_tiles, int) if epilogue else _tile_sizes(form.rows, most)
         if form.row_tiles is not None:
             gms = np.array(sorted({size for size in form.row_tiles if size <= MOST_GROUPS}), int)
-        gns = np.array(epilogue.column_tiles, int) if epilogue else _tile_sizes(form.columns, most)
+        gns = (
+            np.array(epilogue.column_tiles, int) if epilogue else _tile_sizes(form.columns, most, column_step)
+        )
         parts = np.array([team.parts for team in self.teams]).T
         rows, columns, batch = -(-form.rows // gms), -(-form.columns // gns), max(form.outer, default=1)
         even_rows = (
@@ -98,9 +102,8 @@ class _Candidates:
             & (parts[0] <= batch)[:, None]
         )
         fits = np.multiply.outer(gms, gns) <= (epilogue.room if epilogue else machine.acc_subtiles)
-        self.team, m, n = np.nonzero(
-            even_rows[:, :, None] & (columns % parts[2][:, None] == 0)[:, None] & fits
-        )
+        even_columns = columns % parts[2][:, None] == 0
+        self.team, m, n = np.nonzero(even_rows[:, :, None] & even_columns[:, None] & fits)
         self.gm, self.gn = gms[m], gns[n]
         self.row_tiles, self.column_tiles = rows[m] // parts[1][self.team], columns[n] // parts[2][self.team]
         self.batch = math.prod(form.outer) // batch * -(-batch // parts[0][self.team])
@@ -188,7 +191,7 @@ class _Candidates:
             tail = np.maximum((reading + writing).max(0), gm * gn * _LANE_CYCLES)
             shared = (reading + streamed).max(0)
             tile = [
-                np.maximum(np.maximum(read, shared), np.maximum(sweeps, tail)) + 1500
+                np.maximum(np.maximum(read, shared), np.maximum(sweeps, tail)) + read / 6 + _HANDOVER
                 for read in (first, later)
             ]
             opening = np.maximum(first + one_sweep, start + sweeps)

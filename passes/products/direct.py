@@ -1,23 +1,30 @@
 """A convolution whose tiles go straight to the vector cores, which finish them and write them once."""
 
+import math
+from collections.abc import Iterator
+from typing import Any
+
 import attrs
 import numpy as np
 
-from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects import choreo, tensor
 from kohaku_ir.dialects.choreo.builder import Program, SectionBuilder
 from kohaku_ir.formula import LANES
+from kohaku_ir.ir.affine import Index
 from kohaku_ir.ir.op import Op
-from kohaku_ir.layouts import Planes, Sweep
+from kohaku_ir.layouts import Planes, Strips, Sweep
+from kohaku_ir.layouts.base import ABSENT
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.maps.boxes import MASK_WORDS
-from kohaku_ir.passes.maps.jobs import Job
+from kohaku_ir.passes.maps.jobs import Job, core_of
 from kohaku_ir.passes.maps.padding import add_padding
 from kohaku_ir.passes.maps.programs import Landing, MapPrograms
-from kohaku_ir.passes.products.costs import Epilogue
-from kohaku_ir.passes.products.forms import Form
+from kohaku_ir.passes.products.costs import MOST_GROUPS, Epilogue
+from kohaku_ir.passes.products.forms import Form, in_strips
 from kohaku_ir.passes.products.problems import Convolution
 from kohaku_ir.passes.products.programs import ProductPrograms
 from kohaku_ir.passes.products.schedule import Schedule, Worker
+from kohaku_ir.passes.progressions import Vector, progressions
 
 CHANNELS, ROWS = 1, 2
 _LEAST_PAGE = 32
@@ -36,11 +43,25 @@ def _tables(job: Job, axis: int) -> list[np.ndarray]:
     return [source.tables[axis][:, 0] for source in job.sources] + [job.result[axis]]
 
 
-def epilogue_of(form: Form, job: Job, product: Op, machine: Machine) -> Epilogue | None:
-    """The tiles that the job could take, if any: those that are alike in all its other tensors."""
-    sweep = _sweep_of(form)
+def _row_window(job: Job) -> tensor.Window:
+    core = core_of(job.op)
+    return core.windows[ROWS] if isinstance(core, tensor.Pool) else tensor.Window()
+
+
+def takes_tiles(op: Op, product: Op) -> bool:
+    """Whether the job of `op` reads the product in a way that tiles of whole rows can serve."""
+    core = core_of(op)
+    if isinstance(core, tensor.MaxPool | tensor.AvgPool):
+        plain = core.windows[:ROWS] == (tensor.Window(),) * ROWS and core.windows[ROWS].dilation == 1
+        return plain and core.value is product
+    return core is op and isinstance(op, tensor.Elementwise) and product.shape == op.shape
+
+
+def direct_forms(form: Form, job: Job, product: Op, machine: Machine) -> Iterator[tuple[Form, Epilogue]]:
+    """The tiles that the job could take: those that are alike in all its other tensors."""
+    sweep, window = _sweep_of(form), _row_window(job)
     if sweep is None:
-        return None
+        return
     others = [source.value is not product for source in job.sources] + [True]
 
     def sizes(axis: int, unit: int) -> list[int]:
@@ -48,27 +69,50 @@ def epilogue_of(form: Form, job: Job, product: Op, machine: Machine) -> Epilogue
         extent = job.shape[axis]
         return [
             size
-            for size in range(unit, extent + 1, unit)
+            for size in range(unit, min(extent, 4 * MOST_GROUPS) + 1, unit)
             if extent % size == 0 and all(_repeats_every(table, size) for table in tables)
         ]
 
-    rows = tuple(
-        size * sweep.pitch // 4 for size in sizes(ROWS, 1) if size * sweep.pitch // 4 < machine.bank_entries
-    )
-    columns = tuple(size // 4 for size in sizes(CHANNELS, LANES) if size // 4 < machine.bank_entries)
+    columns = tuple(size // 4 for size in sizes(CHANNELS, LANES))
     reads = sum(source.value is not product and source.value.shape == job.shape for source in job.sources)
-    room = (
-        machine.core_l1_words
-        - MASK_WORDS
-        - 2 * _LEAST_PAGE * (1 + reads)
-        - 2 * 8 * (len(job.sources) - 1 - reads)
-    )
-    return Epilogue(rows, columns, reads, room) if rows and columns and room > 0 else None
+    pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(job.sources) - 1 - reads)
+    room = machine.core_l1_words - MASK_WORDS - 2 * pages
+    tiles: dict[Form, list[int]] = {}
+    for rows in sizes(ROWS, 1) if columns else ():
+        strips = Strips(
+            job.shape[ROWS] // rows,
+            (rows - 1) * window.stride + window.size,
+            rows * window.stride,
+            window.pad[0],
+        )
+        groups = strips.height * sweep.pitch // 4
+        if groups * columns[0] > room or groups > MOST_GROUPS:
+            break
+        apart = (strips.height, strips.lead, strips.count * strips.step) == (
+            strips.step,
+            0,
+            product.shape[ROWS],
+        )
+        own = (
+            form
+            if apart
+            else in_strips(form, strips)
+            if isinstance(core_of(job.op), tensor.MaxPool)
+            else None
+        )
+        if own is not None:
+            tiles.setdefault(own, []).append(groups)
+    for own, row_tiles in tiles.items():
+        yield (
+            own,
+            Epilogue(tuple(row_tiles), columns, reads, room, math.prod(job.shape[ROWS:]) / (4 * own.rows)),
+        )
 
 
 def _repeats_every(table: np.ndarray, size: int) -> bool:
-    steps = table[size:] - table[:-size]
-    return not steps.size or bool((steps == steps[0]).all() and steps[0] % LANES == 0)
+    tiles = table.reshape(-1, size)
+    moved = tiles - tiles[0]
+    return bool((moved == moved[:, :1]).all() and not (moved % LANES).any())
 
 
 def write_direct(
@@ -78,15 +122,20 @@ def write_direct(
     sweep = _sweep_of(form)
     assert sweep is not None
     source = [source.value for source in job.sources].index(product)
-    sizes = {CHANNELS: 4 * schedule.gn, ROWS: 4 * schedule.gm // sweep.pitch}
-    strides = {
+    window = _row_window(job)
+    rows = (4 * schedule.gm // sweep.pitch - window.size) // window.stride + 1
+    sizes = {CHANNELS: 4 * schedule.gn, ROWS: rows}
+    starts = {
         axis: [
-            int(table[size] - table[0]) // LANES if size < len(table) else 0 for table in _tables(job, axis)
+            tuple(
+                0 if k == source else int(t[first] - t[0]) // LANES for k, t in enumerate(_tables(job, axis))
+            )
+            for first in range(0, job.shape[axis], size)
         ]
         for axis, size in sizes.items()
     }
     products = ProductPrograms(section, form, schedule, machine)
-    tile = _first_tile(job, sizes, source, products.result.layout.offsets(job.shape))
+    tile = _first_tile(job, sizes, source, products.result.layout.offsets(product.shape))
     cores = MapPrograms(section, tile, machine, Landing(source, schedule.gm * schedule.gn))
     zeros = add_padding(section, cores, job, machine)
     partner = dict(zip(schedule.workers, cores.core_order(), strict=False))
@@ -103,13 +152,8 @@ def write_direct(
         landing = cores.buffer(core, source)
         for kind in ("read", "compute", "write"):
             program = section.program(choreo.core_site(core), kind)
-            with products.each_tile(worker, program) as index:
-                shifts = [
-                    0 if tensor == source else index.row * down + index.column * across
-                    for tensor, (down, across) in enumerate(
-                        zip(strides[ROWS], strides[CHANNELS], strict=True)
-                    )
-                ]
+            (outer, outer_tiles), (inner, inner_tiles) = products.tile_order(worker, (ROWS, CHANNELS))
+            for shifts in _each_shift(program, starts[outer][outer_tiles], starts[inner][inner_tiles]):
                 # The compute engine takes the tile itself, so that the reader can run ahead of it.
                 program.add(*[*channels[worker].receive(landing), choreo.Wait(landing)] * (kind == "compute"))
                 cores.write(core, kind, cores.whole(cores.plans), shifts)
@@ -117,22 +161,40 @@ def write_direct(
     cores.write_shares(zeros, list(partner.values()))
 
 
+def _each_shift(program: Program, outer: list[Vector], inner: list[Vector]) -> Iterator[list[Index]]:
+    """Loops over the sums of one vector from each list."""
+    for slow in progressions(outer):
+        with program.loops(slow.counts) as slow_counters:
+            for fast in progressions(inner):
+                with program.loops(fast.counts) as counters:
+                    yield [a + b for a, b in zip(slow.at(slow_counters), fast.at(counters), strict=True)]
+
+
 def _first_tile(job: Job, sizes: dict[int, int], source: int, offsets: list[np.ndarray]) -> Job:
     def cut(tables: list[np.ndarray]) -> list[np.ndarray]:
         return [table[: sizes.get(axis)] for axis, table in enumerate(tables)]
 
+    core = core_of(job.op)
+    windows = list(core.windows if isinstance(core, tensor.Pool) else [tensor.Window()] * len(offsets))
+    # A tile holds every row that its windows read.
+    windows[ROWS] = attrs.evolve(windows[ROWS], pad=(0, windows[ROWS].size))
+    landed = []
+    for window, table, size in zip(windows, offsets, job.shape, strict=True):
+        index = window.positions(len(table))[:size]
+        landed.append(np.where((index >= 0) & (index < len(table)), table[index % len(table)], ABSENT))
+    if isinstance(core, tensor.MaxPool):
+        job = _with(
+            job, weights=[np.ones_like(w) if axis == ROWS else w for axis, w in enumerate(job.weights)]
+        )
     sources = [
-        own._replace(tables=cut([table[:, None] for table in offsets] if number == source else own.tables))
-        for number, own in enumerate(job.sources)
+        own._replace(tables=cut(landed if k == source else own.tables)) for k, own in enumerate(job.sources)
     ]
     frame = cut(job.frame)
-    tile = attrs.evolve(
-        job,
-        shape=tuple(map(len, frame)),
-        frame=frame,
-        result=frame,
-        weights=cut(job.weights),
-        sources=sources,
-    )
-    tile.trace = job.trace
-    return tile
+    shape = tuple(map(len, frame))
+    return _with(job, shape=shape, frame=frame, result=frame, weights=cut(job.weights), sources=sources)
+
+
+def _with(job: Job, **changes: Any) -> Job:
+    changed = attrs.evolve(job, **changes)
+    changed.trace = job.trace
+    return changed

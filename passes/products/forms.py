@@ -230,7 +230,9 @@ def _place_matmul(form: Form, gm: int, gn: int, nk: int) -> tuple[Side, Side, Re
     return (
         Side(*batched(Entry(gm, nk), a, ENTRY_ELEMENTS), gm * form.blocks, gm * nk),
         Side(permuted(b_layout, swap), b_strides, gn * form.blocks, gn * nk),
-        Result(*batched(tile, (*(form.outer or a[:-2]), a[-2], b[-1]), 16), tile.grid[1] * tile.span, tile.span),
+        Result(
+            *batched(tile, (*(form.outer or a[:-2]), a[-2], b[-1]), 16), tile.grid[1] * tile.span, tile.span
+        ),
     )
 
 

@@ -12,6 +12,8 @@ from kohaku_ir.layouts.base import Shape
 
 PRODUCTS = (tensor.Matmul, tensor.Conv2d, phase.Interleave, phase.Job)
 
+Unfolding = tuple[int, int, int, int, int]
+
 
 class AxisTap(NamedTuple):
     """Output `j` of a phase adds weight `kernel` times input `(j + shift) * step + residue`."""
@@ -62,7 +64,7 @@ class Convolution:
     y: Axis
     x: Axis
     transposed: bool
-    unfolding: tuple[Shape, Shape] | None = None
+    unfolding: tuple[Unfolding, Unfolding] | None = None
     """For a forward convolution, the fields of `Patches`."""
 
     @property

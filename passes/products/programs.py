@@ -16,7 +16,8 @@ from kohaku_ir.passes.products.schedule import Schedule, Worker
 from kohaku_ir.passes.progressions import dot, progressions
 
 A, B = 0, 1
-MOST_PAGES = 16
+MOST_PAGES = 4
+"""In a short ring the same flits come round again soon, and can share staging slots."""
 
 
 class TileIndex(NamedTuple):
@@ -71,8 +72,13 @@ class ProductPrograms:
             if output is not None:
                 self._write_writer(worker, self.section.program(site, "write"), tile, output)
 
+    def tile_order(self, worker: Worker, names: tuple[int, int]) -> list[tuple[int, slice]]:
+        """The worker's row tiles and column tiles under these names, those that change slowly first."""
+        own = [slice(part * n, (part + 1) * n) for part, n in zip(worker.part[1:], self.tiles, strict=True)]
+        return list(zip(names, own, strict=True))[:: -1 if self.resident == B else 1]
+
     @contextlib.contextmanager
-    def each_tile(self, worker: Worker, program: Program) -> Iterator[TileIndex]:
+    def _each_tile(self, worker: Worker, program: Program) -> Iterator[TileIndex]:
         """Loops over a worker's tiles in the order that it finishes them."""
         with (
             self._each_pass(worker, program) as (outer, kept),
@@ -299,7 +305,7 @@ class ProductPrograms:
         self, worker: Worker, program: Program, tile: choreo.Fifo, output: choreo.Param
     ) -> None:
         result = self.result
-        with self.each_tile(worker, program) as index, program.loops([len(self.form.phases)]) as (phase,):
+        with self._each_tile(worker, program) as index, program.loops([len(self.form.phases)]) as (phase,):
             base = (
                 dot(index.outer, result.outer)
                 + index.row * result.row_tile

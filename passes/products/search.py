@@ -8,6 +8,7 @@ from typing import NamedTuple
 from kohaku_ir.compiler import make_target
 from kohaku_ir.dialects import choreo
 from kohaku_ir.errors import KohakuError
+from kohaku_ir.formula import LANES
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
@@ -17,18 +18,21 @@ from kohaku_ir.manager.context import Context
 from kohaku_ir.passes.maps.jobs import Job
 from kohaku_ir.passes.order_dispatch import order_dispatch
 from kohaku_ir.passes.products.costs import ranked
-from kohaku_ir.passes.products.direct import epilogue_of
+from kohaku_ir.passes.products.direct import direct_forms
 from kohaku_ir.passes.products.forms import Form, forms_of
 from kohaku_ir.passes.products.problems import Convolution, Matmul
 from kohaku_ir.passes.products.schedule import Schedule
 from kohaku_ir.passes.sections import direct_section, map_section, product_section
 
 _TRIALS_PER_EFFORT = 6
-_SWEEPS_PER_EFFORT = 6000
-"""Trials of one problem stop once they have timed this many GEMMs."""
+_SWEEPS_PER_EFFORT = 1500
+"""Trials of one problem stop once they have timed this many GEMMs. Direct ones cost more for each."""
 _WORTH_TIMING = 4000
 """Cycles below which the cost model's choice is taken as it is."""
 _PROMISING = 1.3
+_MAP_OVERHEAD = 1.15
+_DIRECT_TILE = 6
+"""GEMMs that take as long to generate as a core's work on one tile."""
 
 
 class Choice(NamedTuple):
@@ -42,14 +46,16 @@ def best_schedule(
     problem: Matmul | Convolution,
     hosted: tuple[bool, bool],
     planes: Planes | None,
+    is_final: bool,
     machine: Machine,
     effort: int,
 ) -> Choice:
+    """Only the host reads a product that `is_final`, so its tiles need not be whole words wide."""
     forms = forms_of(problem, hosted, planes)
     choices = [
         Choice(cycles, form, schedule)
         for form in forms
-        for cycles, schedule in ranked(form, machine, 1 + effort)
+        for cycles, schedule in ranked(form, machine, 1 + effort, column_step=1 if is_final else 4)
     ]
     if not choices:
         raise KohakuError(f"no tile of this product fits the clusters of {machine.name!r}")
@@ -60,27 +66,30 @@ def best_schedule(
 
 def best_direct_schedule(
     plain: Choice, forms: Iterable[Form], job: Job, product: Op, machine: Machine, effort: int
-) -> Choice:
-    """A schedule that sends tiles straight to the job, or `plain` if going through memory is as fast."""
-    choices = []
-    for form in forms:
-        epilogue = epilogue_of(form, job, product, machine)
-        if epilogue is not None:
-            choices += [
-                Choice(cycles, form, found) for cycles, found in ranked(form, machine, 1 + effort, epilogue)
-            ]
+) -> Choice | None:
+    """A schedule that sends tiles straight to the job, with the cycles that it saves over `plain`."""
     ports = len({machine.port_of(core) for core in machine.cores})
-    moved = sum(source.value.tensor_type.size for source in job.sources) * machine.core_read_cycles
-    apart = plain.cycles + (moved + math.prod(job.shape) * machine.burst_write_cycles(1)) / 16 / ports * 1.15
-    choices = [choice for choice in choices if choice.cycles < _PROMISING * apart]
+    read = sum(source.value.tensor_type.size for source in job.sources) * machine.core_read_cycles
+    apart = (
+        plain.cycles
+        + _MAP_OVERHEAD * (read + math.prod(job.shape) * machine.burst_write_cycles(1)) / LANES / ports
+    )
+    choices = [
+        Choice(cycles, own, schedule)
+        for form in forms
+        for own, epilogue in direct_forms(form, job, product, machine)
+        for cycles, schedule in ranked(own, machine, 1 + effort, epilogue)
+        if cycles < apart
+    ]
     if not choices:
-        return plain
+        return None
     best = _best(
         choices, lambda c: direct_section(c.form, c.schedule, job, product, machine), machine, effort
     )
-    if effort and best.cycles > _WORTH_TIMING:
-        apart = plain.cycles + _timed(map_section(job, machine), machine)
-    return best if best.cycles < apart else plain
+    if effort and best.cycles > max(_WORTH_TIMING, apart / _MAP_OVERHEAD):
+        apart = _timed(product_section(plain.form, plain.schedule, machine), machine)
+        apart += _timed(map_section(job, machine), machine)
+    return best._replace(cycles=apart - best.cycles) if best.cycles < apart else None
 
 
 def _best(
@@ -89,15 +98,20 @@ def _best(
     choices = sorted(choices, key=lambda choice: choice.cycles)
     if not effort or choices[0].cycles < _WORTH_TIMING:
         return choices[0]
-    timed, sweeps = [], 0
+    trials, sweeps = [], 0
     for choice in _varied([choice for choice in choices if choice.cycles < _PROMISING * choices[0].cycles]):
         form, schedule = choice.form, choice.schedule
         tiles = math.prod(form.outer) * -(-form.rows // schedule.gm) * -(-form.columns // schedule.gn)
-        sweeps += tiles * form.blocks // schedule.nk * sum(map(len, form.phases))
-        if len(timed) == _TRIALS_PER_EFFORT * effort or sweeps > _SWEEPS_PER_EFFORT * effort:
+        sweeps += tiles * (
+            form.blocks // schedule.nk * sum(map(len, form.phases)) + _DIRECT_TILE * schedule.direct
+        )
+        if len(trials) == _TRIALS_PER_EFFORT * effort or sweeps > _SWEEPS_PER_EFFORT * effort:
             break
-        timed.append(choice._replace(cycles=_timed(build(choice), machine)))
-    return min(timed, key=lambda choice: choice.cycles, default=choices[0])
+        trials.append(choice)
+    if len(trials) < 2:
+        return choices[0]
+    timed = [choice._replace(cycles=_timed(build(choice), machine)) for choice in trials]
+    return min(timed, key=lambda choice: choice.cycles)
 
 
 def _varied(choices: list[Choice]) -> list[Choice]:

@@ -155,7 +155,9 @@ class Clusters:
     def _can_prefetch(self, piece: Piece, sources: Mapping[str, str]) -> bool:
         fetcher = piece.sites[0]
         same = all(sources.get(site, self._source.get(site, fetcher)) == fetcher for site in piece.sites)
-        return same and not self._swept(piece)
+        rivals = (other for site in piece.sites for other in self._fetchers[site] if other != fetcher)
+        contested = any(set(piece.sites) & set(p.sites) for other in rivals for p in self._pending[other])
+        return same and not contested and not self._swept(piece)
 
     def _swept(self, piece: Piece) -> list[str]:
         """The sites whose running sweep may still read what the piece overwrites."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -63,6 +63,18 @@ class _Core:
         self.walks: dict[int, Walk] = {}
         self.bases: dict[int, Flit] = {}
         self.constants: dict[tuple[tuple[float, ...], ...], int] = {}
+        self.pages: dict[tuple[choreo.Fifo, int], dict[int, Words]] = {}
+        """What the slots of buffers that only loads fill were last filled with, by first tile."""
+
+    def preload(self, bodies: Iterable[tuple[int, ...]]) -> list[Flit]:
+        """Load the first of these bodies, as many as fit together."""
+        flits: list[Flit] = []
+        for body in bodies:
+            if body not in self.bodies:
+                if self._top() + len(body) + 2 * FRAME_WORDS > self.machine.core_program_words:
+                    break
+                self._store(self._address_of(body), body, flits)
+        return flits
 
     def run(
         self, before: Sequence[_Transfer | None], run: _Run | None, after: Sequence[_Transfer], reserved: int
@@ -99,18 +111,22 @@ class _Core:
             (start + len(body), tail),
         ]
         for first, words in changes:
-            for pc, word in enumerate(words, first):
-                if self.program.get(pc) != word:
-                    self.program[pc] = word
-                    shared.append(core.IMEM(pc=pc, word=word))
+            self._store(first, words, shared)
         return [*own, *shared, core.RUN(pc=start - len(head))]
+
+    def _store(self, first: int, words: Sequence[int], flits: list[Flit]) -> None:
+        for pc, word in enumerate(words, first):
+            if self.program.get(pc) != word:
+                self.program[pc] = word
+                flits.append(core.IMEM(pc=pc, word=word))
+
+    def _top(self) -> int:
+        ends = (start + len(body) + FRAME_WORDS for body, start in self.bodies.items())
+        return max(ends, default=FRAME_WORDS + 1)
 
     def _address_of(self, body: tuple[int, ...]) -> int:
         if body not in self.bodies:
-            top = max(
-                (start + len(other) + FRAME_WORDS for other, start in self.bodies.items()),
-                default=FRAME_WORDS + 1,
-            )
+            top = self._top()
             if top + len(body) + 2 * FRAME_WORDS > self.machine.core_program_words:
                 self.bodies, top = {}, FRAME_WORDS + 1
             self.bodies[body] = top + FRAME_WORDS
@@ -158,9 +174,45 @@ class Cores:
         kernels = (action.op.function for action in actions if isinstance(action, Compute))
         self._pinned = max((k.accumulators for k in kernels if isinstance(k, choreo.Kernel)), default=0)
         self._bodies: dict[tuple[choreo.Compute, bool], Body] = {}
+        self._first_uses: defaultdict[str, dict[choreo.Compute, None]] = defaultdict(dict)
+        self._overwritten = {shared for b in starts if b.alias is not None for shared in (b, b.alias)}
+        """Buffers whose slots may change behind a load's back."""
+        for action in actions:
+            if isinstance(action, Compute) and isinstance(action.op.function, choreo.Kernel):
+                self._first_uses[action.site][action.op] = None
+                self._overwritten.update(action.op.outs)
+            elif isinstance(action, Drain) and isinstance(action.to, Place):
+                self._overwritten.add(action.to.buffer)
 
     def load(self, load: Load) -> None:
-        self._pending[load.op.buffer.site].append(load)
+        if not self._is_held(load):
+            self._pending[load.op.buffer.site].append(load)
+
+    def _is_held(self, load: Load) -> bool:
+        """Whether its slot has these words already, as that of a bias has after the first batches."""
+        (buffer, tile), words = load.places[0], load.words
+        if (
+            buffer in self._overwritten
+            or words is None
+            or self._stream.tensor_of(words) in self._stream.written
+        ):
+            self._overwritten.add(buffer)
+            return False
+        held = self._cores[buffer.site].pages.setdefault((buffer, tile // buffer.page_tiles), {})
+        if held.get(tile) == words:
+            return True
+        for first, other in list(held.items()):
+            if first < tile + load.tiles and tile < first + math.prod(count for count, _ in other.dims):
+                del held[first]
+        held[tile] = words
+        return False
+
+    def preload(self) -> None:
+        """Send the programs that will be needed first, to all cores together so that they share slots."""
+        for site, ops in self._first_uses.items():
+            flits = self._cores[site].preload(self._body(op, zeroing=False).parts[0] for op in ops)
+            if flits:
+                self._stream.send({site: flits})
 
     def expect(self, drain: Drain) -> None:
         """A cluster is about to send to a core, perhaps over what the core has yet to load."""

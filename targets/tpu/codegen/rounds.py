@@ -14,8 +14,9 @@ from kohaku_ir.targets.tpu.codegen.actions import Tick
 from kohaku_ir.targets.tpu.codegen.stream import Await, AwaitMover, Command, Flit, Item, Send
 
 CREDITS = 512
-_MOST_SENT = 480
-_LEAST_SHARED = 3
+_MOST_QUEUED = 400
+_LEAST_SHARED = 8
+"""On a slow host, the fewest flits that are worth a kick of their own."""
 _PROGRAM_PART = 32
 POLL = ("poll",)
 
@@ -111,7 +112,10 @@ class _Draft:
                 self._send(list(group))  # type: ignore[arg-type]
             for item in () if are_sends else group:
                 self._step(item)
-            if len(self._slots) > self._machine.staging_slots or self._sent > _MOST_SENT:
+            if (
+                len(self._slots) > self._machine.staging_slots
+                or max(self._owed.values(), default=0) > _MOST_QUEUED
+            ):
                 slots, steps, self._owed, self._sent, self._moving = before
                 while len(self._slots) > slots:
                     self._where[self._slots.pop()].pop()
@@ -123,7 +127,7 @@ class _Draft:
     def finish(self) -> Round:
         for item in (AwaitMover(), *map(Await, list(self._owed))):
             self._step(item)
-        return Round(self._slots, [("seed", CREDITS)] * bool(self._slots) + self.steps)
+        return Round(self._slots, [("seed", max(CREDITS, self._sent))] * bool(self._slots) + self.steps)
 
     def _step(self, item: Item) -> None:
         if isinstance(item, Await) and item.unit in self._owed:
@@ -162,9 +166,7 @@ class _Draft:
                 ):
                     length += 1
                 first, count = (slot, length) if length > count else (first, count)
-            if count < min(_LEAST_SHARED, len(flits)) or (
-                self._machine.host_wait_cycles and count < min(len(flits), 8)
-            ):
+            if count < (min(_LEAST_SHARED, len(flits)) if self._machine.host_wait_cycles else 1):
                 first, count = len(slots), 1
                 self._where.setdefault(flits[at], []).append(first)
                 slots.append(flits[at])

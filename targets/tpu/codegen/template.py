@@ -41,6 +41,7 @@ def template_of(
 
     stream.settle = settle
     emitted: Action | None = None
+    preloaded = False
     for number, action in enumerate(actions):
         if isinstance(action, Load):
             (clusters if action.op.buffer.holds_entries else cores).load(action)
@@ -52,6 +53,9 @@ def template_of(
             clusters.fetch_all_of(stream.tensor_of(written))
             cores.fetch_all_of(stream.tensor_of(written))
         if isinstance(action, Tick):
+            if not preloaded:
+                cores.preload()
+            preloaded = True
             stream.items.append(action)
         elif isinstance(action, Store):
             cores.store(action)

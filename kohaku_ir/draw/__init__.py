@@ -41,7 +41,7 @@ def to_dot(
     if max_nodes is not None and max_nodes < 2:
         raise KohakuError(f"a diagram needs room for at least 2 nodes, not {max_nodes}")
     sheet = Sheet(module, mark)
-    colours = section_colours(module, sheet.printer)
+    colours = section_colours(module)
     centre = None if around is None else _find(module, sheet, around, "op")
     if centre is not None:
         sheet.marked.add(centre)

@@ -6,27 +6,22 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.canonical import form_digest
 from kohaku_ir.dialects.choreo.repeats import first_tensor
 from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.draw.flow import BOUNDARY, PLAIN, Flow, Node, op_label
 from kohaku_ir.draw.sheet import Sheet, bold, escape, faint, type_text
 from kohaku_ir.ir.module import Module
-from kohaku_ir.ir.op import Op, flatten
+from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.signature import Boundary
-from kohaku_ir.text.printer import Printer
 
 _GOLDEN_TURN = 0.381966
 _TENSORS_LISTED = 3
 
 
-def section_colours(module: Module, printer: Printer) -> dict[choreo.Section, str]:
+def section_colours(module: Module) -> dict[choreo.Section, str]:
     """A colour of its own for each body that is called more than once, and white for the others."""
-    bodies = {
-        section: tuple((op.name, *printer.fields(op, op.fields)) for op in flatten(section.body))
-        for section in module.walk(choreo.Section)
-    }
-    numbers: dict[object, int] = {}
-    kinds = {section: numbers.setdefault(body, len(numbers)) for section, body in bodies.items()}
+    kinds = {section: form_digest(section) for section in module.walk(choreo.Section)}
     calls = Counter(kinds[call.section] for call in invocations(module) if call.section in kinds)
     repeated = {kind: _pastel(at) for at, kind in enumerate(k for k, count in calls.items() if count > 1)}
     return {section: repeated.get(kind, PLAIN) for section, kind in kinds.items()}

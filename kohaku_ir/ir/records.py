@@ -43,9 +43,9 @@ def _test_for(hint: Any) -> Callable[[Any], bool]:
     if hint is Any:
         return lambda value: True
     if hint is int:
-        return lambda value: type(value) is int
+        return lambda value: type(value) is int and -(1 << 63) <= value < 1 << 63
     if hint is float:
-        return lambda value: type(value) in (int, float)
+        return lambda value: type(value) is float or (type(value) is int and value.bit_length() < 1024)
     if origin is Literal:
         return lambda value: isinstance(value, str | int) and value in args
     if origin in (typing.Union, types.UnionType):
@@ -88,5 +88,6 @@ def mistyped_field(value: Any) -> str | None:
         field = getattr(value, name)
         if not (isinstance(field, sure) or test(field)):
             expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+            expected += " of at most 64 bits" * (type(field) is int and field.bit_length() > 63)
             return f"{name} must be {expected}, not {field!r:.80}"
     return None

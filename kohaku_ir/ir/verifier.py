@@ -10,6 +10,7 @@ from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import mistyped_field
 from kohaku_ir.ir.signature import Boundary, ModuleInput
+from kohaku_ir.limits import limits
 from kohaku_ir.machine import Machine, resolve_machine
 
 PROOFS: list[Callable[[Module, Machine | None], None]] = []
@@ -89,7 +90,7 @@ def _check_meaning(op: Op) -> None:
         if inferred is not None and (inferred.shape, inferred.dtype) != (op.shape, op.tensor_type.dtype):
             raise KohakuError(f"its type is {op.type}, but its operands give {inferred}")
         if op.type is not None and op.type.layout is not None:
-            op.type.layout.nbytes(op.shape)
+            limits.require("tensor_elements", op.type.layout.nbytes(op.shape) // 2, "its padded layout")
             op.type.layout.check_producer(op)
         op.check()
     except VerifyError:

@@ -152,3 +152,10 @@ def test_a_choreography_has_order_capacity_and_semaphore_edges():
     engines = [op for op in graph if op.name == "choreo.engine"]
     assert len(list(nx.weakly_connected_components(nx.DiGraph(order)))) == len(engines)
     assert sum(kind == "semaphore" for *_, kind in graph.edges(data="kind")) == 2
+
+
+def test_numbers_that_no_array_could_hold_are_refused():
+    huge = kir.TensorType((4, 32), layout=kir.layouts.Entry(1 << 40, 1))
+    for op, message in (toy.Input("x", type=huge), "padded layout"), (toy.Loop(1 << 63), "64 bits"):
+        with pytest.raises(kir.VerifyError, match=message):
+            kir.verify(kir.Module([op]))

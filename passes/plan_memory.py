@@ -5,8 +5,8 @@ import heapq
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import span
+from kohaku_ir.dialects.choreo.control import extremes
 from kohaku_ir.dialects.choreo.sections import invocations
-from kohaku_ir.dialects.choreo.steps import extremes
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op, flatten

@@ -8,8 +8,8 @@ from typing import Any
 
 import attrs
 
+from kohaku_ir.certificate.marks import CertificateError
 from kohaku_ir.certificate.recheck import recheck
-from kohaku_ir.certificate.replay import CertificateError
 from kohaku_ir.files import read_text, write_files
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.verifier import verify, without_proofs

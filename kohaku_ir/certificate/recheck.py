@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kohaku_ir.certificate.replay import Access, Replay, require
+from kohaku_ir.certificate.marks import require
+from kohaku_ir.certificate.replay import Access, Replay
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.dialects.choreo.steps import PageStep
@@ -84,7 +85,7 @@ def _replay(
     replay.run(orders[proof["order"]])
     buffers = [[len(buffer.pushes), buffer.peak] for buffer in replay.buffers.values()]
     require(buffers == proof["buffers"], "its totals and peaks of buffers are wrong")
-    values = [changes[-1].value for changes in replay.cells.values()]
+    values = [cell.value for cell in replay.cells.values()]
     require(values == proof["semaphores"], "its totals of semaphores are wrong")
     places = dict(zip(section.params, sharing, strict=True))
     by_leader: dict[int, list[Access]] = {}

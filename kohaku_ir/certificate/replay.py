@@ -1,6 +1,5 @@
 """A counter machine that runs one section in a given order, every round, and checks each step."""
 
-import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
@@ -9,40 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kohaku_ir.certificate.cells import Cell
+from kohaku_ir.certificate.marks import Clock, Mark, require
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import bits
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.affine import value_at
-
-Clock = list[int]
-"""For each engine, how many of its ops are known to be over."""
-
-
-class CertificateError(KohakuError):
-    """A certificate does not prove a module safe."""
-
-
-def require(holds: object, otherwise: str) -> None:
-    if not holds:
-        raise CertificateError(f"the certificate fails its re-check: {otherwise}")
-
-
-class Mark:
-    """Something that is over once an engine has run so many ops."""
-
-    def __init__(self, engine: int, ops: float = math.inf) -> None:
-        self.engine, self.ops = engine, ops
-
-    def before(self, clock: Clock) -> bool:
-        return self.ops <= clock[self.engine]
-
-
-class Change(NamedTuple):
-    mark: Mark
-    clock: Clock
-    value: int
-    """The cell's, after it."""
-    added: int | None
 
 
 class Access(NamedTuple):
@@ -84,10 +54,7 @@ class Replay:
             for op, own in self.buffers.items()
         }
         semaphores = [op for op in section.body if isinstance(op, choreo.Semaphore)]
-        first = Mark(0, 0), [0] * len(self.engines)
-        self.cells = {(s, site): [Change(*first, s.init, None)] for s in semaphores for site in s.sites}
-        self.seen: Counter[tuple] = Counter()
-        self.waits: defaultdict[tuple, list[tuple[Mark, int, bool, list[Mark]]]] = defaultdict(list)
+        self.cells = {(s, site): Cell(s.init) for s in semaphores for site in s.sites}
         self.owners: dict[object, int] = {}
         self.touches: defaultdict[choreo.Fifo, list[tuple[int, bool, Mark]]] = defaultdict(list)
         self.valid: Counter[choreo.Fifo] = Counter()
@@ -110,8 +77,8 @@ class Replay:
         require(not any(self.flying.values()) and not self.held, "a transfer or an accumulator is left over")
         for buffer in self.buffers.values():
             require(len(buffer.reservations) == len(buffer.pushes) == len(buffer.pops), "pages are left over")
-        for cell, changes in self.cells.items():
-            _check_cell(changes, self.waits[cell])
+        for cell in self.cells.values():
+            cell.check()
 
     def _step(self, op: Any) -> None:
         match op:
@@ -159,13 +126,15 @@ class Replay:
                 sends = self.flying[self.me, "send"]
                 self._end("send", [s for s in sends if s[1][0] is op.group and s[1][1].before(self.clock)])
                 for fifo in op.group.receivers:
-                    self._change((op.semaphore, fifo.site), 1, None)
+                    self.cells[op.semaphore, fifo.site].change(self.now, self.clock, 1)
             case choreo.SemSet():
-                self._change((op.semaphore, self.site), op.value, None)
+                self.cells[op.semaphore, self.site].change(self.now, self.clock, op.value)
             case choreo.SemInc():
-                self._change((op.semaphore, op.at), self.cells[op.semaphore, op.at][-1].value + op.by, op.by)
+                cell = self.cells[op.semaphore, op.at]
+                cell.change(self.now, self.clock, cell.value + op.by, op.by)
             case choreo.SemWait():
-                self._sem_wait(op)
+                wanted = value_at(op.value, self.counters[self.me])
+                self.cells[op.semaphore, self.site].wait(self.now, self.clock, wanted, op.exact)
             case choreo.Barrier():
                 self._barrier(op.group)
             case choreo.AcquireAcc():
@@ -297,32 +266,6 @@ class Replay:
             if len(words):
                 self.accesses.append(Access(op.tensor, words, writes, not lookup, list(self.clock), mark))
 
-    def _change(self, cell: tuple[choreo.Semaphore, str], value: int, added: int | None) -> None:
-        self.cells[cell].append(Change(self.now, list(self.clock), value, added))
-
-    def _sem_wait(self, op: choreo.SemWait) -> None:
-        cell, wanted = (op.semaphore, self.site), value_at(op.value, self.counters[self.me])
-        changes, at = self.cells[cell], self.seen[cell, self.me]
-        needed: dict[int, Change] = {}
-        while True:
-            value = changes[at].value
-            passes = value == wanted if op.exact else value >= wanted
-            known = at + 1 < len(changes) and changes[at + 1].mark.before(self.clock)
-            if passes and not known:
-                break
-            at += 1
-            require(at < len(changes), "an order passes a semaphore too early")
-            if not known:
-                skips = op.exact and changes[at].added and value < wanted < changes[at].value
-                require(not skips, "a semaphore may or may not take the value that is waited for")
-                needed[changes[at].mark.engine] = changes[at]
-                self._join(changes[at].clock)
-        for change in needed.values():
-            implied = sum(change.mark.before(other.clock) for other in needed.values()) > 1
-            require(implied or not change.added or value - change.added < wanted, "a post is not needed")
-        self.seen[cell, self.me] = at
-        self.waits[cell].append((self.now, at, op.exact, [change.mark for change in needed.values()]))
-
     def _barrier(self, group: choreo.Group) -> None:
         self._own((group, self.site))
         if self.me not in self.released:
@@ -337,22 +280,6 @@ class Replay:
                 self._join(self.clocks[engine])
             self.released |= {engine: list(self.clock) for engine in members}
         self._join(self.released.pop(self.me))
-
-
-def _check_cell(changes: list[Change], waits: list[tuple[Mark, int, bool, list[Mark]]]) -> None:
-    """Each set is ordered against every access, and nothing that a wait has not seen can stand in."""
-    by_engine: defaultdict[int, list[int]] = defaultdict(list)
-    sets = [0]
-    for at, change in enumerate(changes[1:], 1):
-        earlier = [sets[-1]] if change.added else [numbers[-1] for numbers in by_engine.values()]
-        require(all(changes[each].mark.before(change.clock) for each in earlier), "a set races")
-        by_engine[change.mark.engine].append(at)
-        sets += [at] * (not change.added)
-    for wait, seen, exact, needed in waits:
-        for numbers in (sets, *by_engine.values()):
-            for at in numbers[(start := bisect.bisect_right(numbers, seen)) : start + 1]:
-                marks = [wait] if exact or numbers is sets else needed
-                require(all(mark.before(changes[at].clock) for mark in marks), "a wait depends on timing")
 
 
 def _stretches(order: list[Any]) -> Iterator[tuple[int, int]]:

@@ -33,6 +33,9 @@ def dot(
     around: Annotated[
         str | None, typer.Option(metavar="NAME", help="One op's neighbours: its name or layer.")
     ] = None,
+    faults: Annotated[
+        bool, typer.Option("--faults", help="Draw what the verifier refuses, with the ops at fault marked.")
+    ] = False,
     radius: Annotated[int, typer.Option(min=0, help="How many edges --around follows.")] = 2,
     max_nodes: Annotated[
         int, typer.Option(min=0, help="Collapse beyond this many nodes; 0 never does.")
@@ -59,13 +62,23 @@ def dot(
     if lowered or lowering.edits_pipeline:
         module = lowering.lower(module)
     picked = int(section) if section and section.isdecimal() else section
+    marked = _ops_at_fault(module) if faults else []
     source = kir.to_dot(
-        module, section=picked, around=around, radius=radius, max_nodes=max_nodes or None
+        module, section=picked, around=around, radius=radius, mark=marked, max_nodes=max_nodes or None
     ).source
     if output is None:
         sys.stdout.write(source)
     else:
         save_diagram(source, output)
+
+
+def _ops_at_fault(module: kir.Module) -> list[kir.Op]:
+    try:
+        kir.verify(module)
+    except kir.VerifyError as error:
+        print(error, file=sys.stderr)
+        return error.ops
+    return []
 
 
 def _draw_each_pass(module: kir.Module, lowering: Lowering, output: Path, max_nodes: int | None) -> None:

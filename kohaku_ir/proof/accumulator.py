@@ -1,7 +1,7 @@
 """The life of a site's accumulator: acquire, compute once or more, pack, release."""
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.proof.faults import count_of, fault
 from kohaku_ir.proof.threads import Event, Thread
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
-from kohaku_ir.dialects.choreo.steps import Step
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import Diagnostic, VerifyError, refuse
 from kohaku_ir.ir.module import Module

@@ -10,7 +10,7 @@ from collections import deque
 from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.proof.faults import fault, title
 from kohaku_ir.proof.threads import Event, Snapshot, Thread

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.ir.diagnostics import Diagnostic, VerifyError
 from kohaku_ir.ir.op import Op
 from kohaku_ir.text.printer import name_ops

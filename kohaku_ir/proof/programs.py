@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import bits
-from kohaku_ir.dialects.choreo.steps import Step, sweep
+from kohaku_ir.dialects.choreo.control import Step, sweep
 from kohaku_ir.ir.affine import Affine
 from kohaku_ir.ir.op import Op
 from kohaku_ir.proof.accumulator import Accumulator

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.steps import PageStep, Step
+from kohaku_ir.dialects.choreo.control import Step
+from kohaku_ir.dialects.choreo.steps import PageStep
 from kohaku_ir.ir.diagnostics import Diagnostic, VerifyError, refuse
 from kohaku_ir.ir.op import Op
 from kohaku_ir.proof.faults import count_of, engine_name, title
@@ -35,7 +36,7 @@ def uses_in(section: choreo.Section) -> list[Use]:
     for engine in section.engines:
         around: dict[Op | None, tuple[choreo.Loop, ...]] = {engine: ()}
         for step in engine.nested()[1:]:
-            if not isinstance(step, Step) or type(step).__module__ != Step.__module__:
+            if not isinstance(step, Step) or getattr(choreo, type(step).__name__, None) is not type(step):
                 raise refuse(step, "invalid-op", "an engine's program holds only the choreography's own ops")
             loops = around.get(step.parent)
             if loops is None:

@@ -6,7 +6,7 @@ import math
 from collections import deque
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.proof.faults import count_of, fault, title
 from kohaku_ir.proof.threads import Event, Snapshot, Thread

@@ -3,7 +3,7 @@
 import itertools
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.limits import limits
 from kohaku_ir.proof.faults import count_of, engine_name, fault, title

@@ -7,7 +7,7 @@ import attrs
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.canonical import digest
-from kohaku_ir.dialects.choreo.steps import extremes
+from kohaku_ir.dialects.choreo.control import extremes
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import VerifyError, refuse
 from kohaku_ir.proof.programs import Programs

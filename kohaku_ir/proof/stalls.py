@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.ir.op import Op
 from kohaku_ir.proof.faults import count_of, engine_name, fault, title

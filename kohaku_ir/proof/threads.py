@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kohaku_ir.dialects.choreo import Engine, Group
-from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.dialects.choreo.control import Step
 
 _BITS = 48
 

@@ -10,12 +10,12 @@ from kohaku_ir.dialects.choreo.access import walk
 from kohaku_ir.formula import LANES
 
 _SIGNIFICANT_BITS = {"fp22": 15, "e8m15": 16}
-_FP16_MAX = 65504.0
+FP16_MAX = 65504.0
 
 
 def to_fp16(values: np.ndarray) -> np.ndarray:
     """A finite overflow saturates."""
-    return np.where(np.isinf(values), values, np.clip(values, -_FP16_MAX, _FP16_MAX)).astype(np.float16)
+    return np.where(np.isinf(values), values, np.clip(values, -FP16_MAX, FP16_MAX)).astype(np.float16)
 
 
 def rounded(values: np.ndarray, dtype: str) -> np.ndarray:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from kohaku_ir.arguments import Arguments
 from kohaku_ir.dialects import choreo
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import LANES
@@ -17,6 +16,7 @@ from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.proof.faults import fault, title
 from kohaku_ir.proof.stalls import Stall, explain
 from kohaku_ir.targets.interp import arithmetic
+from kohaku_ir.targets.interp.arguments import Arguments
 from kohaku_ir.targets.interp.schedules import Schedule
 from kohaku_ir.targets.interp.state import Buffer, Running, Transfer
 
@@ -29,7 +29,7 @@ class SectionRun:
     def __init__(
         self, arguments: Arguments, memory: Mapping[choreo.Tensor, np.ndarray], schedule: Schedule
     ) -> None:
-        section = arguments.invocation.section
+        section = arguments.section
         self.arguments, self.memory, self.schedule = arguments, memory, schedule
         self.chance = random.Random(schedule.seed)
         engines = section.engines
@@ -47,6 +47,7 @@ class SectionRun:
         self.under_way: list[Transfer] = []
         self.ready = [rank for rank, engine in enumerate(self.engines) if engine.step is not None]
         self.waiting: dict[object, list[int]] = {}
+        self.saturated = False
 
     def run(self) -> None:
         rank, performers = -1, dict[type, Callable[[Running, Any], object]]()
@@ -195,12 +196,12 @@ class SectionRun:
         if not memory.flags.writeable:
             raise self._fault(engine, "read-only", "an input or a constant is never written")
         page = step.buffer, self.buffers[step.buffer].popped
-        transfer = Transfer(
-            engine.at,
-            lambda: arithmetic.to_fp16(tiles[places]),
-            lambda data: memory.__setitem__(words, data),
-            page,
-        )
+
+        def put(data: np.ndarray) -> None:
+            memory[words] = data
+            self.saturated |= bool((np.abs(data) == arithmetic.FP16_MAX).any())
+
+        transfer = Transfer(engine.at, lambda: arithmetic.to_fp16(tiles[places]), put, page)
         self._start(transfer, engine.writes, engine.unflushed)
 
     def _write_barrier(self, engine: Running, step: choreo.WriteBarrier) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.op import Op
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import attrs
 
 from kohaku_ir import host
+from kohaku_ir.arguments import Values
 from kohaku_ir.dialects import choreo
 from kohaku_ir.executable import Arrays, Executable, Progress, Result
 from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import WORD_BYTES, Machine
 from kohaku_ir.targets.tpu import cases, sampling, scaling
 from kohaku_ir.targets.tpu.codegen.code import Code
-from kohaku_ir.targets.tpu.codegen.program import Program, Stage, Values
+from kohaku_ir.targets.tpu.codegen.program import Program, Stage
 from kohaku_ir.targets.tpu.report import RunReport, report_of
 
 if TYPE_CHECKING:

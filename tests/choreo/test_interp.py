@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import variable_length
 from support.mutants import inputs_for, run_everywhere
-from support.small_programs import apply, load, store, word
+from support.small_programs import load, running_totals, store, word
 
 import kohaku_ir as kir
 from kohaku_ir import mxfp7
-from kohaku_ir.dialects.choreo import Lookup, Pattern
 from kohaku_ir.layouts import Flat
 
 
@@ -32,35 +31,15 @@ def test_one_executable_serves_every_admitted_count():
     for length, columns in ((1, 32), (32, 32), (33, 64), (256, 256)):
         result = executable.run(inputs | {"length": length})
         np.testing.assert_allclose(result["c"], a[:, :columns] @ b[:, :columns].T, rtol=1e-3, atol=3e-3)
-    for length, message in ((0, "admits 1 to 256"), (257, "admits 1 to 256"), (2.5, "give it as int64")):
+    for length, message in ((0, "outside 1 to 256"), (257, "outside 1 to 256"), (2.5, "give it as int64")):
         with pytest.raises(kir.KohakuError, match=message):
             executable.run(inputs | {"length": length})
-
-
-def running_totals():
-    """Adds `x` to half of the row of a state that `row` names, and gives the whole state."""
-    program = kir.Choreography()
-    x, row = program.input("x", (1, 16), Flat()), program.index("row")
-    totals = program.state(np.ones((3, 16)), Flat())
-    chosen = Pattern(0, ((1, 1),), lookup=Lookup(row, 0, 1, 3))
-    with program.section() as section, section.engine("core0", "compute") as e:
-        old, new, out = (section.fifo("core0", 1, 1) for _ in range(3))
-        e.reserve(old)
-        e.read_tiles(totals, chosen, old)
-        load(e, x, 0, new)
-        e.push(old)
-        apply(e, [old, new], out)
-        e.wait(out)
-        e.write_tiles(out, totals, chosen)
-        e.write_barrier()
-        e.pop(out)
-    return program.finish({"totals": totals})
 
 
 def test_a_state_lasts_from_run_to_run_and_a_lookup_is_checked_first():
     executable, x = kir.compile(running_totals(), "interp"), np.full((1, 16), 2.0)
     assert executable.run({"x": x, "row": 0})["totals"][:, 0].tolist() == [2.5, 1, 1]
-    with pytest.raises(kir.KohakuError, match="'row' holds 3, but the program admits -3 to 2"):
+    with pytest.raises(kir.KohakuError, match="'row' holds the index 3, outside a table of 3"):
         executable.run({"x": x, "row": 3})
     assert executable.run({"x": x, "row": -3})["totals"][:, 0].tolist() == [3.25, 1, 1]
     kir.certify(executable.module).recheck(executable.module)
@@ -110,3 +89,13 @@ def test_later_output_can_be_the_fence_of_a_write(keep, safe):
 def test_an_unknown_scheduler_gets_a_suggestion():
     with pytest.raises(kir.KohakuError, match="did you mean 'reverse'"):
         kir.compile(variable_length.build(), "interp", scheduler="reversed")
+
+
+def test_a_gradient_that_saturates_is_run_again_and_anything_else_warns():
+    b = kir.Builder()
+    module = b.finish({"y": b.mul(b.input("x", (4, 16)), 4000.0)})
+    x = np.ones((4, 16))
+    np.testing.assert_allclose(kir.compile(kir.grad(module), "interp").run({"x": x, "d_y": x})["d_x"], 4000)
+    z = b.input("z", (4, 16))
+    with pytest.warns(kir.KohakuWarning, match="saturated"):
+        kir.compile(b.finish({"y": b.mul(z, z)}), "interp").run({"x": x, "z": 1000 * x})

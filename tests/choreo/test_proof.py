@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import variable_length
 from support.interleavings import is_safe
-from support.mutants import inputs_for, mutate, run_everywhere, verdict
-from support.small_programs import load, random_program, store, word
+from support.mutants import inputs_for, is_well_formed, run_everywhere, small_mutant, verdict
+from support.small_programs import load, store, word
 
 import kohaku_ir as kir
 from kohaku_ir.dialects import choreo
@@ -28,22 +28,8 @@ def refusal(module):
     return caught.value.diagnostics[0].code, str(caught.value)
 
 
-def is_well_formed(module):
-    with kir.without_proofs():
-        return verdict(module) is None
-
-
-def mutated(seed, rounds):
-    rng = random.Random(seed)
-    module = random_program(rng, rng.choice(rounds))
-    assert verdict(module) is None
-    for _ in range(rng.choice((1, 1, 2))):
-        module = mutate(module, rng)[0]
-    return module
-
-
 def test_verdicts_agree_with_a_search_of_all_interleavings():
-    modules = [module for seed in range(200) if is_well_formed(module := mutated(seed, (1, 2, 3)))]
+    modules = [module for seed in range(200) if is_well_formed(module := small_mutant(seed, (1, 2, 3)))]
     outcomes = [(verdict(module) is None, is_safe(module)) for module in modules]
     assert (True, False) not in outcomes
     assert outcomes.count((False, False)) > 80
@@ -53,7 +39,7 @@ def test_verdicts_agree_with_a_search_of_all_interleavings():
 def test_skipping_periods_changes_no_verdict(monkeypatch):
     skipped = 0
     for seed in range(150):
-        module, verdicts = mutated(seed, range(12, 24)), []
+        module, verdicts = small_mutant(seed, range(12, 24)), []
         for worthwhile in (10**9, 0):
             monkeypatch.setattr(periods, "_WORTHWHILE_STEPS", worthwhile)
             sections.forget_proofs()

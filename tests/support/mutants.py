@@ -1,11 +1,14 @@
 """Small changes to choreographies, and what must hold of any that the verifier accepts."""
 
+import random
+
 import attrs
 import numpy as np
 
 import kohaku_ir as kir
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.steps import Step
+from kohaku_ir.dialects.choreo.control import Step
+from support.small_programs import random_program
 
 SCHEDULES = [
     ("round-robin", "early"),
@@ -82,6 +85,20 @@ def verdict(module):
     except kir.VerifyError as error:
         return error.diagnostics[0].code
     return None
+
+
+def is_well_formed(module):
+    with kir.without_proofs():
+        return verdict(module) is None
+
+
+def small_mutant(seed, rounds):
+    rng = random.Random(seed)
+    module = random_program(rng, rng.choice(rounds))
+    assert verdict(module) is None
+    for _ in range(rng.choice((1, 1, 2))):
+        module = mutate(module, rng)[0]
+    return module
 
 
 def inputs_for(module, seed=0):

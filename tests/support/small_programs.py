@@ -1,7 +1,9 @@
 """Random choreographies on pages of one word. Each is correct until it is mutated."""
 
+import numpy as np
+
 import kohaku_ir as kir
-from kohaku_ir.dialects.choreo import Access, Kernel, Pattern, View
+from kohaku_ir.dialects.choreo import Access, Kernel, Lookup, Pattern, View
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.layouts import Flat
 
@@ -38,6 +40,26 @@ def apply(e, ins, out):
     e.push(out)
     for buffer in ins:
         e.pop(buffer)
+
+
+def running_totals():
+    """Adds `x` to half of the row of a state that `row` names, and gives the whole state."""
+    program = kir.Choreography()
+    x, row = program.input("x", (1, 16), Flat()), program.index("row")
+    totals = program.state(np.ones((3, 16)), Flat())
+    chosen = Pattern(0, ((1, 1),), lookup=Lookup(row, 0, 1, 3))
+    with program.section() as section, section.engine("core0", "compute") as e:
+        old, new, out = (section.fifo("core0", 1, 1) for _ in range(3))
+        e.reserve(old)
+        e.read_tiles(totals, chosen, old)
+        load(e, x, 0, new)
+        e.push(old)
+        apply(e, [old, new], out)
+        e.wait(out)
+        e.write_tiles(out, totals, chosen)
+        e.write_barrier()
+        e.pop(out)
+    return program.finish({"totals": totals})
 
 
 def random_program(rng, rounds):

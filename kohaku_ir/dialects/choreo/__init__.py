@@ -5,6 +5,7 @@ The ops follow the spatial IR of logicaffeine, widened for KohakuTPU.
 
 from kohaku_ir.dialects.choreo.access import Bound, Lookup, Pattern, Trip, View
 from kohaku_ir.dialects.choreo.bodies import Access, Gemm, Kernel
+from kohaku_ir.dialects.choreo.control import Loop
 from kohaku_ir.dialects.choreo.memory import Input, Output, Tensor
 from kohaku_ir.dialects.choreo.repeats import Carry, Repeat, Table
 from kohaku_ir.dialects.choreo.resources import (
@@ -23,7 +24,6 @@ from kohaku_ir.dialects.choreo.steps import (
     Barrier,
     Compute,
     Flush,
-    Loop,
     McastSend,
     McastSetValid,
     PackAcc,

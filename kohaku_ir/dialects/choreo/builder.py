@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from kohaku_ir.dialects.choreo import steps
 from kohaku_ir.dialects.choreo.access import Pattern
+from kohaku_ir.dialects.choreo.control import Loop
 from kohaku_ir.dialects.choreo.resources import Declaration, Fifo, Group, Param, Semaphore
 from kohaku_ir.dialects.choreo.sections import Engine, Section
 from kohaku_ir.ir.affine import Index
@@ -26,10 +27,10 @@ class Program:
     def loops(self, counts: Iterable[int]) -> Iterator[list[Index]]:
         """Nested loops, the outermost first, and their counters. One round needs no loop."""
         with contextlib.ExitStack() as nest:
-            yield [0 if n == 1 else nest.enter_context(self.inside(steps.Loop(n))).counter for n in counts]
+            yield [0 if n == 1 else nest.enter_context(self.inside(Loop(n))).counter for n in counts]
 
     @contextlib.contextmanager
-    def inside(self, loop: steps.Loop) -> Iterator[steps.Loop]:
+    def inside(self, loop: Loop) -> Iterator[Loop]:
         self.add(loop)
         self._open.append(loop)
         yield loop

@@ -6,11 +6,12 @@ from typing import Any, Literal, NamedTuple
 import attrs
 
 from kohaku_ir.dialects.choreo.access import Trip
+from kohaku_ir.dialects.choreo.control import Loop, Step
 from kohaku_ir.dialects.choreo.edges import section_edges
 from kohaku_ir.dialects.choreo.memory import Tensor
 from kohaku_ir.dialects.choreo.repeats import Repeat, Slot, first_tensor
 from kohaku_ir.dialects.choreo.resources import Declaration, Param
-from kohaku_ir.dialects.choreo.steps import Loop, Step, WriteTiles
+from kohaku_ir.dialects.choreo.steps import WriteTiles
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.affine import Affine, Index, value_at
 from kohaku_ir.ir.diagnostics import refuse
@@ -143,17 +144,17 @@ def invocations(module: Module) -> Iterator[Invocation]:
     stack: list[tuple[Repeat | None, Iterator[Op]]] = [(None, iter(module.body))]
     while stack:
         repeat, remaining = stack[-1]
-        for op in remaining:
-            if isinstance(op, Repeat):
-                counters[op], numbers[op] = 0, numbers[repeat] * op.count
-                stack.append((op, iter(op.body)))
+        for each in remaining:
+            if isinstance(each, Repeat):
+                counters[each], numbers[each] = 0, numbers[repeat] * each.count
+                stack.append((each, iter(each.body)))
                 break
-            if isinstance(op, Call):
-                tensors = [t.at(numbers[t.parent]) if isinstance(t, Slot) else t for t in op.tensors]
-                bases = [value_at(base, counters) for base in op.bases] or [0] * len(tensors)
-                origin = op.origins[numbers[repeat] % len(op.origins)] if op.origins else op.origin
+            if isinstance(each, Call):
+                tensors = [t.at(numbers[t.parent]) if isinstance(t, Slot) else t for t in each.tensors]
+                bases = [value_at(base, counters) for base in each.bases] or [0] * len(tensors)
+                origin = each.origins[numbers[repeat] % len(each.origins)] if each.origins else each.origin
                 bindings = list(zip(tensors, bases, strict=True))
-                yield Invocation(op, op.section, bindings, origin, tuple(counters.values()))
+                yield Invocation(each, each.section, bindings, origin, tuple(counters.values()))
         else:
             stack.pop()
             if repeat is not None and (counter := counters.pop(repeat) + 1) < repeat.count:

@@ -10,6 +10,7 @@ from kohaku_ir.dialects.choreo import steps
 from kohaku_ir.dialects.choreo.access import Trip, View
 from kohaku_ir.dialects.choreo.bodies import Gemm, Kernel
 from kohaku_ir.dialects.choreo.builder import Program, SectionBuilder
+from kohaku_ir.dialects.choreo.control import Loop
 from kohaku_ir.dialects.choreo.memory import Input, Output, Tensor
 from kohaku_ir.dialects.choreo.resources import Fifo, Group, Param, Semaphore
 from kohaku_ir.dialects.choreo.sections import Call
@@ -76,7 +77,7 @@ class EngineWriter(Program):
     @contextlib.contextmanager
     def loop(self, count: int | Trip) -> Iterator[Affine]:
         """Gives the counter, which may be used in addresses, views and thresholds."""
-        with self.inside(self._bound(steps.Loop(count))) as loop:
+        with self.inside(self._bound(Loop(count))) as loop:
             yield loop.counter
 
     def add(self, *ops: Op) -> None:

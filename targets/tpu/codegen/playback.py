@@ -81,7 +81,8 @@ class Playback:
         }
         self._arrivals: Counter[Op] = Counter()
         self._pushes: Counter[str] = Counter()
-        self._fresh: dict[str, bool] = {}
+        self._first: dict[str, choreo.Gemm | choreo.Kernel] = {}
+        """The first body to use each accumulator since it was acquired. It zeroes only what it uses."""
         self._packed: dict[str, choreo.Fifo] = {}
         """The sites whose accumulator still stands for a page of a virtual buffer."""
         self._posted: set[str] = set()
@@ -251,7 +252,7 @@ class Playback:
         return op.group if self._arrivals[op.group] < engine.at_barrier * members else None
 
     def _acquire(self, engine: _Engine, op: choreo.AcquireAcc) -> None:
-        self._fresh[engine.site] = True
+        self._first.pop(engine.site, None)
 
     def _compute(self, engine: _Engine, op: choreo.Compute) -> Blocker:
         if op.acc_reload is not None:
@@ -266,7 +267,12 @@ class Playback:
             for view in op.ins
         ]
         outs = [self._rings[buffer].fill([]) for buffer in op.outs]
-        fresh = bool(op.function.acc_tiles) and self._fresh.pop(engine.site, False)
+        fresh = bool(op.function.acc_tiles) and engine.site not in self._first
+        if op.function.acc_tiles and not _lies_within(
+            op.function, self._first.setdefault(engine.site, op.function)
+        ):
+            reason = "under one acquire, later computes keep to the accumulator tiles of the first"
+            raise inexpressible(op, reason, "start with the largest, and give all kernels as many points")
         self.actions.append(Compute(op, engine.site, ins, outs, fresh))
         return None
 
@@ -275,6 +281,12 @@ class Playback:
             raise inexpressible(op, "an accumulator leaves a cluster only as FP16, through a virtual buffer")
         self._rings[op.buffer].fill(op.tiles)
         self._packed[engine.site] = op.buffer
+
+
+def _lies_within(body: choreo.Gemm | choreo.Kernel, first: choreo.Gemm | choreo.Kernel) -> bool:
+    if isinstance(body, choreo.Kernel) and isinstance(first, choreo.Kernel) and body.points != first.points:
+        return body.acc_tiles == body.points < first.points
+    return body.acc_tiles <= first.acc_tiles
 
 
 _STEPS: dict[type, Callable[[Playback, _Engine, Any], Blocker]] = {

@@ -1,17 +1,16 @@
 """A lowered module as routines, and the rounds that come of binding them call by call."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kohaku_ir.arguments import Values, looked_up, trip_rounds
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.dialects.tensor import TensorOp
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.host import contents
-from kohaku_ir.ir.diagnostics import describe, refuse
+from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts.base import to_fp16, up
@@ -23,10 +22,6 @@ from kohaku_ir.targets.tpu.codegen.rounds import POLL, Round, rounds_of
 from kohaku_ir.targets.tpu.codegen.stream import Flit, fence, scratch_words
 from kohaku_ir.targets.tpu.codegen.template import template_of
 from kohaku_ir.targets.tpu.isa import mover
-
-Values = Mapping[Op, np.ndarray]
-"""What the host knows before the run. Without data, trips run their most and lookups find 0."""
-
 
 _GENERATING = threading.Lock()
 
@@ -91,7 +86,7 @@ class Program:
         aliases = tuple(
             (k, base - call.bindings[k][1]) for k, (_, base) in zip(leaders, call.bindings, strict=True)
         )
-        trips = {trip: _rounds(trip, call, values) for trip in self._trips[call.section]}
+        trips = {trip: trip_rounds(trip, call, values) for trip in self._trips[call.section]}
         use, code, machine = Use(call.section, aliases, tuple(trips.values())), self.code, self.machine
         with _GENERATING:
             if use not in code.routines:
@@ -121,21 +116,6 @@ def _end_of(op: Op) -> int:
     return 0
 
 
-def _rounds(trip: choreo.Trip, call: Invocation, values: Values) -> int:
-    tensor, base = call.bindings[call.section.params.index(trip.source)]
-    known = tensor.source is None or tensor.source in values
-    value = int(contents(tensor, values).flat[base + trip.element]) if known else trip.most
-    if not trip.least <= value <= trip.most:
-        raise KohakuError(
-            f"{_name(tensor)} gives a loop the count {value}, outside {trip.least} to {trip.most}"
-        )
-    return trip.rounds(value)
-
-
-def _name(tensor: choreo.Tensor) -> str:
-    return f"input {tensor.source.key!r}" if isinstance(tensor.source, choreo.Input) else describe(tensor)
-
-
 class _Addresses:
     def __init__(self, call: Invocation, values: Values, own: dict[Base, int]) -> None:
         self._bindings, self._values = call.bindings, values
@@ -153,9 +133,4 @@ class _Addresses:
         assert base.indirection is not None
         param, element, stride, extent = base.indirection
         tensor, first = self._bindings[param]
-        if tensor.source is not None and tensor.source not in self._values:
-            return 0
-        index = int(contents(tensor, self._values).flat[first + element])
-        if not -extent <= index < extent:
-            raise KohakuError(f"{_name(tensor)} holds the index {index}, outside a table of {extent} entries")
-        return index % extent * stride
+        return looked_up(tensor, first + element, extent, self._values) * stride

@@ -162,17 +162,18 @@ def against_onednn(layers: list[Layer], options: argparse.Namespace) -> dict[tup
 
 
 def scaling(layers: list[Layer], options: argparse.Namespace) -> None:
-    torch.set_num_threads(1)
+    rows, calls = [(layer, batch) for layer in layers for batch in options.batch], []
+    for layer, batch in rows:
+        case = Case(layer, batch, options.weights_as_input)
+        calls += [case.ours(order, threads) for order in FORMATS for threads in (1, 2)]
+    # All rows take turns, so that a moment's disturbance spoils none of them.
+    times = np.reshape(best_times(calls, time.perf_counter, 2 * options.seconds * len(rows)), (-1, 2, 2))
     print(f"{'kernel/stride, C>O, H':26}batch  one thread   gain from a second: NCHW, channels-last")
     gains: dict[bool, list[float]] = {True: [], False: []}
-    for layer in layers:
-        for batch in options.batch:
-            case = Case(layer, batch, options.weights_as_input)
-            calls = [case.ours(order, threads) for order in FORMATS for threads in (1, 2)]
-            times = best_times(calls, time.perf_counter, 2 * options.seconds)
-            both = [times[0] / times[1], times[2] / times[3]]
-            gains[times[0] >= 1e-3] += both
-            print(f"{layer!s:26}{batch:5}{times[0] * 1e3:9.3f} ms{both[0]:8.2f}x{both[1]:8.2f}x", flush=True)
+    for (layer, batch), (one, two) in zip(rows, times.transpose(0, 2, 1), strict=True):
+        both = list(one / two)
+        gains[bool(one[0] >= 1e-3)] += both
+        print(f"{layer!s:26}{batch:5}{one[0] * 1e3:9.3f} ms{both[0]:8.2f}x{both[1]:8.2f}x")
     for large, name in ((True, "1 ms or more"), (False, "under 1 ms")):
         if found := gains[large]:
             print(f"{name}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x")

@@ -21,8 +21,12 @@ class Box(NamedTuple):
     def tasks(self, chunk: "Box") -> int:
         return math.prod(map(ceil_div, self, chunk))
 
-    def halved(self, axis: str) -> "Box":
-        return self._replace(**{axis: ceil_div(getattr(self, axis), 2)})
+    def finer(self, chunk: "Box", axis: str) -> "Box":
+        """The chunk, cut down along one axis to the next size that halving this whole gives."""
+        size = getattr(self, axis)
+        while size >= getattr(chunk, axis):
+            size = ceil_div(size, 2)
+        return chunk._replace(**{axis: size})
 
 
 def fit(whole: Box, fits: Callable[[Box], bool], least: Box) -> Box:
@@ -52,7 +56,7 @@ def share(whole: Box, chunk: Box, cycles: Callable[[Box], float], threads: int) 
 
     depths = [chunk]
     while True:
-        halves = [depths[-1].halved(axis) for axis in Box._fields if getattr(depths[-1], axis) > 1]
+        halves = [whole.finer(depths[-1], axis) for axis in Box._fields if getattr(depths[-1], axis) > 1]
         halves = [band for band in halves if whole.tasks(band) <= costs.BANDS_PER_WORKER * threads]
         if not halves:
             break

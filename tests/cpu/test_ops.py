@@ -141,6 +141,15 @@ def test_kernels_are_reused_and_executables_pickle():
     np.testing.assert_array_equal(doubled.run({"d": d})["dx"], 2 * exe.run({"d": d})["dx"])
 
 
+def test_a_saved_executable_gives_the_same_bits(tmp_path):
+    d, w, geometry = layer(1, 8, 8, 6, 3)
+    exe = kir.compile(gradient_module(d, w, geometry), "cpu", threads=3)
+    exe.save(tmp_path / "model.kexe")
+    loaded = kir.load_executable(tmp_path / "model.kexe")
+    assert loaded.threads == 3
+    np.testing.assert_array_equal(loaded.run({"d": d})["dx"], exe.run({"d": d})["dx"])
+
+
 def test_an_index_outside_its_table_names_the_op():
     b = kir.Builder()
     exe = kir.compile(b.finish({"y": b.embedding(b.input("i", (1,), "int64"), np.eye(3))}), "cpu")

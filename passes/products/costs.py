@@ -190,6 +190,8 @@ class _Candidates:
             )
             tail = np.maximum((reading + writing).max(0), gm * gn * _LANE_CYCLES)
             shared = (reading + streamed).max(0)
+            # A core's reads wait behind each whole FILL on their port.
+            tail = tail + np.minimum(reading, streamed).max(0) / 3
             tile = [
                 np.maximum(np.maximum(read, shared), np.maximum(sweeps, tail)) + read / 6 + _HANDOVER
                 for read in (first, later)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import simplest
 from kohaku_ir.targets.tpu.codegen.actions import SCRATCH, Action, Compute, Drain, Load, Place, Words
-from kohaku_ir.targets.tpu.codegen.fills import Piece, operand_ranges, pieces_of
+from kohaku_ir.targets.tpu.codegen.fills import Piece, early_pieces, operand_ranges, pieces_of
 from kohaku_ir.targets.tpu.codegen.playback import inexpressible
 from kohaku_ir.targets.tpu.codegen.stream import Flit, Stream, addressed
 from kohaku_ir.targets.tpu.isa import cluster
@@ -33,6 +33,9 @@ class Clusters:
             for buffer, _ in load.places:
                 self._fetchers[buffer.site][load.op.buffer.site] = None
         self._alternating = any(len(fetchers) > 1 for fetchers in self._fetchers.values())
+        self._early = early_pieces(actions, self._pieces, starts, self._may_move)
+        self._feeders = {a.site for a in actions if isinstance(a, Drain) and isinstance(a.to, Place)}
+        """Clusters that wait for a core after each tile, and so have time to spare."""
         self._source: dict[str, str] = {}
         self._sweeping: dict[str, list[range]] = {}
         self._idle: defaultdict[str, int] = defaultdict(int)
@@ -42,8 +45,17 @@ class Clusters:
         self._emitted_last: dict[str, bool] = {}
 
     def load(self, load: Load) -> None:
-        for piece in self._pieces[load]:
+        self._release(self._pieces[load])
+
+    def _release(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
             heapq.heappush(self._pending[piece.sites[0]], piece)
+
+    def _may_move(self, load: Load) -> bool:
+        is_constant = (
+            load.words is not None and self._stream.tensor_of(load.words) not in self._stream.written
+        )
+        return is_constant and not any(buffer.alias for buffer in self._starts)
 
     def sweep(self, number: int, action: Compute, following: Action | None) -> bool:
         """Returns whether the GEMM also does the drain that follows it."""
@@ -75,6 +87,7 @@ class Clusters:
                 cluster.DRAIN(n=gemm.acc_tiles, fuse=1), _ADDRESS, to.base, to.start
             )
         self._stream.send({site: flits})
+        self._release(self._early.get(number, ()))
         self._sweeping[site] = ranges
         self._emitted_last[site] = emits
         self._idle[site] = gemm.acc_tiles * (gemm.blocks + 4 * emits)
@@ -143,6 +156,8 @@ class Clusters:
             self._pending[site],
             {other: piece.sites[0] for piece in sorted(due, key=_order) for other in piece.sites},
         )
+        while heap and heap[0].is_early and site in self._feeders and self._can_prefetch(heap[0], sources):
+            due.append(heapq.heappop(heap))
         while heap and self._idle[site] >= _LEAST_PREFETCH and self._can_prefetch(heap[0], sources):
             count = -(-self._idle[site] // self._entry_cycles(heap[0]))
             due.append(heap[0].cut(count) if 3 * count < 2 * heap[0].count else heapq.heappop(heap))

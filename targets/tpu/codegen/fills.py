@@ -1,7 +1,7 @@
 """Cuts the clusters' loads into pieces, each marked with the GEMM that first needs it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -34,6 +34,7 @@ class Piece:
     count: int
     kept: bool
     """The fetcher uses its own copy."""
+    is_early: bool = False
 
     def __lt__(self, other: "Piece") -> bool:
         return (self.need, self.issued, self.entries) < (other.need, other.issued, other.entries)
@@ -144,3 +145,40 @@ def _cut(load: Load, issued: int, needs: np.ndarray, entries: tuple[int, ...], k
                 high - low,
                 kept,
             )
+
+
+def early_pieces(
+    actions: Sequence[Action],
+    pieces: dict[Load, list[Piece]],
+    starts: Mapping[choreo.Fifo, int],
+    may_move: Callable[[Load], bool],
+) -> dict[int, list[Piece]]:
+    """Takes out of `pieces` those that replace part of a buffer's only page, by the last GEMM that reads it.
+
+    The page is popped only when all of it is done with, but each part can be fetched anew before that.
+    """
+    # A copy that the fetcher discards passes through the same page, and would overwrite what came early.
+    passed_through = {load.op.buffer for load, some in pieces.items() if not all(p.kept for p in some)}
+    single = [load for load in pieces if load.op.buffer.depth == 1 and load.op.buffer not in passed_through]
+    movable = dict.fromkeys(filter(may_move, single))
+    if len({load.op for load in movable}) == len(movable):
+        return {}
+    last_read: defaultdict[tuple[str, str], dict[range, int]] = defaultdict(dict)
+    early = defaultdict(list)
+    for number, action in enumerate(actions):
+        if isinstance(action, Compute) and isinstance(action.op.function, choreo.Gemm):
+            for side, entries in zip("ab", operand_ranges(action, starts), strict=True):
+                last_read[action.site, side][entries] = number
+        elif isinstance(action, Load) and action in movable:
+            for piece in list(pieces[action]):
+                readers = [
+                    reader
+                    for site, first in zip(piece.sites, piece.entries, strict=True)
+                    for entries, reader in last_read[site, piece.side].items()
+                    if entries.start < first + piece.count and first < entries.stop
+                ]
+                if readers:
+                    pieces[action].remove(piece)
+                    piece.is_early = True
+                    early[max(readers)].append(piece)
+    return early

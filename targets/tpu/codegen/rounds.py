@@ -5,7 +5,7 @@ flits that are staged already are kicked again, and rounds end only where all si
 """
 
 import itertools
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,25 +29,40 @@ class Round(NamedTuple):
 
 
 def rounds_of(items: Iterable[Item], machine: Machine) -> list[Round]:
-    ticks = deque(tick for tick in _ticks(items) if tick)
-    rounds = []
-    while ticks:
+    ticks = [tick for tick in _ticks(items) if tick]
+    rounds, at = [], 0
+    while at < len(ticks):
         draft = _Draft(machine)
-        # Short slices first, so that every unit starts soon; longer ones later, so that kicks are few.
-        size = len(ticks) if machine.host_wait_cycles else 1
-        while ticks and size:
-            size = min(size, len(ticks), machine.staging_slots)
-            if draft.add(list(itertools.chain(*itertools.islice(ticks, size)))):
-                for _ in range(size):
-                    ticks.popleft()
-                size = max(size, draft.slices)
-            elif size == 1 and not draft.steps:
-                tick = ticks.popleft()
-                ticks.extendleft(reversed(_halves(tick)))
-            else:
-                size //= 2
+        at = _fill(draft, ticks, at, machine)
         rounds.append(draft.finish())
     return rounds
+
+
+def _fill(draft: "_Draft", ticks: list[list[Item]], at: int, machine: Machine) -> int:
+    """Add ticks from `at` on, and return where the next round starts."""
+    handover: tuple[int, _Mark] | None = None
+    # Short slices first, so that every unit starts soon; longer ones later, so that kicks are few.
+    size, slices = machine.staging_slots if machine.host_wait_cycles else 1, 0
+    while at < len(ticks) and size:
+        chosen = ticks[at : at + size]
+        count = next((k for k, tick in enumerate(chosen, 1) if _hands_over(tick)), len(chosen))
+        if draft.add(list(itertools.chain(*chosen[:count]))):
+            at, slices = at + count, slices + 1
+            size = max(size, slices)
+            handover = (at, draft.mark()) if _hands_over(chosen[count - 1]) else handover
+        elif count == 1 and not draft.steps:
+            ticks[at : at + 1] = _halves(ticks[at])
+        else:
+            size = count // 2
+    # When tiles pass to the cores, all wait for each other anyway, so a round ends there at little cost.
+    if handover and at < len(ticks):
+        at = handover[0]
+        draft.back_to(handover[1])
+    return at
+
+
+def _hands_over(tick: list[Item]) -> bool:
+    return any(isinstance(item, Send) and item.acknowledged for item in tick)
 
 
 def _ticks(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -93,6 +108,14 @@ def _by_unit(sends: Iterable[Send]) -> dict[Coord, list[Flit]]:
     return flits
 
 
+class _Mark(NamedTuple):
+    slots: int
+    steps: int
+    owed: Counter[Coord]
+    sent: int
+    moving: bool
+
+
 class _Draft:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -102,26 +125,28 @@ class _Draft:
         self._sent = 0
         self._moving = False
         self.steps: list[tuple[Any, ...]] = []
-        self.slices = 0
+
+    def mark(self) -> _Mark:
+        return _Mark(len(self._slots), len(self.steps), self._owed.copy(), self._sent, self._moving)
+
+    def back_to(self, mark: _Mark) -> None:
+        slots, steps, self._owed, self._sent, self._moving = mark
+        while len(self._slots) > slots:
+            self._where[self._slots.pop()].pop()
+        del self.steps[steps:]
 
     def add(self, items: Sequence[Item]) -> bool:
         """Add all the items, or none if they do not fit."""
-        before = (len(self._slots), len(self.steps), self._owed.copy(), self._sent, self._moving)
+        before = self.mark()
         for are_sends, group in itertools.groupby(items, lambda item: isinstance(item, Send)):
             if are_sends:
                 self._send(list(group))  # type: ignore[arg-type]
             for item in () if are_sends else group:
                 self._step(item)
-            if (
-                len(self._slots) > self._machine.staging_slots
-                or max(self._owed.values(), default=0) > _MOST_QUEUED
-            ):
-                slots, steps, self._owed, self._sent, self._moving = before
-                while len(self._slots) > slots:
-                    self._where[self._slots.pop()].pop()
-                del self.steps[steps:]
+            queued = max(self._owed.values(), default=0)
+            if len(self._slots) > self._machine.staging_slots or queued > _MOST_QUEUED:
+                self.back_to(before)
                 return False
-        self.slices += 1
         return True
 
     def finish(self) -> Round:

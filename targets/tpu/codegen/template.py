@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.machine import Coord, Machine
-from kohaku_ir.targets.tpu.codegen.actions import Action, Drain, Load, Move, Store, Tick, Words
+from kohaku_ir.targets.tpu.codegen.actions import (
+    Action,
+    Compute,
+    Drain,
+    Load,
+    Move,
+    Place,
+    Store,
+    Tick,
+    Words,
+)
 from kohaku_ir.targets.tpu.codegen.clusters import Clusters
 from kohaku_ir.targets.tpu.codegen.cores import Cores
 from kohaku_ir.targets.tpu.codegen.mover import move
@@ -29,8 +39,9 @@ def template_of(
     machine: Machine,
 ) -> Template:
     check_sites(section, machine)
+    section.require_unrollable()
     depths = fitted_depths(section, machine)
-    actions = Playback(section, depths, trips).run()
+    actions = _handovers_last(Playback(section, depths, trips).run())
     starts = place_buffers(depths, actions, machine)
     stream = Stream(section, machine, aliases)
     clusters, cores = Clusters(stream, actions, starts), Cores(stream, actions, starts, depths)
@@ -46,8 +57,6 @@ def template_of(
         if isinstance(action, Load):
             (clusters if action.op.buffer.holds_entries else cores).load(action)
             continue
-        if not isinstance(action, Store):
-            cores.flush()
         written = action.words if isinstance(action, Store) else getattr(action, "to", None)
         if isinstance(written, Words) and stream.tensor_of(written) in stream.read:
             clusters.fetch_all_of(stream.tensor_of(written))
@@ -71,9 +80,27 @@ def template_of(
         else:
             following = _following(actions, number, stream)
             emitted = following if clusters.sweep(number, action, following) else None
+    stream.items.append(Tick())
     cores.flush()
     clusters.finish()
     return Template(rounds_of(stream.items, machine), cores.constants, stream.unfenced_ports())
+
+
+def _handovers_last(actions: Sequence[Action]) -> list[Action]:
+    """A drain to a core makes the host wait for that core, so other clusters' GEMMs should go first."""
+    ordered: list[Action] = []
+    held: list[Drain] = []
+    for action in actions:
+        if isinstance(action, Drain) and isinstance(action.to, Place):
+            held.append(action)
+            continue
+        is_gemm = isinstance(action, Compute) and isinstance(action.op.function, choreo.Gemm)
+        is_fill = isinstance(action, Load) and action.op.buffer.holds_entries
+        if held and not (is_fill or (is_gemm and all(drain.site != action.site for drain in held))):  # type: ignore[union-attr]
+            ordered += held
+            held = []
+        ordered.append(action)
+    return ordered + held
 
 
 def _following(actions: Sequence[Action], number: int, stream: Stream) -> Drain | None:

@@ -30,11 +30,11 @@ from kohaku_ir.repetition import NearRepeat, near_repeats, section_repeat_groups
 from kohaku_ir.text.parser import parse
 
 __all__ = [
+    "Builder",
     "Certificate",
     "Choreography",
     "Context",
     "Decline",
-    "Builder",
     "Executable",
     "FixedPoint",
     "Instrument",

@@ -36,7 +36,7 @@ class Target:
         raise NotImplementedError
 
     def restore(self, module: Module, code: Any) -> Executable:
-        """A saved executable, from its lowered module and what its `_code` gave. By default it is built anew."""
+        """A saved executable, from its module and what its `_code` gave. By default it is built anew."""
         return self.build(module)
 
     def replay(self, path: Path, **options: Any) -> Any:

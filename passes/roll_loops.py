@@ -20,7 +20,7 @@ Column = tuple[choreo.Tensor, ...]
 
 @register_pass("roll-loops")
 class RollLoops(Pass):
-    """Replace each run of equal units of calls by one `choreo.repeat`. `kir.near_repeats` explains the rest."""
+    """Replace each run of equal units of calls by a `choreo.repeat`. `kir.near_repeats` tells why not."""
 
     least: int = 2
     """The fewest iterations that make a loop."""

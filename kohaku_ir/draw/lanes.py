@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Set
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.repeats import first_tensor
 from kohaku_ir.draw.sheet import FAINT, RULE, Sheet, bold, escape, faint, stacked, type_text
 from kohaku_ir.ir.op import Op, flatten
 
@@ -31,9 +30,11 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
     with sheet.box(title, style="filled,rounded", fillcolor=colour, color=RULE):
         for number, param in enumerate(section.params):
             bound = [
-                type_text(first_tensor(call.tensors[number]).tensor_type)
+                type_text(tensor.tensor_type)
                 for call in calls[:1]
-                if number < len(call.tensors)
+                for slot in call.tensors[number : number + 1]
+                for tensor in ([slot] if isinstance(slot, choreo.Tensor) else slot.operands[-1:])
+                if tensor.type
             ]
             label = stacked([bold(sheet.printer.value(param)), *map(faint, bound)])
             sheet.node(param, label, shape="cylinder", style="filled", fillcolor=_TENSOR)

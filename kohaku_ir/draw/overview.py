@@ -11,6 +11,7 @@ from kohaku_ir.dialects.choreo.repeats import first_tensor
 from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.draw.flow import BOUNDARY, PLAIN, Flow, Node, op_label
 from kohaku_ir.draw.sheet import Sheet, bold, escape, faint, type_text
+from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.signature import Boundary
@@ -22,7 +23,10 @@ _TENSORS_LISTED = 3
 def section_colours(module: Module) -> dict[choreo.Section, str]:
     """A colour of its own for each body that is called more than once, and white for the others."""
     kinds = {section: form_digest(section) for section in module.walk(choreo.Section)}
-    calls = Counter(kinds[call.section] for call in invocations(module) if call.section in kinds)
+    calls: Counter[int] = Counter()
+    for call in module.walk(choreo.Call):
+        if call.section in kinds:
+            calls[kinds[call.section]] += getattr(call.parent, "iterations", 1)
     repeated = {kind: _pastel(at) for at, kind in enumerate(k for k, count in calls.items() if count > 1)}
     return {section: repeated.get(kind, PLAIN) for section, kind in kinds.items()}
 
@@ -34,6 +38,12 @@ def _pastel(number: int) -> str:
 
 def choreography_flow(module: Module, sheet: Sheet, colours: dict[choreo.Section, str]) -> Flow:
     """A repeat's calls are drawn once, so what it carries is an edge that leads back."""
+    try:
+        for op in module.body:
+            if isinstance(op, choreo.Call | choreo.Repeat):
+                op.check()
+    except KohakuError:
+        return Flow.of_ops(module)  # its calls cannot be followed
     nodes: list[Node] = []
     edges: dict[tuple[int, int], None] = {}
     writers: dict[Op, list[int]] = {}
@@ -52,7 +62,12 @@ def choreography_flow(module: Module, sheet: Sheet, colours: dict[choreo.Section
             read, written = _tensors(op.section, map(first_tensor, op.tensors))
             constants = [tensor for tensor in read if tensor.data is not None]
             label = _call_label(op, constants, written, sheet)
-            looping = [*(slot for slot in op.tensors if slot.parent), *filter(None, [op.parent])]
+            slots = [slot for slot in op.tensors if slot.parent]
+            looping = [
+                *(used for slot in slots for used in slot.operands),
+                *slots,
+                *filter(None, [op.parent]),
+            ]
             places[op] = len(nodes)
             nodes.append(Node((*constants, *written, *looping, op), colours.get(op.section, PLAIN), label))
     for call in invocations(module):

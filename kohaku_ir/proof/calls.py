@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from kohaku_ir.dialects import choreo
@@ -45,8 +46,11 @@ def prove(module: Module, machine: Machine | None) -> None:
     memory = _Memory([op for op in module.body if isinstance(op, choreo.Tensor)])
     for invocation in invocations(module):
         body = body_of(invocation.section)
-        _check_bindings(invocation, body)
-        memory.apply(invocation, _effects(invocation.section, body, body.sharing(invocation.bindings)))
+        try:
+            _check_bindings(invocation, body)
+            memory.apply(invocation, _effects(invocation.section, body, body.sharing(invocation.bindings)))
+        except VerifyError as error:
+            raise _in_iteration(error, invocation) from None
     for op in module.body:
         if isinstance(op, choreo.Output):
             memory.check_output(op)
@@ -56,6 +60,13 @@ def prove(module: Module, machine: Machine | None) -> None:
                 _effects(op, body, body.sharing([(param, 0) for param in op.params]))
             if machine is not None:
                 _check_capacity(op, body, machine)
+
+
+def _in_iteration(error: VerifyError, at: Invocation) -> VerifyError:
+    if not at.iteration:
+        return error
+    when = f", in iteration {', '.join(map(str, at.iteration))}" + f" ({at.origin})" * bool(at.origin)
+    return VerifyError(attrs.evolve(each, message=each.message + when) for each in error.diagnostics)
 
 
 def _effects(section: choreo.Section, body: Body, sharing: Sharing) -> dict[int, Effect]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.canonical import Form
 from kohaku_ir.dialects.choreo.sections import Invocation
 from kohaku_ir.ir.op import Op
@@ -76,11 +75,3 @@ def in_sharing(first: list[Invocation], second: list[Invocation]) -> Iterator[tu
         if a != b:
             values = described(patterns[0], use), described(patterns[1], use)
             yield at, Difference(second[at].call, f"tensors[{number}]", values)
-
-
-def likeness(section: choreo.Section) -> tuple[Any, ...]:
-    """Equal for sections that do the same kind of work, at whatever size."""
-    bodies = [op.function for op in section.nested() if isinstance(op, choreo.Compute)]
-    formulas = {id(body.formula): body.formula for body in bodies if isinstance(body, choreo.Kernel)}
-    kinds = {step.kind for formula in formulas.values() for step in formula.steps}
-    return any(isinstance(body, choreo.Gemm) for body in bodies), frozenset(kinds), len(section.params)

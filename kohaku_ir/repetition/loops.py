@@ -3,7 +3,8 @@
 import heapq
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+
+import attrs
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import Invocation
@@ -12,7 +13,8 @@ from kohaku_ir.repetition.runs import Run, numbered, runs_in
 _MOST_MULTIPLES = 64
 
 
-class Loop(NamedTuple):
+@attrs.frozen(order=True)
+class Loop:
     """`count` units of `period` calls each. The loops in `inner` are those of the first unit."""
 
     start: int

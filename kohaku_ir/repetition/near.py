@@ -2,21 +2,24 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator
 
 import attrs
 
+from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.canonical import form_digest, form_of
-from kohaku_ir.dialects.choreo.sections import invocations
+from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.verifier import verify, without_proofs
 from kohaku_ir.repetition import differences
 from kohaku_ir.repetition.differences import Difference
 from kohaku_ir.repetition.loops import Calls, Loop
-from kohaku_ir.repetition.runs import numbered, runs_in
+from kohaku_ir.repetition.runs import numbered
 
 _LONGEST_VALUE = 100
+_LONGEST_UNIT = 1000
 
 Miss = tuple[int, int, Difference]
 
@@ -59,37 +62,51 @@ class _Search:
         self.calls = list(invocations(module))
         self.exact = Calls(self.calls, [form_digest(call.section) for call in self.calls])
         self.form = functools.cache(form_of)
-        self.likeness = numbered(map(functools.cache(differences.likeness), (c.section for c in self.calls)))
+        self.explained = bytearray(len(self.calls))
+        work = functools.cache(_work)
+        self.likenesses = [
+            numbered(likeness(call, work(call.section)) for call in self.calls)
+            for likeness in (_by_sizes, _by_weights)
+        ]
 
     def misses(self) -> Iterator[Miss]:
-        """Of each stretch: the units on either side of its loops, and look-alikes where it has none."""
-        stretches = [(0, len(self.calls), self.exact.loops())]
+        """The units on either side of each loop, and then look-alikes where there is no loop."""
+        outermost = self.exact.loops()
+        stretches = [(0, len(self.calls), outermost)]
         for start, stop, loops in stretches:
-            edges = [start, *(edge for loop in loops for edge in (loop.start, loop.stop)), stop]
             for loop in loops:
                 stretches.append((loop.start, loop.start + loop.period, loop.inner))
                 yield from self._beside(loop, start, stop)
-            for first, end in zip(edges[::2], edges[1::2], strict=True):
-                yield from self._among(first, end)
+        edges = [0, *(edge for loop in outermost for edge in (loop.start, loop.stop)), len(self.calls)]
+        for keys in (self.exact.keys, *self.likenesses):
+            for start, stop in zip(edges[::2], edges[1::2], strict=True):
+                yield from self._among(keys, start, stop)
 
     def _beside(self, loop: Loop, start: int, stop: int) -> Iterator[Miss]:
+        """Of the differences from a unit that is half alike or more, the one nearest to the loop."""
         period = loop.period
+        inside = [(keys, set(keys[loop.start : loop.start + period])) for keys in self.likenesses]
         before = range(loop.start - 1, max(start, loop.start - period) - 1, -1)
         after = range(loop.stop - period, min(loop.stop, stop - period))
-        for firsts, inside in ((before, period), (after, -period)):
-            alike = sum(self.likeness[at] == self.likeness[at + period] for at in firsts)
+        for firsts, outward, inward in ((before, 0, period), (after, period, -period)):
+            alike = sum(any(keys[at + outward] in known for keys, known in inside) for at in firsts)
             if firsts and 2 * alike >= len(firsts):
-                yield from itertools.islice(self._compare(firsts, period, inside), 1)
+                yield from self._first(firsts, period, inward)
 
-    def _among(self, start: int, stop: int) -> Iterator[Miss]:
-        taken = bytearray(stop - start)
-        for run in sorted(runs_in(self.likeness[start:stop]), key=lambda run: run.start - run.stop):
-            period = run.period
-            for at in range(run.start, run.stop - 2 * period + 1, period):
-                if not any(taken[at : at + period]):
-                    taken[at : at + period] = b"\1" * period
-                    firsts = range(start + at, start + at + period)
-                    yield from itertools.islice(self._compare(firsts, period, 0), 1)
+    def _among(self, keys: list[int], start: int, stop: int) -> Iterator[Miss]:
+        """A unit reaches from a call to the next with its key. It is near if most of its calls are alike."""
+        for at, period in sorted(_following(keys, start, stop).items()):
+            firsts = range(at, min(at + period, stop - period))
+            if not self.explained[at + period]:
+                alike = sum(any(each[k] == each[k + period] for each in self.likenesses) for k in firsts)
+                if 2 * alike > period:
+                    yield from self._first(firsts, period, 0)
+
+    def _first(self, firsts: range, period: int, inside: int) -> Iterator[Miss]:
+        for miss in itertools.islice(self._compare(firsts, period, inside), 1):
+            for at in firsts:
+                self.explained[at] = self.explained[at + period] = True
+            yield miss
 
     def _compare(self, firsts: range, period: int, inside: int) -> Iterator[Miss]:
         """Differences between these calls and those a period on. `inside` leads to a pair within a loop."""
@@ -121,3 +138,34 @@ class _Search:
         yield from (difference for _, difference in differences.in_sharing([first], [second]))
         if first.call.macs != second.call.macs:
             yield Difference(second.call, "macs", (str(first.call.macs), str(second.call.macs)))
+
+
+def _following(keys: list[int], start: int, stop: int) -> dict[int, int]:
+    """How far it is from each place to the next with its key."""
+    latest: dict[int, int] = {}
+    distances = {}
+    for at in range(start, stop):
+        if keys[at] in latest and at - latest[keys[at]] <= _LONGEST_UNIT:
+            distances[latest[keys[at]]] = at - latest[keys[at]]
+        latest[keys[at]] = at
+    return distances
+
+
+def _work(section: choreo.Section) -> tuple[bool, Hashable]:
+    """Whether it multiplies matrices, and the kinds of step in its formulas."""
+    bodies = [op.function for op in section.nested() if isinstance(op, choreo.Compute)]
+    formulas = {body.formula for body in bodies if isinstance(body, choreo.Kernel)}
+    kinds = frozenset(step.kind for formula in formulas for step in formula.steps)
+    return any(isinstance(body, choreo.Gemm) for body in bodies), kinds
+
+
+def _by_sizes(call: Invocation, work: tuple[bool, Hashable]) -> Hashable:
+    """Equal where only layouts, roles or the schedule differ."""
+    return work[0] or work[1], *sorted(tensor.shape for tensor, _ in call.bindings)
+
+
+def _by_weights(call: Invocation, work: tuple[bool, Hashable]) -> Hashable:
+    """Equal also where the activations have other sizes, as after another stride."""
+    given = [tensor.shape for tensor, _ in call.bindings if tensor.role != "activation"]
+    weights = max(given, key=math.prod, default=None)
+    return weights if work[0] and weights else (work, weights)

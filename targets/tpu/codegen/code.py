@@ -25,7 +25,7 @@ class Use(NamedTuple):
 class Routine(NamedTuple):
     rounds: list[Round]
     unfenced: int
-    """How many of the rounds do the work. The rest make its writes land, which the last call does not need."""
+    """How many of the rounds do the work. The rest make its writes land; the last call omits them."""
     constants: int
     """Its first word among the constants."""
 
@@ -62,9 +62,8 @@ class Code:
     @staticmethod
     def from_json(saved: Any, module: Module) -> "Code":
         sections = _sections(module)
-        code = Code(
-            *_integers([saved["scratch"], saved["constants_address"]]), bytes.fromhex(saved["constants"])
-        )
+        scratch, constants_address = _integers([saved["scratch"], saved["constants_address"]])
+        code = Code(scratch, constants_address, bytes.fromhex(saved["constants"]))
         for each in saved["routines"]:
             section = sections[each["section"]]
             aliases = tuple((first, shift) for first, shift in map(_integers, each["aliases"]))

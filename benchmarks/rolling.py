@@ -3,12 +3,14 @@
     python benchmarks/rolling.py
 
 Each model is compiled in a new process, so that no schedule or proof is known. Times are CPU time.
+The ops counted are all but `choreo.tensor`, so they include one `choreo.input` for each weight.
 """
 
 import concurrent.futures
 import multiprocessing
 import resource
 import time
+import warnings
 
 import numpy as np
 
@@ -39,15 +41,16 @@ def measure(layers, width, hidden, run):
     kir.default_pipeline()
     exe, compiling = timed(kir.compile, module)
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    ops = sum(not isinstance(op, choreo.Tensor | choreo.Input) for op in exe.module.walk())
+    ops = sum(not isinstance(op, choreo.Tensor) for op in exe.module.walk())
     activations = [t for t in exe.module.walk(choreo.Tensor) if t.role == "activation"]
     words = max(t.address + t.words for t in activations) - min(t.address for t in activations)
     estimate, estimating = timed(exe.estimate)
     error = ""
     if run:
+        warnings.simplefilter("ignore", kir.KohakuWarning)  # cycles do not depend on the numbers
         rng = np.random.default_rng(0)
         inputs = {
-            name: rng.standard_normal(kind.shape, np.float32) / 128 for name, kind in module.inputs.items()
+            name: rng.standard_normal(kind.shape, np.float32) / 64 for name, kind in module.inputs.items()
         }
         error = f"{estimate.total_cycles / exe.run(inputs).report.total_cycles - 1:+.4%}"
     return (

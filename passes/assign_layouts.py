@@ -55,7 +55,7 @@ class AssignLayouts(Pass):
     """Let clusters drain straight into vector cores where that is faster."""
 
     def run(self, module: Module, ctx: Context) -> None:
-        values = [op for op in module.body if isinstance(op, tensor.TensorOp | tensor.Input)]
+        values: list[Op] = [op for op in module.body if isinstance(op, tensor.TensorOp | tensor.Input)]
         if not any(op.tensor_type.layout for op in values):
             _Assignment(module, ctx, self).run(values)
 
@@ -66,6 +66,7 @@ class _Assignment:
         self.hosted = hosted_values(module)
         self.choices: dict[Op, Choice] = {}
         self.wanted: dict[Op, list[Layout]] = {}
+        self.twins: dict[Hashable, Layout] = {}
         self.copies: dict[tuple[Op, Layout], Op] = {}
         self.undecided: dict[Op, tuple[Convolution, tuple[bool, bool], Planes | None, bool]] = {}
         """Products that may yet go straight to the cores. Until that is known they are searched lightly."""
@@ -204,9 +205,14 @@ class _Assignment:
 
     def _layout_for(self, op: Op, core: Op, computed: list[Op]) -> Layout:
         avoid = busy_axes(core)
+        twin = (op.name, op.shape, *op.attributes.values(), *(value.type for value in computed))
         for layout in self.wanted.get(op, ()):
             if lanes_avoid(layout, op.shape, avoid):
+                self.twins[twin] = layout
                 return layout
+        # The host unpacks any order, so a last layer can share the section of those before it.
+        if twin in self.twins and all(isinstance(user, tensor.Output) for user in op.users):
+            return self.twins[twin]
         same_rank = [value for value in computed if len(value.shape) == len(op.shape)]
         main = max(same_rank, key=lambda value: value.tensor_type.size, default=None)
         return compact(op.shape, avoid) if main is None else like(main, op.shape, avoid)
@@ -231,7 +237,8 @@ class _Assignment:
 
     def _settle(self, op: Op, products: list[Op], may_be_direct: bool = True) -> None:
         """Give undecided products their final schedules. The one that gains most feeds `op` directly."""
-        effort, gains = self.options.effort, {}
+        effort = self.options.effort
+        gains: dict[Op, Choice] = {}
         for number, product in enumerate(products):
             if may_be_direct and takes_tiles(op, product):
                 key = (signature(op)[0], number)

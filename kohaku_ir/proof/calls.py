@@ -47,7 +47,7 @@ def prove(module: Module, machine: Machine | None) -> None:
     for invocation in invocations(module):
         body = body_of(invocation.section)
         try:
-            _check_bindings(invocation, body)
+            _check_bindings(invocation, body, memory.sizes)
             memory.apply(invocation, _effects(invocation.section, body, body.sharing(invocation.bindings)))
         except VerifyError as error:
             raise _in_iteration(error, invocation) from None
@@ -87,9 +87,9 @@ def _check_capacity(section: choreo.Section, body: Body, machine: Machine) -> No
             raise refuse(section.nested()[step], "accumulator-overflow", message, "compute smaller tiles")
 
 
-def _check_bindings(invocation: Invocation, body: Body) -> None:
+def _check_bindings(invocation: Invocation, body: Body, sizes: dict[choreo.Tensor, int]) -> None:
     for (tensor, base), reaches in zip(invocation.bindings, body.reaches, strict=True):
-        words = tensor.words if reaches else 0
+        words = sizes[tensor]
         for reach in reaches:
             if base + reach.first < 0 or base + reach.last >= words:
                 word = reach.first if base + reach.first < 0 else reach.last

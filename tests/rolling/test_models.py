@@ -1,11 +1,12 @@
 """Models from layers: they roll, stay small, and run and report as they would unrolled."""
 
 from importlib import resources
+from pathlib import Path
 
 import attrs
 import numpy as np
 import pytest
-from support.hub import resnets
+from support.hub import hub_file, resnets
 from support.random_graphs import relative_error
 from support.stacks import Stack, apply, arrays_for, bits, outline, residual_mlp, unrolled
 
@@ -25,11 +26,20 @@ def activation_words(module):
     return max(t.address + t.words for t in tensors) - min(t.address for t in tensors)
 
 
+def quick_pipeline():
+    return kir.Pipeline(
+        [
+            "assign-layouts{effort=0}" if step.name == "assign-layouts" else step
+            for step in kir.default_pipeline()
+        ]
+    )
+
+
 def test_depth_adds_neither_ops_nor_activation_memory():
     few, many = (kir.compile(residual_mlp(layers)).module for layers in (8, 64))
     assert program_size(many) == program_size(few)
     assert activation_words(many) == activation_words(few)
-    assert max(op.count for op in many.walk(choreo.Repeat)) >= 62
+    assert max(op.count for op in many.walk(choreo.Repeat)) == 63  # the first reads what the host packed
 
 
 @pytest.mark.parametrize("gradient", [False, True])
@@ -126,16 +136,24 @@ def test_the_blocks_of_the_demo_roll():
     assert len({name.partition(".")[0] for name in origins if name.startswith("block")}) >= 2
 
 
+def test_the_blocks_of_distilgpt2_make_one_loop():
+    import torch
+    import transformers
+
+    hub_file("distilbert/distilgpt2", "config.json")
+    folder = Path(hub_file("distilbert/distilgpt2", "model.safetensors")).parent
+    model = transformers.AutoModel.from_pretrained(folder).eval()
+    module = quick_pipeline().run(kir.from_torch(model, (torch.zeros(1, 16, dtype=torch.long),)))
+    (count,) = (op.count for op in module.body if isinstance(op, choreo.Repeat) and len(outline(op)) > 10)
+    assert count >= 5
+
+
 def test_resnet50_rolls_and_runs():
     models = resnets(50)
     import torch
 
     image = models.photograph(size=96)
-    pipeline = [
-        "assign-layouts{effort=0}" if step.name == "assign-layouts" else step
-        for step in kir.default_pipeline()
-    ]
-    exe = kir.compile(kir.load(models.onnx_file(50, size=96)), pipeline=pipeline)
+    exe = kir.compile(kir.load(models.onnx_file(50, size=96)), pipeline=quick_pipeline())
     stages = {
         op.origin.partition(".")[0]: op.count for op in exe.module.body if isinstance(op, choreo.Repeat)
     }

@@ -39,6 +39,7 @@ TENSOR_PASSES = (
 CHOREOGRAPHY_PASSES = (
     *TENSOR_PASSES,
     "hoist-max-pools",
+    "fuse-elementwise",
     "hoist-slices",
     "recompute-rows",
     "conv-grad-to-phases",

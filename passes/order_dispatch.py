@@ -60,13 +60,13 @@ def _add_host(section: choreo.Section, rewriter: Rewriter) -> None:
 def _numbered(engine: choreo.Engine, kind: type[Op]) -> tuple[list[tuple[Op, Index]], int]:
     """Each op of that class with how many of them run before it, and how many run in all."""
     ops = engine.nested()
-    each: dict[Op, int] = dict.fromkeys(ops, 0)
+    each: dict[Op | None, int] = dict.fromkeys(ops, 0)
 
     def total(op: Op) -> int:
         return each[op] * op.rounds(None) if isinstance(op, choreo.Loop) else int(isinstance(op, kind))
 
     for op in reversed(ops[1:]):
-        each[op.parent] += total(op)  # type: ignore[index]
+        each[op.parent] += total(op)
     before: dict[Op | None, Index] = {engine: 0}
     numbered = []
     for op in ops[1:]:

@@ -1,5 +1,6 @@
 """Finds the loops in a list of addresses, so that programs need not grow with tensors."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -42,7 +43,7 @@ def _roll_once(items: list[Progression]) -> list[Progression]:
         tuple(b - a for a, b in zip(left.start, right.start, strict=True))
         if left.loops == right.loops
         else None
-        for left, right in zip(items, items[1:], strict=False)
+        for left, right in itertools.pairwise(items)
     ]
     rolled = []
     at = 0

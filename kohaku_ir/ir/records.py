@@ -4,13 +4,13 @@ import functools
 import types
 import typing
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
 from kohaku_ir.errors import KohakuError
 
-T = TypeVar("T")
+__all__ = ["RECORDS", "fields_of", "mistyped_field", "record", "register"]
 
 RECORDS: dict[str, type] = {}
 
@@ -25,12 +25,16 @@ def register(table: dict[str, Any], kind: str, name: str, entry: Any) -> None:
     table[name] = entry
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(attrs.field,))
-def record(cls: type[T]) -> type[T]:
-    """Make a frozen attrs class that prints and parses as `Name(field=value, ...)`."""
-    frozen = attrs.frozen(cls)
-    register(RECORDS, "record", frozen.__name__, frozen)
-    return frozen
+if TYPE_CHECKING:
+    # Type checkers know what attrs makes of a class only under its own name.
+    from attrs import frozen as record
+else:
+
+    def record(cls: type) -> type:
+        """Make a frozen attrs class that prints and parses as `Name(field=value, ...)`."""
+        frozen = attrs.frozen(cls)
+        register(RECORDS, "record", frozen.__name__, frozen)
+        return frozen
 
 
 def fields_of(cls: Any) -> dict[str, Any]:

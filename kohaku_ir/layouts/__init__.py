@@ -2,7 +2,7 @@
 
 from kohaku_ir.layouts.base import Layout, LayoutError
 from kohaku_ir.layouts.conv_entry import ConvEntry
-from kohaku_ir.layouts.convolution import Bands, Filters, Patches, Planes, Strips, Sweep, Swept
+from kohaku_ir.layouts.convolution import Bands, Filters, Patches, PhaseFilters, Planes, Strips, Sweep, Swept
 from kohaku_ir.layouts.matrices import ChannelBias, Entry, Flat, Lanes, Tile
 from kohaku_ir.layouts.views import Inline, Permuted, Quantised, Reshaped, Stacked
 
@@ -19,6 +19,7 @@ __all__ = [
     "LayoutError",
     "Patches",
     "Permuted",
+    "PhaseFilters",
     "Planes",
     "Quantised",
     "Reshaped",

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from kohaku_ir.errors import KohakuError
 
 Shape = tuple[int, ...]
+Storage = Literal["fp16", "mxfp7"]
 
 ABSENT = -(1 << 48)
 """The offset of an index whose elements are all zero and are not stored."""
@@ -37,7 +38,7 @@ class Layout:
         raise NotImplementedError
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> Storage:
         return "fp16"
 
     @property

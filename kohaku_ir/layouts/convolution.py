@@ -242,6 +242,43 @@ class Filters(Layout):
 
 
 @record
+class PhaseFilters(Layout):
+    """A gradient's weights with all phases as columns of one tile: `[chunk][x][y][phase][C/4][blocks][4][32]`.
+
+    Here y and x count the distinct shifts of the taps. A phase that has no tap at a shift has zeros there.
+    """
+
+    blocks: int
+    ys: tuple[tuple[int, int], ...]
+    """The shift and the phase of each kernel row, both counted from 0; (-1, -1) if no phase uses it."""
+    xs: tuple[tuple[int, int], ...]
+
+    @property
+    def key(self) -> str:
+        (shifts_y, phases_y), (shifts_x, phases_x) = self._counts()
+        return f"phase-filters:{shifts_y}x{shifts_x}:p{phases_y}x{phases_x}:{self.blocks}"
+
+    def _counts(self) -> list[list[int]]:
+        return [[1 + max(column) for column in zip(*taps, strict=True)] for taps in (self.ys, self.xs)]
+
+    def elements(self, shape: Shape) -> int:
+        self._require_rank(shape, 4)
+        return up(shape[0], 32 * self.blocks) * up(shape[1], 4) * math.prod(map(math.prod, self._counts()))
+
+    def offsets(self, shape: Shape) -> list[np.ndarray]:
+        (shifts_y, phases_y), (shifts_x, phases_x) = self._counts()
+        phase = 32 * self.blocks * up(shape[1], 4)
+        page = phase * phases_y * phases_x
+        ys, xs = np.array(self.ys).T, np.array(self.xs).T
+        return [
+            digits(shape[0], (32, 1), (self.blocks, 128), top=page * shifts_y * shifts_x),
+            digits(shape[1], (4, 32), top=128 * self.blocks),
+            np.where(ys[0] < 0, ABSENT, ys[0] * page + ys[1] * phase * phases_x),
+            np.where(xs[0] < 0, ABSENT, xs[0] * page * shifts_y + xs[1] * phase),
+        ]
+
+
+@record
 class Swept(Layout):
     """`[N][C][H][W]` as a convolution's DRAINs write it: `[bundle][tile][phase][group][gn][4][4]`.
 
@@ -256,15 +293,14 @@ class Swept(Layout):
     """Channels in a bundle."""
     stride: tuple[int, int] = (1, 1)
     phases: tuple[tuple[int, ...], tuple[int, ...]] = ((0,), (0,))
+    fused: bool = False
+    """The phases are columns of one tile instead: `[group][phase][gn][4][4]`."""
 
     @property
     def key(self) -> str:
-        phases = f":p{len(self.phases[0])}x{len(self.phases[1])}" * (self.stride != (1, 1))
-        return (
-            f"swept:{self.sweep.pitch}"
-            + f":b{self.sweep.band}" * bool(self.sweep.band)
-            + (f":{self.groups}x{self.gn}{phases}")
-        )
+        phases = f":{'f' if self.fused else 'p'}{len(self.phases[0])}x{len(self.phases[1])}"
+        bands = f":b{self.sweep.band}" * bool(self.sweep.band)
+        return f"swept:{self.sweep.pitch}{bands}:{self.groups}x{self.gn}" + phases * (self.stride != (1, 1))
 
     def _column_elements(self) -> int:
         return 4 * self.groups * len(self.phases[0]) * len(self.phases[1])
@@ -276,10 +312,11 @@ class Swept(Layout):
     def offsets(self, shape: Shape) -> list[np.ndarray]:
         self._require_rank(shape, 4)
         counts = [-(-size // stride) for size, stride in zip(shape[2:], self.stride, strict=True)]
+        group = 16 * self.gn * (len(self.phases[0]) * len(self.phases[1]) if self.fused else 1)
         images, *axes = (
-            numbers // 4 * 16 * self.gn + numbers % 4 * 4 for numbers in self.sweep.numbers(shape[0], *counts)
+            numbers // 4 * group + numbers % 4 * 4 for numbers in self.sweep.numbers(shape[0], *counts)
         )
-        phase = 16 * self.groups * self.gn
+        phase = 16 * self.gn * (1 if self.fused else self.groups)
         for axis, apart in enumerate((phase * len(self.phases[1]), phase)):
             starts = np.full(self.stride[axis], ABSENT)
             starts[list(self.phases[axis])] = apart * np.arange(len(self.phases[axis]))

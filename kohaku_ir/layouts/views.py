@@ -10,7 +10,7 @@ import numpy as np
 
 from kohaku_ir import mxfp7
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.base import ABSENT, Layout, LayoutError, Shape, row_major, up
+from kohaku_ir.layouts.base import ABSENT, Layout, LayoutError, Shape, Storage, row_major, up
 
 
 @attrs.frozen
@@ -18,7 +18,7 @@ class Wrapper(Layout):
     inner: Layout
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> Storage:
         return self.inner.dtype
 
     @property
@@ -197,7 +197,7 @@ class Quantised(Wrapper):
         return f"{self.inner.key}:q{self.side}"
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> Storage:
         return "mxfp7"
 
     def elements(self, shape: Shape) -> int:

@@ -13,6 +13,7 @@ from kohaku_ir.registers import CHUNKS, register_block
 
 LONGEST_STRIDE = 131071 // WORD_BYTES
 _MOST_CELLS = 64
+_MOST_TRIED = 200
 _RUN_CYCLES = 250
 _WALK_CYCLES = 100
 _PROGRAM_WORD_CYCLES = 26
@@ -75,7 +76,7 @@ class Batcher:
     def __init__(
         self, machine: Machine, boxes: Sequence[Box], cores: int, held: dict[int, int], single: int | None
     ) -> None:
-        """`held` gives the words of tensors that are in L1 already. Tensor `single` is read a cell at a time."""
+        """`held` gives the words of tensors already in L1. Tensor `single` is read a cell at a time."""
         self._machine, self._cores, self._held, self._single = machine, cores, held, single
         self.pages: dict[int, int] = {}
         self._programs: set[Hashable] = set()
@@ -91,17 +92,21 @@ class Batcher:
         """The loops in `fixed` have their batch decided; the others are then unrolled in the formula."""
         footprints = self._footprints(box)
         sizes = [
-            self._sizes(loop) if k not in (fixed or {}) else [fixed[k]] for k, loop in enumerate(box.loops)
-        ]  # type: ignore[index]
+            [fixed[k]] if fixed and k in fixed else self._sizes(loop) for k, loop in enumerate(box.loops)
+        ]
 
         def cycles(batch: tuple[int, ...]) -> float:
             if most_points is not None and math.prod(batch) > most_points:
                 return math.inf
             return self._cycles(box, footprints, batch, None if fixed is None else [batch[k] for k in fixed])
 
-        best = tuple(options[0] for options in sizes)
-        known = {best: cycles(best)}
-        while True:
+        # Few batches are all tried. Among many, it descends two loops at a time.
+        few = math.prod(map(len, sizes)) <= _MOST_TRIED
+        known = {
+            batch: cycles(batch) for batch in itertools.islice(itertools.product(*sizes), None if few else 1)
+        }
+        best = min(known, key=known.__getitem__)
+        while not few:
             previous = best
             for pair in itertools.combinations_with_replacement(range(len(sizes)), 2):
                 for first, second in itertools.product(sizes[pair[0]], sizes[pair[1]]):
@@ -146,7 +151,12 @@ class Batcher:
         chunks = math.prod(register_block(batch) if space is None else space)
         passes = math.prod(batch) // chunks
         length = passes * program_words(box.formula)
-        if passes > 1 and length > program_room(machine) // 2:
+        # Boxes that take turns, for each tile or each sum, should be in the core together.
+        if passes > 1 and length > program_room(machine) * (0.5 if self._held or space else 0.9):
+            return math.inf
+        # The kernel's constants take one more.
+        descriptors = len(self._held) + sum(footprint.shapes for footprint in footprints.values())
+        if chunks > 1 and descriptors >= machine.core_descriptors:
             return math.inf
         costs = {tensor: footprint.cost(batch, LONGEST_STRIDE) for tensor, footprint in footprints.items()}
         words = sum(max(size, costs.get(tensor, (0, 0))[0]) for tensor, size in self.pages.items())

@@ -1,1 +1,1 @@
-"""Matrix products and convolutions on the clusters: their forms, the search for a schedule, their programs."""
+"""Matrix products and convolutions on the clusters: their forms, schedules and programs."""

@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from kohaku_ir.layouts.base import up
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.products.forms import Form, streams_of
-from kohaku_ir.passes.products.schedule import Schedule
+from kohaku_ir.passes.products.schedule import Resident, Schedule
 from kohaku_ir.passes.products.teams import teams_of
 
 SWEEP_GAP = 22
@@ -57,14 +57,14 @@ def ranked(
     grid = _Candidates(form, machine, epilogue, column_step)
     found = []
     for nk, reach, resident in itertools.product(
-        form.chunk_sizes, _reaches(form, machine), ("none", "a", "b")
+        form.chunk_sizes, _reaches(form, machine), get_args(Resident)
     ):
         cycles = grid.cycles(nk, reach, resident)
         for at in grid.best(cycles, keep):
             workers = grid.teams[grid.team[at]].workers
             schedule = Schedule(
                 form.name, int(grid.gm[at]), int(grid.gn[at]), nk, reach, resident, workers, bool(epilogue)
-            )  # type: ignore[arg-type]
+            )
             found.append((float(cycles[at]), schedule))
     return sorted(found, key=lambda entry: entry[0])
 
@@ -92,7 +92,9 @@ class _Candidates:
         if form.row_tiles is not None:
             gms = np.array(sorted({size for size in form.row_tiles if size <= MOST_GROUPS}), int)
         gns = (
-            np.array(epilogue.column_tiles, int) if epilogue else _tile_sizes(form.columns, most, column_step)
+            np.array(epilogue.column_tiles, int)
+            if epilogue
+            else _tile_sizes(form.columns, most, form.columns if form.fused else column_step)
         )
         parts = np.array([team.parts for team in self.teams]).T
         rows, columns, batch = -(-form.rows // gms), -(-form.columns // gns), max(form.outer, default=1)

@@ -15,6 +15,7 @@ from kohaku_ir.layouts import (
     Entry,
     Filters,
     Patches,
+    PhaseFilters,
     Planes,
     Quantised,
     Stacked,
@@ -25,9 +26,10 @@ from kohaku_ir.layouts import (
 )
 from kohaku_ir.layouts.base import Layout, Shape, up
 from kohaku_ir.layouts.views import Merged, merged_pitches, permuted, reshaped
-from kohaku_ir.passes.products.problems import Convolution, Matmul
+from kohaku_ir.passes.products.problems import Axis, AxisTap, Convolution, Matmul
 
 ENTRY_ELEMENTS = 128
+_FEW_COLUMNS = 2
 
 
 class Tap(NamedTuple):
@@ -62,7 +64,7 @@ class Result(NamedTuple):
 
 @attrs.frozen
 class Form:
-    """For each index of `outer` and each phase, `rows` by `columns` sub-tiles, summed over blocks and taps."""
+    """For each index of `outer` and each phase, `rows` by `columns` sub-tiles, summed over K and taps."""
 
     name: str
     problem: Matmul | Convolution
@@ -74,6 +76,8 @@ class Form:
     phases: tuple[tuple[Tap, ...], ...] = ((Tap(0, 0, 0, 0),),)
     geometry: Planes | Bands | Sweep | None = None
     strips: Strips | None = None
+    fused: bool = False
+    """All phases are columns of one tile, so that a gradient with few channels reads each page of A once."""
 
     @property
     def chunk_sizes(self) -> list[int]:
@@ -123,12 +127,13 @@ def forms_of(problem: Matmul | Convolution, hosted: tuple[bool, bool], planes: P
     aligned = all((shift + planes.lead[1]) % 4 == 0 for shift in x.shifts)
     forms = [_plane_form("planes", conv, (hosted[0] and aligned, hosted[1]), planes)]
     if not hosted[0]:
-        return forms
+        return forms + _fused_forms(forms)
     band = -(-y.count // 4)
     sweep = Sweep(band + y.lead + max(0, *y.shifts), x.length(x.lead), band)
     bands = Bands(sweep, (y.step, x.step), (y.lead, x.lead), 1, 0)
     if bands.nbytes((conv.images, conv.depth, y.extent, x.extent)) // 2 <= _most_bytes(conv):
         forms.append(_plane_form("bands", conv, hosted, bands))
+    forms += _fused_forms(forms)
     if conv.unfolding and conv.groups == 1 and hosted[1]:
         blocks = -(-conv.depth * math.prod(conv.kernel) // 32)
         for name, sweep in (
@@ -141,6 +146,33 @@ def forms_of(problem: Matmul | Convolution, hosted: tuple[bool, bool], planes: P
                     Form(name, conv, hosted, (), rows, -(-conv.channels // 4), blocks, geometry=sweep)
                 )
     return forms
+
+
+def _fused_forms(forms: list[Form]) -> list[Form]:
+    fused = []
+    for form in forms:
+        conv, columns = form.problem, form.columns * len(form.phases)
+        assert isinstance(conv, Convolution) and isinstance(form.geometry, Planes | Bands)
+        if conv.groups == 1 and len(form.phases) > 1 and form.columns <= _FEW_COLUMNS and columns < 128:
+            y, x = (attrs.evolve(axis, phases=((0, _every_shift(axis)),)) for axis in (conv.y, conv.x))
+            merged = attrs.evolve(conv, y=y, x=x, kernel=(len(y.shifts), len(x.shifts)))
+            phases = _plane_form("", merged, form.quantised, form.geometry).phases
+            fused.append(
+                attrs.evolve(form, name=f"fused-{form.name}", columns=columns, phases=phases, fused=True)
+            )
+    return fused
+
+
+def _every_shift(axis: Axis) -> tuple[AxisTap, ...]:
+    return tuple(AxisTap(number, 0, shift) for number, shift in enumerate(sorted(set(axis.shifts))))
+
+
+def _shifts_and_phases(axis: Axis, kernel: int) -> tuple[tuple[int, int], ...]:
+    shifts = sorted(set(axis.shifts))
+    used = {
+        tap.kernel: (shifts.index(tap.shift), k) for k, (_, taps) in enumerate(axis.phases) for tap in taps
+    }
+    return tuple(used.get(index, (-1, -1)) for index in range(kernel))
 
 
 def _most_bytes(conv: Convolution) -> int:
@@ -259,11 +291,14 @@ def _place_convolution(form: Form, gm: int, gn: int, nk: int) -> tuple[Side, Sid
     if isinstance(geometry, Bands):
         tail = nk * (gm + geometry.sweep.pitch) + chunk * -(-_missing_blocks(conv) // nk)
         geometry = attrs.evolve(geometry, blocks=nk, tail=tail)
-    weights_chunk = gn * nk * math.prod(conv.kernel)
+    weights_chunk = gn * nk * (len(form.phases[0]) if form.fused else math.prod(conv.kernel))
     weights_tile = weights_chunk * form.blocks // nk
-    filters = Filters(gn, nk, conv.transposed, conv.groups, conv.bundled)
+    filters: Layout = Filters(gn, nk, conv.transposed, conv.groups, conv.bundled)
     ys, xs = (tuple(first for first, _ in axis.phases) for axis in (conv.y, conv.x))
     swept = Swept(geometry.sweep, rows, gn, _bundles(conv)[2], (conv.y.stride, conv.x.stride), (ys, xs))
+    if form.fused:
+        filters = PhaseFilters(nk, *map(_shifts_and_phases, (conv.y, conv.x), conv.kernel))
+        swept = attrs.evolve(swept, gn=-(-conv.channels // 4), fused=True)
     column_tile = len(form.phases) * rows * gn
     return (
         Side(geometry, (chunk * form.blocks // nk,), gm * nk, chunk, plane),

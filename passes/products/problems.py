@@ -96,7 +96,7 @@ def problem_of(op: Op) -> Matmul | Convolution:
         ]
         y, x = (_forward_axis(a.shape[2 + i], *fields[i]) for i in (0, 1))
         return Convolution(
-            *a.shape[:2], op.shape[1], op.groups, b.shape[2:], y, x, False, (fields[0], fields[1])
+            a.shape[0], a.shape[1], op.shape[1], op.groups, b.shape[2:], y, x, False, (fields[0], fields[1])
         )
     jobs, stride = (op.jobs, op.stride) if isinstance(op, phase.Interleave) else ((op,), (1, 1))
     ys, xs = (list(dict.fromkeys(getattr(job, name) for job in jobs)) for name in "yx")
@@ -108,7 +108,7 @@ def problem_of(op: Op) -> Matmul | Convolution:
             op, "unsupported", "its jobs must pair each row phase with each column phase of one gradient"
         )
     y, x = (_gradient_axis(a.shape[2 + i], op.shape[2 + i], stride[i], (ys, xs)[i]) for i in (0, 1))
-    return Convolution(*a.shape[:2], op.shape[1], groups, b.shape[2:], y, x, True)
+    return Convolution(a.shape[0], a.shape[1], op.shape[1], groups, b.shape[2:], y, x, True)
 
 
 def _forward_axis(extent: int, kernel: int, stride: int, dilation: int, pad: int, outputs: int) -> Axis:

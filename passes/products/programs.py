@@ -47,7 +47,7 @@ class ProductPrograms:
     def __init__(self, section: SectionBuilder, form: Form, schedule: Schedule, machine: Machine) -> None:
         self.section, self.form, self.schedule, self.machine = section, form, schedule, machine
         *self.sides, self.result = form.place(schedule.gm, schedule.gn, schedule.nk)
-        self.params = [section.declare(choreo.Param(side.layout.dtype)) for side in self.sides]  # type: ignore[arg-type]
+        self.params = [section.declare(choreo.Param(side.layout.dtype)) for side in self.sides]
         self.entry_words = [ENTRY_WORDS[param.dtype] for param in self.params]
         self.chunks = form.blocks // schedule.nk
         self.resident = {"a": A, "b": B}.get(schedule.resident)
@@ -98,9 +98,9 @@ class ProductPrograms:
             )
         site = choreo.cluster_site(worker.cluster)
         return [
-            self.section.declare(choreo.Fifo(site, depths[side], pages[side], ("a", "b")[side]))
+            self.section.declare(choreo.Fifo(site, depths[side], pages[side], "b" if side else "a"))
             for side in (A, B)
-        ]  # type: ignore[arg-type]
+        ]
 
     def _declare_fetches(self, side: int) -> list[_Fetch]:
         users: dict[tuple[int, tuple[int, ...]], list[int]] = {}
@@ -108,10 +108,10 @@ class ProductPrograms:
             part = (worker.part[0], *((worker.part[1], 0), (0, worker.part[2]))[side])
             users.setdefault(((worker.a_from, worker.b_from)[side], part), []).append(worker.cluster)
         fetches = []
-        for (fetcher, part), clusters in users.items():
+        for (fetcher, shared), clusters in users.items():
             receivers = [self.buffers[cluster][side] for cluster in clusters if cluster != fetcher]
             channel = self.section.channel(choreo.cluster_site(fetcher), receivers) if receivers else None
-            fetches.append(_Fetch(fetcher, part, tuple(clusters), channel))
+            fetches.append(_Fetch(fetcher, shared, tuple(clusters), channel))
         # What a leader fetches for others passes through the page that its own part then takes.
         return sorted(fetches, key=lambda fetch: fetch.fetcher in fetch.users)
 
@@ -236,8 +236,9 @@ class ProductPrograms:
         buffer, strides = self.buffers[worker.cluster][side], self.sides[side]
         for fetch in self.fetches[side]:
             if fetch.fetcher == worker.cluster:
-                tile = self._in_part(index, fetch.part)[1 + side]
-                base = (dot(index.outer, strides.outer) + tile * strides.tile) * self.entry_words[side]  # type: ignore[operator]
+                own = self._in_part(index, fetch.part)
+                tile = own.column if side == B else own.row
+                base = (dot(index.outer, strides.outer) + tile * strides.tile) * self.entry_words[side]
                 program.add(choreo.Reserve(buffer))
                 for start, dims, offset in reads:
                     program.add(

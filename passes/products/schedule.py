@@ -8,13 +8,15 @@ from kohaku_ir.layouts.base import Layout
 from kohaku_ir.layouts.views import Alias
 from kohaku_ir.passes.products.problems import PRODUCTS, operands_of
 
+Resident = Literal["none", "a", "b"]
+
 
 @record
 class Worker:
     """A cluster, its part of the batch, rows and columns, and the clusters that fetch its operands."""
 
     cluster: int
-    part: tuple[int, int, int]
+    part: tuple[int, ...]
     a_from: int
     b_from: int
 
@@ -27,7 +29,7 @@ class Schedule:
     nk: int
     reach: int
     """Taps within this many entries of each other share a page of A, as offsets in L1."""
-    resident: Literal["a", "b", "none"]
+    resident: Resident
     """The operand that stays in L1, all of K, while the other streams past."""
     workers: tuple[Worker, ...]
     direct: bool = False

@@ -98,7 +98,8 @@ def _best(
     choices = sorted(choices, key=lambda choice: choice.cycles)
     if not effort or choices[0].cycles < _WORTH_TIMING:
         return choices[0]
-    trials, sweeps = [], 0
+    trials: list[Choice] = []
+    sweeps = 0
     for choice in _varied([choice for choice in choices if choice.cycles < _PROMISING * choices[0].cycles]):
         form, schedule = choice.form, choice.schedule
         tiles = math.prod(form.outer) * -(-form.rows // schedule.gm) * -(-form.columns // schedule.gn)

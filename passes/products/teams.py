@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kohaku_ir.machine import Machine
@@ -62,7 +62,7 @@ def _by_rows(machine: Machine) -> Iterator[tuple[Worker, ...]]:
                 )
                 part = dict(zip(clusters, cells, strict=True))
                 # A worker's fetcher is the first cluster that agrees with it in one of these.
-                circles = [
+                circles: list[list[Mapping[int, object]]] = [
                     [
                         {c: c for c in clusters},
                         {c: (port[c], part[c][0], part[c][side]) for c in clusters},
@@ -72,10 +72,10 @@ def _by_rows(machine: Machine) -> Iterator[tuple[Worker, ...]]:
                     for side in (1, 2)
                 ]
                 for a, b in itertools.product(*circles):
-                    yield tuple(Worker(c, part[c], _first(a, c), _first(b, c)) for c in clusters)  # type: ignore[arg-type]
+                    yield tuple(Worker(c, part[c], _first(a, c), _first(b, c)) for c in clusters)
 
 
-def _first(circle: dict[int, object], cluster: int) -> int:
+def _first(circle: Mapping[int, object], cluster: int) -> int:
     return next(other for other, mark in circle.items() if mark == circle[cluster])
 
 
@@ -93,7 +93,7 @@ def _grids(machine: Machine) -> Iterator[tuple[Worker, ...]]:
     for grid in itertools.islice(itertools.permutations(order, 4), _MOST_GRIDS):
         cells = dict(zip(grid, itertools.product((0,), (0, 1), (0, 1)), strict=True))
         a, b = ({cluster: cells[cluster][side] for cluster in order if cluster in cells} for side in (1, 2))
-        yield tuple(Worker(c, cells[c], _first(a, c), _first(b, c)) for c in a)  # type: ignore[arg-type]
+        yield tuple(Worker(c, cells[c], _first(a, c), _first(b, c)) for c in a)
 
 
 def _describe(workers: Sequence[Worker], machine: Machine) -> Team | None:

@@ -251,5 +251,5 @@ def _order(piece: Piece) -> tuple[object, ...]:
 
 
 def _by_stream(piece: Piece) -> tuple[object, ...]:
-    """Keeps neighbouring pages together so that they merge, and discarded copies before what replaces them."""
+    """Keeps neighbouring pages together to be merged, and discarded copies before what replaces them."""
     return piece.kept, piece.side, piece.sites, piece.issued, piece.entries

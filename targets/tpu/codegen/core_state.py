@@ -31,7 +31,8 @@ class Transfer(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def walks_of(dims: Dims, most: int) -> list[tuple[int, int, Walk]]:
     """A pattern as walks that a descriptor can make: each one's offset in L1, first word and byte steps."""
-    outer, inner, size = list(simplest(dims)), [], 1
+    outer, size = list(simplest(dims)), 1
+    inner: list[tuple[int, int]] = []
     parts = [(0, 1, 0)]
     while outer and len(inner) < core.DIMENSIONS and outer[-1][1] * WORD_BYTES in _STRIDES:
         count, stride = outer.pop()

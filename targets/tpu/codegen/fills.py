@@ -1,5 +1,6 @@
 """Cuts the clusters' loads into pieces, each marked with the GEMM that first needs it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -128,7 +129,7 @@ def _cut(load: Load, issued: int, needs: np.ndarray, entries: tuple[int, ...], k
     each, firsts = run // entry_words, walk(tuple(outer)).tolist() if outer else [0]
     cuts = sorted({*range(0, load.tiles + 1, each), *(np.flatnonzero(needs[1:] != needs[:-1]) + 1).tolist()})
     sites = tuple(buffer.site for buffer, _ in load.places)
-    for low, high in zip(cuts, cuts[1:], strict=False):
+    for low, high in itertools.pairwise(cuts):
         if needs[low] < _NEVER:
             start = load.words.start + firsts[low // each] + low % each * entry_words
             words = Words(load.words.base, start, ())

@@ -2,6 +2,7 @@
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import Dims, simplest
+from kohaku_ir.ir.affine import value_at
 from kohaku_ir.machine import WORD_BYTES
 from kohaku_ir.targets.tpu.codegen.actions import SCRATCH, Move, Words
 from kohaku_ir.targets.tpu.codegen.playback import inexpressible
@@ -74,12 +75,9 @@ def _side(side: int, words: Words) -> list[tuple[int, Flit]]:
         )
     for axis in range(_AXES):
         # Bounds outlast their command, so those that are not wanted must be lifted.
-        fields = (
-            {"start": words.bounds[axis].start, "extent": words.bounds[axis].extent}
-            if axis < len(words.bounds)
-            else {}
-        )
-        writes.append((mover.BOUND.code, mover.BOUND(side=side, axis=axis, **fields)))  # type: ignore[arg-type]
+        bound = words.bounds[axis] if axis < len(words.bounds) else choreo.Bound(0, (), 0)
+        fields = {"start": value_at(bound.start, {}), "extent": bound.extent}
+        writes.append((mover.BOUND.code, mover.BOUND(side=side, axis=axis, **fields)))
     return writes
 
 

@@ -45,7 +45,7 @@ def check_sites(section: choreo.Section, machine: Machine) -> None:
 
 
 def _by_memory(buffers: Iterable[choreo.Fifo]) -> dict[Memory, list[choreo.Fifo]]:
-    found = defaultdict(list)
+    found: dict[Memory, list[choreo.Fifo]] = defaultdict(list)
     for buffer in buffers:
         if buffer.space != "virtual" and buffer.alias is None:
             found[buffer.site, buffer.space].append(buffer)

@@ -87,9 +87,10 @@ class Playback:
         """The sites whose accumulator still stands for a page of a virtual buffer."""
         self._posted: set[str] = set()
         self._waiters: defaultdict[Hashable, list[_Engine]] = defaultdict(list)
-        self._engines = [
-            _Engine(engine.site, engine.unroll(counters := {}, trips), counters) for engine in section.engines
-        ]
+        self._engines = []
+        for engine in section.engines:
+            counters: dict[Op, int] = {}
+            self._engines.append(_Engine(engine.site, engine.unroll(counters, trips), counters))
         self._ready = deque(engine for engine in self._engines if engine.site != choreo.HOST)
         self._hosts = deque(engine for engine in self._engines if engine.site == choreo.HOST)
 
@@ -126,10 +127,10 @@ class Playback:
             self._schedule(engine)
 
     def _words(self, tensor: choreo.Param, pattern: choreo.Pattern, counters: Mapping[Op, int]) -> Words:
-        lookup = pattern.lookup
-        indirection = lookup and Indirection(
-            self._params[lookup.source], value_at(lookup.element, counters), lookup.stride, lookup.extent
-        )
+        lookup, indirection = pattern.lookup, None
+        if lookup is not None:
+            element = value_at(lookup.element, counters)
+            indirection = Indirection(self._params[lookup.source], element, lookup.stride, lookup.extent)
         bounds = tuple(attrs.evolve(bound, start=value_at(bound.start, counters)) for bound in pattern.bounds)
         return Words(
             Base(self._params[tensor], indirection), value_at(pattern.base, counters), pattern.dims, bounds
@@ -175,7 +176,7 @@ class Playback:
         ring = self._rings[op.buffer]
         if not op.offset:
             ring.fill([])
-        words = op.tensor and self._words(op.tensor, op.pattern, engine.counters)
+        words = None if op.tensor is None else self._words(op.tensor, op.pattern, engine.counters)
         loads = ring.pages[ring.filled - 1]
         assert isinstance(loads, list)
         tiles = op.pattern.words // op.buffer.tile_words(op.tensor)

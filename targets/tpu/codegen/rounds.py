@@ -75,16 +75,23 @@ def _interleaved(items: list[Item]) -> Iterator[list[Item]]:
     """Where several cores load programs, take part by part of all, so that they share the slots."""
     tick: list[Item] = []
     for alone, group in itertools.groupby(items, lambda item: isinstance(item, Send) and _is_alone(item)):
-        sends = list(group)
-        if not alone or all(len(flits) <= _PROGRAM_PART for send in sends for flits in send.flits.values()):  # type: ignore[union-attr]
-            tick += sends
+        members = list(group)
+        by_unit = _by_unit(members) if alone else {}
+        if (
+            not any(len(flits) > _PROGRAM_PART for send in _sends(members) for flits in send.flits.values())
+            or not alone
+        ):
+            tick += members
             continue
-        by_unit = _by_unit(sends)  # type: ignore[arg-type]
         for end in reversed(range(0, max(map(len, by_unit.values())), _PROGRAM_PART)):
             yield tick
             parts = {unit: flits[-end - _PROGRAM_PART : -end or None] for unit, flits in by_unit.items()}
             tick = [Send({unit: part}) for unit, part in parts.items() if part]
     yield tick
+
+
+def _sends(items: Iterable[Item]) -> list[Send]:
+    return [item for item in items if isinstance(item, Send)]
 
 
 def _is_alone(send: Send) -> bool:
@@ -100,9 +107,9 @@ def _halves(tick: list[Item]) -> list[list[Item]]:
     return [[Send({unit: part})] for part in (flits[: len(flits) // 2], flits[len(flits) // 2 :])]
 
 
-def _by_unit(sends: Iterable[Send]) -> dict[Coord, list[Flit]]:
+def _by_unit(items: Iterable[Item]) -> dict[Coord, list[Flit]]:
     flits: dict[Coord, list[Flit]] = {}
-    for send in sends:
+    for send in _sends(items):
         for unit, some in send.flits.items():
             flits.setdefault(unit, []).extend(some)
     return flits
@@ -140,9 +147,10 @@ class _Draft:
         before = self.mark()
         for are_sends, group in itertools.groupby(items, lambda item: isinstance(item, Send)):
             if are_sends:
-                self._send(list(group))  # type: ignore[arg-type]
-            for item in () if are_sends else group:
-                self._step(item)
+                self._send(_sends(group))
+            else:
+                for item in group:
+                    self._step(item)
             queued = max(self._owed.values(), default=0)
             if len(self._slots) > self._machine.staging_slots or queued > _MOST_QUEUED:
                 self.back_to(before)
@@ -150,8 +158,9 @@ class _Draft:
         return True
 
     def finish(self) -> Round:
-        for item in (AwaitMover(), *map(Await, list(self._owed))):
-            self._step(item)
+        self._step(AwaitMover())
+        for unit in list(self._owed):
+            self._step(Await(unit))
         return Round(self._slots, [("seed", max(CREDITS, self._sent))] * bool(self._slots) + self.steps)
 
     def _step(self, item: Item) -> None:
@@ -179,7 +188,8 @@ class _Draft:
 
     def _staged(self, flits: list[Flit]) -> list[tuple[int, int]]:
         """Runs of slots that hold these flits. New ones are staged."""
-        slots, runs, at = self._slots, [], 0  # type: ignore[var-annotated]
+        slots, at = self._slots, 0
+        runs: list[tuple[int, int]] = []
         while at < len(flits):
             first, count = 0, 0
             for slot in self._where.get(flits[at], ()):

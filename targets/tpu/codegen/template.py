@@ -94,9 +94,11 @@ def _handovers_last(actions: Sequence[Action]) -> list[Action]:
         if isinstance(action, Drain) and isinstance(action.to, Place):
             held.append(action)
             continue
-        is_gemm = isinstance(action, Compute) and isinstance(action.op.function, choreo.Gemm)
-        is_fill = isinstance(action, Load) and action.op.buffer.holds_entries
-        if held and not (is_fill or (is_gemm and all(drain.site != action.site for drain in held))):  # type: ignore[union-attr]
+        if isinstance(action, Compute) and isinstance(action.op.function, choreo.Gemm):
+            may_pass = all(drain.site != action.site for drain in held)
+        else:
+            may_pass = isinstance(action, Load) and action.op.buffer.holds_entries
+        if not may_pass:
             ordered += held
             held = []
         ordered.append(action)

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import kohaku_ir as kir
 from kohaku_ir.dialects.choreo.sections import invocations
-from kohaku_ir.proof.protocol import uses_in
 from kohaku_ir.proof.sections import forget_proofs
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -34,7 +33,7 @@ def compiled_relu(rows):
 
 
 def executed_ops(module):
-    return sum(use.times for call in invocations(module) for use in uses_in(call.section))
+    return sum(call.section.length for call in invocations(module))
 
 
 def seconds(action):

@@ -19,6 +19,8 @@ class Limits:
     """Bytes of one file, after decompression."""
     buffer_tiles: int = 1 << 20
     """Tiles of one buffer, and points of one kernel."""
+    section_steps: int = 50_000_000
+    """Ops that one call of a section runs, every round of its loops counted."""
     proof_steps: int = 4_000_000
     """Ops that the verifier follows one by one in a section, beside the periods that it skips."""
     proof_ranges: int = 1 << 24

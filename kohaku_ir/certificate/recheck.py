@@ -35,6 +35,7 @@ def recheck(module: Module, orders: list[list[Any]], proofs: list[dict[str, Any]
         sharing = _sharing(section, bindings)
         key = repr([numbers[section], sharing])
         if key not in footprints:
+            section.require_unrollable()
             footprints[key] = []
             for counts in itertools.product(*(_counts(section, trip) for trip in section.trips)):
                 proof = unused.pop(repr([numbers[section], sharing, list(counts)]), None)

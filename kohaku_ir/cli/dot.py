@@ -9,6 +9,7 @@ import typer
 import kohaku_ir as kir
 from kohaku_ir.cli.options import Lowering, Model
 from kohaku_ir.debug import Snapshots
+from kohaku_ir.dialects.choreo import Section
 from kohaku_ir.draw import MAX_NODES
 from kohaku_ir.draw.rendering import format_of, save_diagram
 from kohaku_ir.errors import KohakuError
@@ -61,8 +62,9 @@ def dot(
         return
     if lowered or lowering.edits_pipeline:
         module = lowering.lower(module)
-    picked = int(section) if section and section.isdecimal() else section
     marked = _ops_at_fault(module) if faults else []
+    at_fault = marked[0].enclosing(Section) if marked else None
+    picked = int(section) if section and section.isdecimal() else section or at_fault
     source = kir.to_dot(
         module, section=picked, around=around, radius=radius, mark=marked, max_nodes=max_nodes or None
     ).source

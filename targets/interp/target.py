@@ -50,6 +50,8 @@ class Interp(Target):
         for op in module.body:
             if isinstance(op, Input | Output):
                 raise KohakuError(f"interp runs choreographies, not {describe(op)}; run 'choreograph' first")
+            if isinstance(op, choreo.Section):
+                op.require_unrollable()
         return InterpExecutable(module, Schedule(self.scheduler, self.transfers, self.seed))
 
 

@@ -239,3 +239,12 @@ def test_mutants_are_refused_or_run_alike_everywhere():
         campaign.judge(campaign.mutant_of(seed)[1]) for seed in random.Random(0).sample(range(999), 80)
     ]
     assert outcomes.count("refused") > 40 and outcomes.count(BOTH) > 8
+
+
+@pytest.mark.parametrize("target", ["tpu", "interp"])
+def test_a_loop_that_is_proved_but_could_never_be_run_is_refused_at_once(target):
+    program = kir.Choreography()
+    with program.section() as section, section.engine("core0", "read") as e, e.loop(10**15):
+        e.flush()
+    with pytest.raises(kir.VerifyError, match="section_steps"):
+        kir.compile(program.finish({}), target)

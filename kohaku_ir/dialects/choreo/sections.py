@@ -17,6 +17,7 @@ from kohaku_ir.ir.affine import Affine, Index, value_at
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op, op, operand
+from kohaku_ir.limits import limits
 
 
 @op("choreo.engine")
@@ -78,6 +79,26 @@ class Section(Op):
             for param in self.params
         ]
         return [(not all(each), any(each)) for each in stores]
+
+    @property
+    def length(self) -> int:
+        """The ops that a call runs, with trips at their longest."""
+        times: dict[Op | None, int] = {}
+        total = 0
+        for inner in self.nested():
+            if isinstance(inner, Loop):
+                times[inner] = times.get(inner.parent, 1) * inner.rounds()
+            elif isinstance(inner, Step):
+                total += times.get(inner.parent, 1)
+        return total
+
+    def require_unrollable(self) -> None:
+        """For whoever is about to follow every round: a proof takes loops that nothing could run."""
+        length = self.length
+        try:
+            limits.require("section_steps", length, f"a section that runs {length:,} ops")
+        except KohakuError as error:
+            raise refuse(self, "too-large", str(error)) from None
 
     def graph_edges(self) -> Iterator[tuple[Op, Op, str]]:
         return section_edges((engine.site, engine.nested()) for engine in self.engines)

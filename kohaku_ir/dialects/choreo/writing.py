@@ -104,7 +104,7 @@ class SectionWriter(SectionBuilder):
     def param(self, tensor: Tensor) -> Param:
         if tensor not in self.params:
             dtype = "index" if tensor.is_index else tensor.layout.dtype
-            self.params[tensor] = self.declare(Param(dtype, origin=tensor.origin))  # type: ignore[arg-type]
+            self.params[tensor] = self.declare(Param(dtype, origin=tensor.origin))
         return self.params[tensor]
 
     def fifo(

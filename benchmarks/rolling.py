@@ -3,7 +3,7 @@
     python benchmarks/rolling.py
 
 Each model is compiled in a new process, so that no schedule or proof is known. Times are CPU time.
-The ops counted are all but `choreo.tensor`, so they include one `choreo.input` for each weight.
+Ops are counted without the declarations `choreo.tensor` and `choreo.input`; the inputs have a column.
 """
 
 import concurrent.futures
@@ -41,7 +41,7 @@ def measure(layers, width, hidden, run):
     kir.default_pipeline()
     exe, compiling = timed(kir.compile, module)
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    ops = sum(not isinstance(op, choreo.Tensor) for op in exe.module.walk())
+    ops = sum(not isinstance(op, choreo.Tensor | choreo.Input) for op in exe.module.walk())
     activations = [t for t in exe.module.walk(choreo.Tensor) if t.role == "activation"]
     words = max(t.address + t.words for t in activations) - min(t.address for t in activations)
     estimate, estimating = timed(exe.estimate)
@@ -54,8 +54,8 @@ def measure(layers, width, hidden, run):
         }
         error = f"{estimate.total_cycles / exe.run(inputs).report.total_cycles - 1:+.4%}"
     return (
-        f"{layers:6} {width:5} {hidden:6} {ops:6} {compiling:9.2f} {megabytes:5.0f} {words // 32:14} "
-        f"{estimating:10.3f} {estimate.total_cycles:13,} {error:>11}"
+        f"{layers:6} {width:5} {hidden:6} {ops:6} {len(module.inputs):6} {compiling:9.2f} "
+        f"{megabytes:5.0f} {words // 32:14} {estimating:10.3f} {estimate.total_cycles:13,} {error:>11}"
     )
 
 
@@ -77,7 +77,9 @@ def separate_sections(count):
 
 
 def main():
-    print("layers width hidden    ops compile s    MB activations KB estimate s        cycles against run")
+    print(
+        "layers width hidden    ops inputs compile s    MB activations KB estimate s        cycles       error"
+    )
     cases = [(layers, 256, 256, True) for layers in (1, 8, 64, 512)] + [(64, 1024, 4096, False)]
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:

@@ -23,7 +23,7 @@ _TENSORS_LISTED = 3
 def section_colours(module: Module) -> dict[choreo.Section, str]:
     """A colour of its own for each body that is called more than once, and white for the others."""
     kinds = {section: form_digest(section) for section in module.walk(choreo.Section)}
-    calls: Counter[int] = Counter()
+    calls: Counter[str] = Counter()
     for call in module.walk(choreo.Call):
         if call.section in kinds:
             calls[kinds[call.section]] += getattr(call.parent, "iterations", 1)

@@ -55,7 +55,7 @@ def measure(layers, width, hidden, run):
         error = f"{estimate.total_cycles / exe.run(inputs).report.total_cycles - 1:+.4%}"
     return (
         f"{layers:6} {width:5} {hidden:6} {ops:6} {len(module.inputs):6} {compiling:9.2f} "
-        f"{megabytes:5.0f} {words // 32:14} {estimating:10.3f} {estimate.total_cycles:13,} {error:>11}"
+        f"{megabytes:5.0f} {words // 32:14} {estimating:10.3f} {estimate.total_cycles:13,} {error:>8}"
     )
 
 
@@ -78,7 +78,7 @@ def separate_sections(count):
 
 def main():
     print(
-        "layers width hidden    ops inputs compile s    MB activations KB estimate s        cycles       error"
+        "layers width hidden    ops inputs compile s    MB activations KB estimate s        cycles    error"
     )
     cases = [(layers, 256, 256, True) for layers in (1, 8, 64, 512)] + [(64, 1024, 4096, False)]
     context = multiprocessing.get_context("spawn")

@@ -74,8 +74,11 @@ class _Assignment:
 
     def run(self, values: list[Op]) -> None:
         for op in values:
-            # Even pre-quantised, an element takes a byte.
-            require_room(op, op.tensor_type.size, self.machine)
+            # Even pre-quantised, an element takes a byte. An output takes two, beside what it is made from.
+            stored = [value for value in op.operands if value in self.hosted and not isinstance(op, VIEWS)]
+            is_output = op not in self.hosted and any(isinstance(user, tensor.Output) for user in op.users)
+            least = sum(value.tensor_type.size for value in {op, *stored * is_output})
+            require_room(op, least + op.tensor_type.size * is_output, self.machine)
         computed = [op for op in values if op not in self.hosted]
         self._mark_inline(computed)
         self._schedule([op for op in computed if isinstance(op, PRODUCTS) and not is_inline(op)])

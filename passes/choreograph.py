@@ -28,14 +28,16 @@ LAYOUTS = Need(
 
 @register_pass("choreograph", needs=[LAYOUTS])
 def choreograph(module: Module, ctx: Context) -> None:
-    """Replace tensor ops by tensors in global memory and one call for each job. Equal jobs share a section."""
+    """Replace tensor ops by tensors in global memory and a call for each job. Equal jobs share a section."""
     old = list(module.body)
     if any(isinstance(op, tensor.Output) for op in old):
         new = _Lowering(module, ctx).run(old)
         for op in reversed(old):
             ctx.rewriter.erase(op)
         for op, source in new:
-            ctx.rewriter.update(ctx.rewriter.insert(op), origin=source.origin, location=source.location)
+            # Reports and warnings go by a call's origin, so it always has one.
+            origin = source.origin or source.name * isinstance(op, choreo.Call)
+            ctx.rewriter.update(ctx.rewriter.insert(op), origin=origin, location=source.location)
 
 
 class _Lowering:

@@ -7,7 +7,8 @@ from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.maps.jobs import Job, core_of, is_inline, job_of, layout_of
-from kohaku_ir.passes.maps.padding import add_padding
+from kohaku_ir.passes.maps.moves import moves_of, write_moves
+from kohaku_ir.passes.maps.padding import add_padding, padding_of
 from kohaku_ir.passes.maps.programs import MapPrograms
 from kohaku_ir.passes.products.direct import write_direct
 from kohaku_ir.passes.products.forms import Form, form_named
@@ -33,8 +34,8 @@ def product_in(op: Op) -> Op | None:
 
 def signature(op: Op) -> tuple[Hashable, list[Op]]:
     """A key that is equal for values with equal sections, and the stored values that the section reads."""
-    members, stored = [op], {}
-    key = []
+    members, key = [op], []
+    stored: dict[Op, int] = {}
     for member in members:
         operands = operands_of(member) if isinstance(member, PRODUCTS) else member.operands
         uses: list[Hashable] = []
@@ -77,7 +78,11 @@ def product_section(form: Form, schedule: Schedule, machine: Machine) -> choreo.
 
 
 def map_section(job: Job, machine: Machine) -> choreo.Section:
-    section = SectionBuilder()
+    section, moves = SectionBuilder(), moves_of(job, machine)
+    if moves is not None:
+        params = [section.declare(choreo.Param()) for _ in (*job.sources, job.op)]
+        write_moves(section, params, moves + padding_of(job))
+        return section.finish()
     cores = MapPrograms(section, job, machine)
     cores.write_shares([*cores.plans, *add_padding(section, cores, job, machine)], cores.core_order())
     return section.finish()

@@ -243,7 +243,7 @@ class Filters(Layout):
 
 @record
 class PhaseFilters(Layout):
-    """A gradient's weights with all phases as columns of one tile: `[chunk][x][y][phase][C/4][blocks][4][32]`.
+    """A gradient's weights, all phases as columns of one tile: `[chunk][x][y][phase][C/4][blocks][4][32]`.
 
     Here y and x count the distinct shifts of the taps. A phase that has no tap at a shift has zeros there.
     """

@@ -34,7 +34,7 @@ class Run(NamedTuple):
 
 class Loop(NamedTuple):
     axis: int
-    count: int
+    count: int  # type: ignore[assignment]  # It hides a method of tuples.
     strides: Vector
 
 
@@ -47,7 +47,7 @@ class Box(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A box that stores results. In a reduction it comes after boxes that accumulate for each of its cells."""
+    """A box that stores results. In a reduction it follows boxes that accumulate for each of its cells."""
 
     box: Box
     accumulate: tuple[Box, ...] = ()
@@ -86,6 +86,12 @@ def tasks_of(job: Job, machine: Machine) -> list[Task]:
         f"one word of it takes a vector program of about {longest} words, and the limit is {room}",
         "split it into smaller ops, or use a smaller window",
     )
+
+
+def word_by_word(job: Job) -> Iterator[Box]:
+    """The boxes of cells of one result word, made one at a time."""
+    runs = [axis_runs(job, axis, merge=False) for axis in range(len(job.shape))]
+    return (task.box for task in _tasks(job, runs))
 
 
 def axis_runs(job: Job, axis: int, merge: bool) -> list[Run]:

@@ -4,59 +4,40 @@ import functools
 
 import numpy as np
 
-from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.access import MAX_DIMS, simplest, walk
-from kohaku_ir.dialects.choreo.builder import SectionBuilder, read
+from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.formula import LANES, Formula
-from kohaku_ir.layouts.base import Layout, Shape
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.maps.boxes import Box, Loop
 from kohaku_ir.passes.maps.jobs import Job, layout_of
+from kohaku_ir.passes.maps.moves import Move, write_moves
 from kohaku_ir.passes.maps.programs import MapPrograms, Plan
 from kohaku_ir.passes.progressions import progressions
 
 
 def add_padding(section: SectionBuilder, cores: MapPrograms, job: Job, machine: Machine) -> list[Plan]:
     """Give the work to the mover. On a machine without one, return it as plans for the cores."""
-    patterns = _padding_of(layout_of(job.op), job.op.shape)
+    zeros = padding_of(job)
     if not machine.mover:
-        return [cores.add_box(_zero_box(pattern, len(job.sources))) for pattern in patterns]
-    if patterns:
-        _zero_by_mover(section, cores.params[cores.result], patterns)
+        return [cores.add_box(_zero_box(move, len(job.sources))) for move in zeros]
+    if zeros:
+        write_moves(section, [cores.params[cores.result]], zeros)
     return []
 
 
-def _padding_of(layout: Layout, shape: Shape) -> list[choreo.Pattern]:
+def padding_of(job: Job) -> list[Move]:
+    layout, shape = layout_of(job.op), job.op.shape
     empty = np.ones(layout.elements(shape) // LANES, np.int8)
     words = (np.unique(table // LANES) for table in layout.offsets(shape))
     empty[functools.reduce(np.add.outer, words, np.zeros((), np.int64))] = 0
     starts, ends = np.flatnonzero(np.diff(empty, prepend=0, append=0)).reshape(-1, 2).T
-    patterns = []
-    for length in np.unique(ends - starts).tolist():
-        for start, loops in progressions((start,) for start in starts[ends - starts == length].tolist()):
-            dims = simplest((*((count, step[0]) for count, step in loops), (length, 1)))
-            patterns += [
-                choreo.Pattern(start[0] + shift, dims[-MAX_DIMS:])
-                for shift in walk(dims[:-MAX_DIMS]).tolist()
-            ]
-    return patterns
+    return [
+        Move(None, 0, start[0], (*((count, 0, step[0]) for count, step in loops), (length, 0, 1)))
+        for length in np.unique(ends - starts).tolist()
+        for start, loops in progressions((start,) for start in starts[ends - starts == length].tolist())
+    ]
 
 
-def _zero_by_mover(section: SectionBuilder, tensor: choreo.Param, patterns: list[choreo.Pattern]) -> None:
-    zeros = section.declare(
-        choreo.Fifo(choreo.MOVER, 1, max(pattern.words for pattern in patterns), "virtual")
-    )
-    reader, writer = (section.program(choreo.MOVER, kind) for kind in ("read", "write"))
-    for pattern in patterns:
-        reader.add(*read(None, choreo.Pattern(0, ((pattern.words, 0),)), zeros), choreo.Push(zeros))
-        writer.add(
-            choreo.Wait(zeros), choreo.WriteTiles(zeros, tensor, pattern), choreo.Flush(), choreo.Pop(zeros)
-        )
-    writer.add(choreo.WriteBarrier())
-
-
-def _zero_box(pattern: choreo.Pattern, sources: int) -> Box:
-    assert isinstance(pattern.base, int)
+def _zero_box(move: Move, sources: int) -> Box:
     unread = (0,) * sources
-    loops = tuple(Loop(0, count, (*unread, stride)) for count, stride in pattern.dims)
-    return Box(Formula.of(0), (), ((0,),), (*unread, pattern.base), loops)
+    loops = tuple(Loop(0, count, (*unread, stride)) for count, _, stride in move.loops if count > 1)
+    return Box(Formula.of(0), (), ((0,),), (*unread, move.to), loops)

@@ -31,11 +31,8 @@ class Layer:
     """The greatest magnitude that it wrote, with the scale."""
     scaled: bool
     """Its results are linear in the inputs that the host scales."""
-
-    @property
-    def loses_small_values(self) -> bool:
-        """Beside large results, flushed ones hardly matter."""
-        return self.flushed > _HEAVY_FLUSHING * (self.flushed + self.nonzero) and self.peak < _SMALL_PEAK
+    loses_small_values: bool
+    """One of its calls flushed many results and has no large ones, beside which they would not matter."""
 
 
 @attrs.frozen
@@ -85,6 +82,11 @@ class RunReport:
         return summary.as_html(self)
 
 
+def _loses_small_values(simulation: Report, rounds: slice) -> bool:
+    flushed, kept = sum(simulation.round_flushed[rounds]), sum(simulation.round_nonzero[rounds])
+    return flushed > _HEAVY_FLUSHING * (flushed + kept) and max(simulation.round_peak[rounds]) < _SMALL_PEAK
+
+
 def report_of(simulation: Report, stages: Sequence[Stage], scaled: Sequence[bool]) -> RunReport:
     """Neighbouring calls of one origin make one layer."""
     layers, first = [], 0
@@ -92,9 +94,10 @@ def report_of(simulation: Report, stages: Sequence[Stage], scaled: Sequence[bool
     for (name, is_scaled), group in itertools.groupby(
         zip(stages, scaled, strict=True), lambda e: (e[0].invocation.origin, e[1])
     ):
-        macs, last = 0, first
+        macs, last, loses = 0, first, False
         for stage, _ in group:
             start, last = last, last + len(stage.rounds)
+            loses |= _loses_small_values(simulation, slice(start, last))
             needed = stage.invocation.call.macs
             macs += sum(simulation.round_macs[start:last]) if needed is None else needed
         own, cycles = slice(first, last), ends[last] - ends[first]
@@ -113,6 +116,7 @@ def report_of(simulation: Report, stages: Sequence[Stage], scaled: Sequence[bool
                 sum(simulation.round_nonzero[own]),
                 max(simulation.round_peak[own], default=0.0),
                 is_scaled,
+                loses,
             )
         )
         first = last

@@ -61,8 +61,8 @@ def fitted_depths(section: choreo.Section, machine: Machine) -> dict[choreo.Fifo
         for buffer in sorted(buffers, key=lambda buffer: -buffer.page_tiles):
             if used > room and buffer.depth == 2 and not any(other.alias is buffer for other in depths):
                 depths[buffer], used = 1, used - buffer.page_tiles
-                message = f"{describe(buffer)}: two pages of {buffer.page_tiles} tiles do not fit {site}; it gets one"
-                warnings.warn(message, KohakuWarning, stacklevel=2)
+                message = f"two pages of {buffer.page_tiles} tiles do not fit {site}; it gets one"
+                warnings.warn(f"{describe(buffer)}: {message}", KohakuWarning, stacklevel=2)
         if used > room:
             largest = max(buffers, key=lambda buffer: buffer.depth * buffer.page_tiles)
             reason = f"the buffers of {site} in the space {space!r} take {asked} tiles, and it has {room}"
@@ -73,7 +73,7 @@ def fitted_depths(section: choreo.Section, machine: Machine) -> dict[choreo.Fifo
 def place_buffers(
     depths: Mapping[choreo.Fifo, int], actions: Iterable[Action], machine: Machine
 ) -> dict[choreo.Fifo, int]:
-    """The first tile of each ring. A side's banks count as one run of entries, but no GEMM may straddle two."""
+    """The first tile of each ring. A side's banks are one run of entries, but no GEMM may straddle two."""
     starts: dict[choreo.Fifo, int] = {}
     operands: defaultdict[choreo.Fifo, dict[tuple[int, int], choreo.Compute]] = defaultdict(dict)
     for action in actions:

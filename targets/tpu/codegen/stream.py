@@ -91,7 +91,7 @@ class _Marks:
 
 class Stream:
     def __init__(self, section: choreo.Section, machine: Machine, aliases: Sequence[tuple[int, int]]) -> None:
-        """`aliases` gives, for each parameter, the first one with its tensor and how far after that it starts."""
+        """`aliases` gives, for each parameter, the first one with its tensor and its distance from that."""
         self.machine, self.units = machine, units_of(machine)
         self.items: list[Item] = []
         self.settle: Callable[[], None] = lambda: None

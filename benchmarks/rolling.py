@@ -3,7 +3,7 @@
     python benchmarks/rolling.py
 
 Each model is compiled in a new process, so that no schedule or proof is known. Times are CPU time.
-Ops are counted without the declarations `choreo.tensor` and `choreo.input`; the inputs have a column.
+Ops are counted without the declarations `choreo.tensor` and `host.input`; the inputs have a column.
 """
 
 import concurrent.futures

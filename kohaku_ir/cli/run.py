@@ -1,16 +1,21 @@
 """`kohaku-ir run`"""
 
+import math
+import warnings
 from pathlib import Path
 from typing import Annotated
 
+import attrs
 import typer
 
 from kohaku_ir.archives import npy_bytes, npz_bytes
-from kohaku_ir.cli.console import print_json, print_report, progress_bar
+from kohaku_ir.cli.console import print_json, print_report, print_table, progress_bar
 from kohaku_ir.cli.options import Inputs, Json, Lowering, Model
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.executable import Executable, check_inputs
+from kohaku_ir.debug import LayerError, compare_layers
+from kohaku_ir.errors import KohakuError, KohakuWarning
+from kohaku_ir.executable import Arrays, Executable, check_inputs
 from kohaku_ir.files import require_writable, write_files
+from kohaku_ir.ir.module import Module
 from kohaku_ir.kexe import SUFFIX, load_executable
 from kohaku_ir.reporting import summary
 
@@ -35,6 +40,9 @@ def run(
         Path | None,
         typer.Option(metavar="FILE.json", help="Also write the program for the hardware or `replay`."),
     ] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also run the reference, and print each layer's error.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run a model or a .kexe file, write its outputs and print its cycles by layer.
@@ -45,11 +53,14 @@ def run(
       kohaku-ir run model.kexe --input x=image.npy
       kohaku-ir run model.onnx --grad x --input x=image.npy --input d_logits=seed.npy -o out.npz
       kohaku-ir run model.onnx --shape x=1,3,224,224 --random --machine 2+2 --json
+      kohaku-ir run model.onnx --input x=image.npy --compare
     """
     saved = _saved(model, lowering)
     module = saved.module if saved else model.read()
     # Everything that can be refused is, before the long part.
     arrays = check_inputs(module, inputs.read(module, fill=random))
+    if compare and any(op.name.startswith(("choreo.", "host.")) for op in module.body):
+        raise KohakuError(f"{model.path} is lowered already; --compare needs the model that it was made from")
     output = output or Path(f"{model.path.stem}.outputs.npz")
     single = output.suffix.lower() == ".npy"
     if output.suffix.lower() != ".npz" and not (single and len(module.outputs) == 1):
@@ -64,6 +75,7 @@ def run(
     executable = saved or lowering.compile(module)
     with progress_bar("running") as progress:
         result = executable.run(arrays, progress=progress)
+    errors = _compared(module, arrays, lowering) if compare else None
     if export is not None:
         executable.export(export, arrays)
     write_files({output: npy_bytes(*result.values()) if single else npz_bytes(result)})
@@ -71,13 +83,54 @@ def run(
     timed = summary.has_cycles(result.report)
     if as_json:
         outputs = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in result.items()}
-        print_json(
-            {"file": str(output), "outputs": outputs} | (summary.as_dict(result.report) if timed else {})
-        )
+        figures = summary.as_dict(result.report) if timed else {}
+        figures |= {} if errors is None else {"errors": [_as_json(layer) for layer in errors]}
+        print_json({"file": str(output), "outputs": outputs} | figures)
         return
     if timed:
         print_report(result.report)
+    if errors is not None:
+        _print_errors(errors)
     print(f"wrote {output}: {', '.join(f'{name} {kind}' for name, kind in module.outputs.items())}")
+
+
+def _compared(module: Module, arrays: Arrays, lowering: Lowering) -> list[LayerError]:
+    # The run before this one has given the same warnings.
+    with (
+        progress_bar("comparing") as progress,
+        warnings.catch_warnings(action="ignore", category=KohakuWarning),
+    ):
+        return compare_layers(
+            module,
+            arrays,
+            lowering.target,
+            pipeline=lowering.passes(),
+            progress=progress,
+            **lowering.options(),
+        )
+
+
+def _as_json(layer: LayerError) -> dict[str, object]:
+    """JSON has no infinity."""
+    return {key: None if value == math.inf else value for key, value in attrs.asdict(layer).items()}
+
+
+def _print_errors(errors: list[LayerError]) -> None:
+    rows = [
+        (
+            e.name,
+            f"{e.error:.2%}",
+            f"{e.own_error:.2%}",
+            f"{e.peak:.5g}",
+            f"{e.saturated:,}",
+            f"{e.flushed:,}",
+        )
+        for e in errors
+    ]
+    print()
+    print_table(("layer", "error", "its own", "peak", "saturated", "flushed"), rows, "<>>>>>")
+    if errors:
+        print(f"\nthe most is lost in {max(errors, key=lambda layer: layer.own_error).name!r}")
 
 
 def _saved(model: Model, lowering: Lowering) -> Executable | None:

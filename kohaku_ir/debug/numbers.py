@@ -89,7 +89,7 @@ class CheckNumbers(Instrument):
 
     def _run(self, module: Module) -> None:
         self._version = module.version
-        self._on_machine = any(op.name.startswith("choreo.") for op in module.body)
+        self._on_machine = any(op.name.startswith(("choreo.", "host.")) for op in module.body)
         if self._on_machine:
             executable = compile(
                 module, "tpu", machine=self._machine, dram_latency=self._machine.dram_latency

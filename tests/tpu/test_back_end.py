@@ -25,7 +25,7 @@ def compiled():
 
 def test_only_choreography_is_left(compiled):
     module, inputs, executable = compiled
-    assert {op.name.split(".")[0] for op in executable.module.walk()} == {"choreo"}
+    assert {op.name.split(".")[0] for op in executable.module.walk()} == {"choreo", "host"}
     assert error_of(executable.run(inputs), module, inputs) < 0.03
 
 

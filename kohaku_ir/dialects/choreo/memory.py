@@ -10,7 +10,7 @@ from kohaku_ir.layouts.base import Layout
 from kohaku_ir.machine import WORD_BYTES
 
 
-@op("choreo.input")
+@op("host.input")
 class Input(ModuleInput):
     """An array that each run is given. The host packs it into every tensor whose `source` it is."""
 
@@ -66,7 +66,7 @@ class Tensor(Op):
             raise KohakuError(f"its address, {self.address}, is negative")
 
 
-@op("choreo.output")
+@op("host.output")
 class Output(ModuleOutput):
     """An array that the host unpacks from a tensor after the run, by the layout of this op's type."""
 

@@ -109,7 +109,7 @@ def _end_of(op: Op) -> int:
     on_host = isinstance(op, TensorOp) and all(
         isinstance(user, TensorOp | choreo.Tensor) for user in op.users
     )
-    if not (on_host or op.name.startswith("choreo.")):
+    if not (on_host or op.name.startswith(("choreo.", "host."))):
         raise refuse(
             op, "not-lowered", "the TPU runs choreography only", "run assign-layouts and choreograph"
         )

@@ -1,6 +1,6 @@
 """Times a loop from two of its iterations.
 
-Every call ends with all units at rest and its writes landed, so an iteration takes as long as the one before.
+Every call ends with all units at rest, so an iteration takes as long as the one before.
 Only the first follows other work.
 """
 

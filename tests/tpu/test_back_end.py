@@ -109,6 +109,18 @@ def test_the_mover_does_what_never_splits_a_word(tmp_path):
     assert runs_in_dirty_memory(executable, inputs, tmp_path)
 
 
+def test_the_next_output_serves_as_the_fence(tmp_path):
+    def fences(build):
+        module, inputs = model(build, x=(256, 64))
+        executable = kir.compile(module)
+        assert runs_in_dirty_memory(executable, inputs, tmp_path, dram_latency=32)
+        flits = [int(f, 16) for one in exported_rounds(executable, inputs, tmp_path) for f in one["flits"]]
+        return sum(flit >> 252 == 3 and flit >> 202 & 0xFFFF == 192 and not flit >> 115 & 1 for flit in flits)
+
+    one = fences(lambda b, w, x: b.relu(b.matmul(x, w(64, 128))))
+    assert one == fences(lambda b, w, x: b.add(b.matmul(x, w(64, 128)), b.matmul(x, w(64, 128)))) > 0
+
+
 def test_activations_reuse_memory():
     def deep(b, weights, x):
         for _ in range(12):

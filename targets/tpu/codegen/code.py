@@ -25,7 +25,7 @@ class Use(NamedTuple):
 class Routine(NamedTuple):
     rounds: list[Round]
     unfenced: int
-    """How many of the rounds do the work. The rest make its writes land; the last call omits them."""
+    """How many of the rounds do the work. The rest are the fence that makes its writes land."""
     constants: int
     """Its first word among the constants."""
 

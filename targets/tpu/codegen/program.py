@@ -18,6 +18,7 @@ from kohaku_ir.machine import WORD_BYTES, Machine
 from kohaku_ir.passes.plan_memory import ALIGNMENT, require_room
 from kohaku_ir.targets.tpu.codegen.actions import CONSTANTS, SCRATCH, Base
 from kohaku_ir.targets.tpu.codegen.code import Code, Routine, Use
+from kohaku_ir.targets.tpu.codegen.fences import needed_fences
 from kohaku_ir.targets.tpu.codegen.rounds import POLL, Round, rounds_of
 from kohaku_ir.targets.tpu.codegen.stream import Flit, fence, scratch_words
 from kohaku_ir.targets.tpu.codegen.template import template_of
@@ -47,13 +48,18 @@ class Program:
         return self._stages(values) if values and any(self._trips.values()) else self._longest
 
     def _stages(self, values: Values) -> list[Stage]:
-        stages = []
-        for invocation in invocations(self._module):
-            routine = self._routine(invocation, values)
-            stages.append(Stage(invocation, routine.rounds, self.code.constants_address + routine.constants))
-        if stages:
-            stages[-1] = stages[-1]._replace(rounds=routine.rounds[: routine.unfenced])
-        return stages
+        calls = list(invocations(self._module))
+        routines = [self._routine(call, values) for call in calls]
+        # Equal stages share one list of rounds, by which an estimate knows them.
+        unfenced = {id(routine): routine.rounds[: routine.unfenced] for routine in routines}
+        return [
+            Stage(
+                call,
+                routine.rounds if fenced else unfenced[id(routine)],
+                self.code.constants_address + routine.constants,
+            )
+            for call, routine, fenced in zip(calls, routines, needed_fences(calls, routines), strict=True)
+        ]
 
     def rounds(self, stages: Sequence[Stage], values: Values) -> Iterator[dict[str, list[Any]]]:
         """The rounds as the driver takes them, made one at a time."""

@@ -16,6 +16,8 @@ from kohaku_ir.layouts import LayoutError
 MASKED = -16000.0
 """What an additive softmax mask such as -3.4e38 becomes. A sum of several still fits FP16, and a row's
 maximum is stored closely enough for the sum of its exponentials to fit even if all of the row is masked."""
+MINUS_INFINITY = -16384.0
+"""What minus infinity becomes, since attention tells it from a finite mask."""
 GRADIENT_PEAK = 256.0
 _MASK_BELOW = -1e8
 
@@ -23,6 +25,10 @@ _MASK_BELOW = -1e8
 def is_masked(array: np.ndarray) -> np.ndarray:
     """Where an array holds what can only be meant as minus infinity."""
     return np.asarray(array < _MASK_BELOW)
+
+
+def clamped_masks(array: np.ndarray) -> np.ndarray:
+    return np.where(is_masked(array), np.where(np.isinf(array), MINUS_INFINITY, MASKED), array)
 
 
 def known_values(module: Module, inputs: Mapping[str, np.ndarray]) -> dict[Op, np.ndarray]:
@@ -65,7 +71,7 @@ def pack(tensor: choreo.Tensor, values: Mapping[Op, np.ndarray], scale: float = 
     if isinstance(source, choreo.Input) and source.gradient:
         array = array.astype(np.float64) * scale
     elif array.dtype.kind == "f" and array.min(initial=0) < _MASK_BELOW:
-        array = np.where(array < _MASK_BELOW, MASKED, array) if not is_given or _is_mask(array) else array
+        array = clamped_masks(array) if not is_given or _is_mask(array) else array
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise KohakuError(
             f"{name} holds {array[~np.isfinite(array)].flat[0]}, which the machine would take for a number; "
@@ -85,6 +91,7 @@ def unpack(output: choreo.Output, raw: bytes, scale: float = 1.0) -> np.ndarray:
     """An output from the bytes of its tensor, with the scale undone if it is a gradient."""
     layout = output.tensor_type.layout
     assert layout is not None
-    array = layout.unpack(raw, output.shape).astype(np.float64 if output.gradient else np.float32)
+    array = layout.unpack(raw, output.shape)
     with np.errstate(over="ignore"):
-        return np.array(array / scale if output.gradient else array, output.tensor_type.dtype, order="C")
+        array = array.astype(np.float64) / scale if output.gradient else array
+        return np.array(array, output.tensor_type.dtype, order="C")

@@ -42,6 +42,8 @@ def _simpler(op: Op) -> Op | None:
         return _separated(op)
     if isinstance(op, tensor.AvgPoolGrad) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
         return _separated_gradient(op)
+    if isinstance(op, tensor.MaxPoolGrad) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
+        return _separated_winners(op)
     if isinstance(op, tensor.Concat):
         return _nested(op)
     return None
@@ -93,6 +95,24 @@ def _separated(op: tensor.MaxPool | tensor.AvgPool) -> Op | None:
         if axis not in whole:
             value = op.copy({op.value: value}, windows=_only(op.windows, axis), type=None)
     return value
+
+
+def _separated_winners(op: tensor.MaxPoolGrad) -> Op | None:
+    """A window's first maximum is the first one in the first row that has it."""
+    moving = [axis for axis, window in enumerate(op.windows) if window != tensor.Window()]
+    if (
+        len(moving) == 1
+        or not isinstance(op.winners, tensor.MaxPoolArgmax)
+        or op.winners.windows != op.windows
+    ):
+        return None
+    value, d, stages = op.winners.value, op.d, []
+    for axis in reversed(moving):
+        stages.append(tensor.MaxPoolArgmax(value, _only(op.windows, axis)))
+        value = tensor.MaxPool(value, _only(op.windows, axis))
+    for winners in reversed(stages):
+        d = tensor.MaxPoolGrad(d, winners, winners.windows, winners.value.shape)
+    return d
 
 
 def _separated_gradient(op: tensor.AvgPoolGrad) -> Op | None:

@@ -10,23 +10,19 @@ from kohaku_ir.ir.op import Op
 
 _BILINEAR = (tensor.Matmul, tensor.Conv2d, tensor.Conv2dInputGrad, phase.Job)
 _LINEAR_IN_ALL = (
-    *(
-        tensor.Output,
-        Relayout,
-        tensor.Reshape,
-        tensor.Transpose,
-        tensor.BroadcastTo,
-        tensor.Slice,
-        tensor.Pad,
-    ),
-    *(
-        tensor.Concat,
-        tensor.ReduceSum,
-        tensor.ReduceMean,
-        tensor.AvgPool,
-        tensor.AvgPoolGrad,
-        phase.Interleave,
-    ),
+    tensor.Output,
+    Relayout,
+    tensor.Reshape,
+    tensor.Transpose,
+    tensor.BroadcastTo,
+    tensor.Slice,
+    tensor.Pad,
+    tensor.Concat,
+    tensor.ReduceSum,
+    tensor.ReduceMean,
+    tensor.AvgPool,
+    tensor.AvgPoolGrad,
+    phase.Interleave,
 )
 _LINEAR_IN_FIRST = (tensor.MaxPoolGrad, tensor.Gather)
 _MOST_TRIED = 4

@@ -15,7 +15,7 @@ from kohaku_ir.manager.registry import Pass, register_pass
 
 @register_pass("recompute-rows")
 class RecomputeRows(Pass):
-    """Copy an elementwise op into the reductions and elementwise ops that use it, if fewer words then move."""
+    """Copy an elementwise op of one large operand into the reductions and elementwise ops that use it."""
 
     max_primitives: int = 24
     max_operands: int = 5

@@ -11,7 +11,7 @@ from kohaku_ir.passes.maps.moves import moves_of, write_moves
 from kohaku_ir.passes.maps.padding import add_padding, padding_of
 from kohaku_ir.passes.maps.programs import MapPrograms
 from kohaku_ir.passes.products.direct import write_direct
-from kohaku_ir.passes.products.forms import Form, form_named
+from kohaku_ir.passes.products.forms import Form, form_for
 from kohaku_ir.passes.products.problems import PRODUCTS, operands_of, problem_of
 from kohaku_ir.passes.products.programs import ProductPrograms
 from kohaku_ir.passes.products.schedule import Schedule, Scheduled
@@ -53,7 +53,7 @@ def signature(op: Op) -> tuple[Hashable, list[Op]]:
 def form_of(op: Op) -> Form:
     layout = layout_of(op)
     assert isinstance(layout, Scheduled)
-    return form_named(layout.schedule.form, problem_of(op), layout.a, layout.b)
+    return form_for(layout.schedule, problem_of(op), layout.a, layout.b)
 
 
 def section_of(op: Op, machine: Machine) -> tuple[choreo.Section, list[Op]]:

@@ -11,12 +11,12 @@ import numpy as np
 
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.relayout import Relayout
-from kohaku_ir.formula import LANES, Formula, Term, as_term
-from kohaku_ir.host import MASKED
+from kohaku_ir.formula import LANES, Term, as_term
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts import Inline, Lanes, Reshaped
 from kohaku_ir.layouts.base import ABSENT, Layout, Shape, row_major
+from kohaku_ir.passes.maps.masks import with_masks_clamped
 from kohaku_ir.passes.maps.words import Combine, Word
 
 POOL_GRADIENTS = (tensor.MaxPoolGrad, tensor.AvgPoolGrad)
@@ -129,7 +129,7 @@ def _or_zero(term: Term | None) -> Term:
 def _trace_epilogue(job: Job, op: Op, inlined: Op | None, indices: Indices) -> Callable[[Word, Term], Term]:
     """An elementwise op, given the term of the operand that is `inlined`."""
     assert isinstance(op, tensor.Elementwise)
-    formula = _with_masks_clamped(op.formula)
+    formula = with_masks_clamped(op.formula)
     readers = {
         value: _reader(job, value, indices) for value in dict.fromkeys(op.operands) if value is not inlined
     }
@@ -139,21 +139,6 @@ def _trace_epilogue(job: Job, op: Op, inlined: Op | None, indices: Indices) -> C
         return formula.apply(*(terms.get(value, given) for value in op.operands))[0]
 
     return trace
-
-
-@functools.lru_cache(maxsize=256)
-def _with_masks_clamped(formula: Formula) -> Formula:
-    """A softmax mask such as -3.4e38 must survive a store in FP16. Bounds and comparisons keep theirs."""
-    terms: list[Term] = []
-    for kind, uses, numbers in formula.steps:
-        used = [terms[use] for use in uses]
-        if kind in ("add", "mul", "select"):
-            used = [
-                as_term(MASKED) if term.kind == "const" and term.numbers[0] <= -1e30 else term
-                for term in used
-            ]
-        terms.append(Term(kind, *used, numbers=numbers))
-    return Formula.of(*(terms[result] for result in formula.results)).expanded()
 
 
 def _trace_core(job: Job, op: Op, indices: Indices) -> Trace:

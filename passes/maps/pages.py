@@ -26,7 +26,7 @@ class Page(NamedTuple):
 
 
 class _Dim(NamedTuple):
-    count: int
+    size: int
     stride: int
     loop: int | None = None
     """The loop that steps along it, `pace` places at a time."""
@@ -41,14 +41,16 @@ class Footprint:
         self._words, self._loops, self._tensor, self._overlap = set(words), loops, tensor, overlap
         along = [progressions((word,) for word in sorted(set(column))) for column in zip(*words, strict=True)]
         self._blocks = list(itertools.product(*along))
+        self.shapes = math.prod(len({piece.loops for piece in pieces}) for pieces in along)
+        """Blocks of one shape have the same strides in a page, and so can share a descriptor."""
 
     def cost(self, batch: Sequence[int], longest_stride: int) -> tuple[int, int]:
         """The words of the page, and the walks that a core needs for them."""
         words = walks = 0
         for block in self._blocks:
             dims = [dim for axis in self._dims(block, batch) for dim in axis]
-            words += math.prod(dim.count for dim in dims)
-            walks += math.prod(dim.count for dim in dims if abs(dim.stride) > longest_stride)
+            words += math.prod(dim.size for dim in dims)
+            walks += math.prod(dim.size for dim in dims if abs(dim.stride) > longest_stride)
         return words, walks
 
     def page(self, batch: Sequence[int]) -> Page:
@@ -60,7 +62,7 @@ class Footprint:
                 key=lambda at: -abs(by_axis[at[0]][at[1]].stride),
             )
             dims = [by_axis[axis][level] for axis, level in order]
-            pitch = {at: math.prod(dim.count for dim in dims[k + 1 :]) for k, at in enumerate(order)}
+            pitch = {at: math.prod(dim.size for dim in dims[k + 1 :]) for k, at in enumerate(order)}
             strides = [0] * len(batch)
             for at, dim in zip(order, dims, strict=True):
                 if dim.loop is not None:
@@ -78,8 +80,8 @@ class Footprint:
                     places[word] = (size + sum(offset for _, offset in chosen), tuple(strides))
             start = sum(piece.start[0] for piece in block)
             transfers += _transfers(start, simplest(tuple(dim[:2] for dim in dims)), size)
-            size += math.prod(dim.count for dim in dims)
-        return Page(size, transfers, places)  # type: ignore[arg-type]
+            size += math.prod(dim.size for dim in dims)
+        return Page(size, transfers, places)
 
     def _dims(self, block: Sequence[Progression], batch: Sequence[int]) -> list[list[_Dim]]:
         """For each axis, the levels of its piece and then those of the batch."""
@@ -91,9 +93,9 @@ class Footprint:
                 continue
             dims = by_axis[axis]
             own = dims[0] if levels[axis] == 1 and dims[0].loop is None and self._overlap else None
-            if own and stride % own.stride == 0 and 0 < stride // own.stride < own.count:
+            if own and stride % own.stride == 0 and 0 < stride // own.stride < own.size:
                 pace = stride // own.stride
-                dims[0] = _Dim(own.count + (batch[number] - 1) * pace, own.stride, number, pace)
+                dims[0] = _Dim(own.size + (batch[number] - 1) * pace, own.stride, number, pace)
             else:
                 dims.append(_Dim(batch[number], stride, number))
         return by_axis

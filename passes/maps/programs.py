@@ -18,6 +18,9 @@ from kohaku_ir.passes.maps.jobs import Job
 from kohaku_ir.passes.progressions import dot
 from kohaku_ir.registers import CHUNKS
 
+_LONG_SUM = 4096
+"""A sum of more elements would lose their low bits in one accumulator of 16 bits."""
+
 
 class Plan(NamedTuple):
     store: Batching
@@ -43,6 +46,8 @@ class MapPrograms:
         self.section, self.job, self.machine, self.landing = section, job, machine, landing
         self.result = len(job.sources)
         self._reduced = job.reduce.axes if job.reduce else ()
+        is_sum = job.reduce is not None and job.reduce.identity == 0
+        self._accumulators = 1 + (is_sum and math.prod(job.shape[a] for a in self._reduced) > _LONG_SUM)
         self.params = {
             tensor: section.declare(
                 choreo.Param("index" if job.lookup and tensor == job.lookup.indices else "fp16")
@@ -127,23 +132,28 @@ class MapPrograms:
     def _plan(self, task: Task) -> Plan:
         if not task.accumulate:
             return Plan(self.batcher.batch(task.box), ())
-        # The first box that accumulates is the largest, so it chooses the batch for all.
+        # The first box that accumulates is the largest, so it chooses the batch, if the others can take it.
         first = task.accumulate[0]
         kept = [loop for loop in first.loops if loop.axis not in self._reduced]
-        batch = self.batcher.batch(first._replace(loops=tuple(kept)), most_points=CHUNKS).batch
 
-        def fixed(box: Box) -> dict[int, int]:
+        def batched(box: Box, batch: Sequence[int]) -> Batching:
             numbers = [k for k, loop in enumerate(box.loops) if loop.axis not in self._reduced]
-            return dict(zip(numbers, batch, strict=True))
+            return self.batcher.batch(box, dict(zip(numbers, batch, strict=True)))
 
-        store, *steps = (self.batcher.batch(box, fixed(box)) for box in (task.box, *task.accumulate))
+        claimed = self.batcher.pages
+        for most_points in (CHUNKS, CHUNKS // 2, 1):
+            self.batcher.pages = dict(claimed)
+            batch = self.batcher.batch(first._replace(loops=tuple(kept)), most_points=most_points).batch
+            store, *steps = (batched(box, batch) for box in (task.box, *task.accumulate))
+            if all(math.isfinite(batching.cycles) for batching in (store, *steps)):
+                break
         return Plan(store, tuple(steps))
 
     @contextlib.contextmanager
     def _accumulator(self, program: Program, plan: Plan, kind: str) -> Iterator[None]:
         reduce = self.job.reduce if plan.accumulate and kind == "compute" else None
         if reduce:
-            program.add(choreo.AcquireAcc(math.prod(plan.store.batch)))
+            program.add(choreo.AcquireAcc(self._accumulators * math.prod(plan.store.batch)))
             if reduce.identity:
                 program.add(
                     choreo.Compute(
@@ -226,9 +236,16 @@ class MapPrograms:
         if self.job.reduce is None or box.formula.arity == 0:
             return choreo.Kernel(box.formula, space, tuple(numbered), stores)
         total = argument(len(numbered))
-        results = [total]
+        compensates = self._accumulators == 2 and not stores
+        results = [argument(len(numbered) + 1) if compensates else total]
         for numbers in rounds:
             results = box.formula.apply(*map(argument, numbers), results[0])
+        if compensates:
+            # Kahan's summation: what the total could not take starts the next batch's sum.
+            grown = total + results[0]
+            return choreo.Kernel(
+                Formula.of(grown, results[0] - (grown - total)), space, tuple(numbered), (), 2
+            )
         return choreo.Kernel(Formula.of(*results, *[total] * len(stores)), space, tuple(numbered), stores, 1)
 
 

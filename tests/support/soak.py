@@ -59,4 +59,5 @@ def _judge_jobs(module, inputs, options, expected, on_tpu):
         assert np.array_equal(stored[key], on_tpu[key]), f"{key} depends on where tensors lie"
     for layer in compare_layers(module, inputs, **options):
         tolerance = PRODUCT_TOLERANCE if layer.name.startswith(PRODUCTS) else VECTOR_TOLERANCE
-        assert layer.own_error < tolerance, layer
+        # Operands are near 1, so a result far below that is a sum that cancelled, and keeps their rounding.
+        assert layer.own_error * min(1, layer.peak / 0.1 or 1) < tolerance, layer

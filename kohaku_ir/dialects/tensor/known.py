@@ -56,6 +56,12 @@ def index_values(ops: Iterable[Op]) -> dict[Op, None]:
         elif isinstance(op, TensorOp) and not isinstance(op, Matmul | Conv2d | Conv2dInputGrad):
             variables = [value for value in op.operands if not isinstance(value, Constant)]
             is_embedding = isinstance(op, Gather) and dtype_of(op) == "float32" and op.table not in found
-            if variables and not is_embedding and all(value in found for value in variables):
+            # What is too large to fold must stay here too if it reads integers, which FP16 would round.
+            reads_integers = any(dtype_of(value) in ("int32", "int64") for value in op.operands)
+            if (
+                (variables or reads_integers)
+                and not is_embedding
+                and all(value in found for value in variables)
+            ):
                 found[op] = None
     return found

@@ -92,12 +92,12 @@ class _Assembler:
                 word = form(vd=register, va=int(operands[0]), vb=self._scalar(detail))
             else:
                 assert form is not None
-                # The core waits for the register in every slot, used or not, so name one that it reads anyway.
+                # The core waits for the register in every slot, used or not, so name one that it reads.
                 read = next((operand for operand in operands if type(operand) is int), register)
                 fields = {"vd": register, "va": read, "vb": read, "vc": read}
                 for slot, operand in zip(vector.ALU_OPERANDS[form], operands, strict=True):
                     fields["s" + slot], fields["v" + slot] = self._operand(operand)
-                word = form(**fields)  # type: ignore[arg-type]
+                word = form(**fields)
             yield self._settled(word)
 
     def _settled(self, word: int) -> list[int]:
@@ -122,15 +122,13 @@ class _Assembler:
         return register
 
     def _address(self, kind: str, detail: int | tuple[float, ...], corner: tuple[int, ...]) -> dict[str, int]:
+        key: tuple[str, int, Walk] = ("constants", 0, ((CHUNKS, 0),))
         if isinstance(detail, tuple):
-            key, offset = (
-                ("constants", 0, ((CHUNKS, 0),)),
-                self.constants.setdefault(detail, len(self.constants)),
-            )
+            offset = self.constants.setdefault(detail, len(self.constants))
         else:
             access = (self.kernel.loads if kind == "in" else self.kernel.stores)[detail]
             dims = tuple(dim for dim in zip(self.block, access.strides, strict=True) if dim[0] > 1)
-            key = (kind, access.view, dims[::-1])  # type: ignore[assignment]
+            key = (kind, access.view, dims[::-1])
             offset = access.offset + sum(
                 index * stride for index, stride in zip(corner, access.strides, strict=True)
             )

@@ -100,8 +100,9 @@ def _within_registers(nodes: Sequence[Node], room: int) -> list[Node]:
 
 
 def _grouped(sequence: list[Node], room: int) -> list[Node]:
-    """Pulls moves together and arithmetic together, since the first move after arithmetic waits for the lanes."""
-    remaining, order = list(range(len(sequence))), {}  # type: ignore[var-annotated]
+    """Pulls moves together and arithmetic together, since a move after arithmetic waits for the lanes."""
+    remaining = list(range(len(sequence)))
+    order: dict[int, int] = {}
     uses = Counter(value for node in sequence for value in set(node.values))
     last: int | None = None
     while remaining:

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.base import Layout, LayoutError, Shape, digits, row_major, up
+from kohaku_ir.layouts.base import Layout, LayoutError, Shape, digits, row_major, to_fp16, up
 
 
 @record
@@ -36,6 +36,14 @@ class Entry(Layout):
             digits(shape[0], (4, 32), (self.groups, 128 * self.blocks), top=4 * self.groups * depth),
             digits(shape[1], (32, 1), (self.blocks, 128), top=128 * self.groups * self.blocks),
         ]
+
+    def pack(self, array: np.ndarray) -> bytes:
+        # Operands are most of what is ever packed, and this is several times faster than by offsets.
+        halves = to_fp16(array)
+        rows, depth = self.padded(halves.shape)
+        padded = np.pad(halves, ((0, rows - len(halves)), (0, depth - halves.shape[1])))
+        tiles = (rows // (4 * self.groups), self.groups, 4, depth // (32 * self.blocks), self.blocks, 32)
+        return padded.reshape(tiles).transpose(0, 3, 1, 4, 2, 5).tobytes()
 
 
 @record

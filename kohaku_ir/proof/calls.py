@@ -1,11 +1,8 @@
 """Follows a module's calls in order: each stays within its tensors, and reads only words that hold data."""
 
 import bisect
-import contextlib
 import functools
-import gc
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import attrs
@@ -15,6 +12,7 @@ from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.errors import KohakuError
+from kohaku_ir.garbage import without_collections
 from kohaku_ir.ir.diagnostics import Diagnostic, VerifyError, refuse
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -28,19 +26,7 @@ from kohaku_ir.proof.words import Reach, Words, words_of
 _ROUNDS_SEARCHED = 20_000
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A proof makes many small objects, and each collection would walk all of the module again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
+@without_collections()
 def prove(module: Module, machine: Machine | None) -> None:
     """Raise `VerifyError` unless every schedule of every call ends, and gives the same result."""
     memory = _Memory([op for op in module.body if isinstance(op, choreo.Tensor)])

@@ -20,23 +20,19 @@ from kohaku_ir.passes.maps.jobs import Job, core_of
 from kohaku_ir.passes.maps.padding import add_padding
 from kohaku_ir.passes.maps.programs import Landing, MapPrograms
 from kohaku_ir.passes.products.costs import MOST_GROUPS, Epilogue
-from kohaku_ir.passes.products.forms import Form, in_strips
-from kohaku_ir.passes.products.problems import Convolution
+from kohaku_ir.passes.products.forms import Form, image_by_image
 from kohaku_ir.passes.products.programs import ProductPrograms
 from kohaku_ir.passes.products.schedule import Schedule, Worker
 from kohaku_ir.passes.progressions import Vector, progressions
 
-CHANNELS, ROWS = 1, 2
+IMAGES, CHANNELS, ROWS = range(3)
 _LEAST_PAGE = 32
 
 
-def _sweep_of(form: Form) -> Sweep | None:
-    """The order of the result's pixels, if tiles can be whole rows of one image."""
-    conv, geometry = form.problem, form.geometry
-    sweep = geometry.sweep if isinstance(geometry, Planes) else geometry
-    if not isinstance(conv, Convolution) or not isinstance(sweep, Sweep) or sweep.band:
-        return None
-    return sweep if (conv.images, conv.groups, conv.y.stride, conv.x.stride) == (1, 1, 1, 1) else None
+def _pitch(form: Form) -> int:
+    sweep = form.geometry.sweep if isinstance(form.geometry, Planes) else form.geometry
+    assert isinstance(sweep, Sweep)
+    return sweep.pitch
 
 
 def _tables(job: Job, axis: int) -> list[np.ndarray]:
@@ -59,8 +55,8 @@ def takes_tiles(op: Op, product: Op) -> bool:
 
 def direct_forms(form: Form, job: Job, product: Op, machine: Machine) -> Iterator[tuple[Form, Epilogue]]:
     """The tiles that the job could take: those that are alike in all its other tensors."""
-    sweep, window = _sweep_of(form), _row_window(job)
-    if sweep is None:
+    whole, window = image_by_image(form), _row_window(job)
+    if whole is None:
         return
     others = [source.value is not product for source in job.sources] + [True]
 
@@ -78,35 +74,20 @@ def direct_forms(form: Form, job: Job, product: Op, machine: Machine) -> Iterato
     pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(job.sources) - 1 - reads)
     room = machine.core_l1_words - MASK_WORDS - 2 * pages
     tiles: dict[Form, list[int]] = {}
-    for rows in sizes(ROWS, 1) if columns else ():
-        strips = Strips(
-            job.shape[ROWS] // rows,
-            (rows - 1) * window.stride + window.size,
-            rows * window.stride,
-            window.pad[0],
-        )
-        groups = strips.height * sweep.pitch // 4
+    for rows in sizes(ROWS, 1) if columns and 1 in sizes(IMAGES, 1) else ():
+        step, height = rows * window.stride, (rows - 1) * window.stride + window.size
+        groups = height * _pitch(whole) // 4
         if groups * columns[0] > room or groups > MOST_GROUPS:
             break
-        apart = (strips.height, strips.lead, strips.count * strips.step) == (
-            strips.step,
-            0,
-            product.shape[ROWS],
-        )
-        own = (
-            form
-            if apart
-            else in_strips(form, strips)
-            if isinstance(core_of(job.op), tensor.MaxPool)
-            else None
-        )
+        own: Form | None = whole
+        if (height, window.pad[0], job.shape[ROWS] * window.stride) != (step, 0, product.shape[ROWS]):
+            strips = Strips(job.shape[ROWS] // rows, height, step, window.pad[0])
+            own = image_by_image(form, strips) if isinstance(core_of(job.op), tensor.MaxPool) else None
         if own is not None:
             tiles.setdefault(own, []).append(groups)
     for own, row_tiles in tiles.items():
-        yield (
-            own,
-            Epilogue(tuple(row_tiles), columns, reads, room, math.prod(job.shape[ROWS:]) / (4 * own.rows)),
-        )
+        shrink = math.prod(job.shape[ROWS:]) / (4 * own.rows)
+        yield own, Epilogue(tuple(row_tiles), columns, reads, room, shrink)
 
 
 def _repeats_every(table: np.ndarray, size: int) -> bool:
@@ -119,12 +100,10 @@ def write_direct(
     section: SectionBuilder, form: Form, schedule: Schedule, job: Job, product: Op, machine: Machine
 ) -> None:
     """Its parameters are the product's operands, the job's other sources, and the job's result."""
-    sweep = _sweep_of(form)
-    assert sweep is not None
     source = [source.value for source in job.sources].index(product)
     window = _row_window(job)
-    rows = (4 * schedule.gm // sweep.pitch - window.size) // window.stride + 1
-    sizes = {CHANNELS: 4 * schedule.gn, ROWS: rows}
+    rows = (4 * schedule.gm // _pitch(form) - window.size) // window.stride + 1
+    sizes = {IMAGES: 1, CHANNELS: 4 * schedule.gn, ROWS: rows}
     starts = {
         axis: [
             tuple(
@@ -152,8 +131,8 @@ def write_direct(
         landing = cores.buffer(core, source)
         for kind in ("read", "compute", "write"):
             program = section.program(choreo.core_site(core), kind)
-            (outer, outer_tiles), (inner, inner_tiles) = products.tile_order(worker, (ROWS, CHANNELS))
-            for shifts in _each_shift(program, starts[outer][outer_tiles], starts[inner][inner_tiles]):
+            order = products.tile_order(worker, (IMAGES, ROWS, CHANNELS))
+            for shifts in _each_shift(program, *([starts[axis][k] for k in own] for axis, own in order)):
                 # The compute engine takes the tile itself, so that the reader can run ahead of it.
                 program.add(*[*channels[worker].receive(landing), choreo.Wait(landing)] * (kind == "compute"))
                 cores.write(core, kind, cores.whole(cores.plans), shifts)
@@ -161,13 +140,13 @@ def write_direct(
     cores.write_shares(zeros, list(partner.values()))
 
 
-def _each_shift(program: Program, outer: list[Vector], inner: list[Vector]) -> Iterator[list[Index]]:
-    """Loops over the sums of one vector from each list."""
-    for slow in progressions(outer):
-        with program.loops(slow.counts) as slow_counters:
-            for fast in progressions(inner):
-                with program.loops(fast.counts) as counters:
-                    yield [a + b for a, b in zip(slow.at(slow_counters), fast.at(counters), strict=True)]
+def _each_shift(program: Program, outer: list[Vector], *inner: list[Vector]) -> Iterator[list[Index]]:
+    """Loops over the sums of one vector from each of a few lists."""
+    for progression in progressions(outer):
+        with program.loops(progression.counts) as counters:
+            shift = progression.at(counters)
+            for rest in _each_shift(program, *inner) if inner else [[0] * len(shift)]:
+                yield [a + b for a, b in zip(shift, rest, strict=True)]
 
 
 def _first_tile(job: Job, sizes: dict[int, int], source: int, offsets: list[np.ndarray]) -> Job:

@@ -27,6 +27,7 @@ from kohaku_ir.layouts import (
 from kohaku_ir.layouts.base import Layout, Shape, up
 from kohaku_ir.layouts.views import Merged, merged_pitches, permuted, reshaped
 from kohaku_ir.passes.products.problems import Axis, AxisTap, Convolution, Matmul
+from kohaku_ir.passes.products.schedule import Schedule
 
 ENTRY_ELEMENTS = 128
 _FEW_COLUMNS = 2
@@ -76,6 +77,8 @@ class Form:
     phases: tuple[tuple[Tap, ...], ...] = ((Tap(0, 0, 0, 0),),)
     geometry: Planes | Bands | Sweep | None = None
     strips: Strips | None = None
+    by_image: bool = False
+    """`outer` counts images, and not bundles of groups."""
     fused: bool = False
     """All phases are columns of one tile, so that a gradient with few channels reads each page of A once."""
 
@@ -180,23 +183,39 @@ def _most_bytes(conv: Convolution) -> int:
     return 2 * conv.images * ConvEntry().nbytes((conv.y.extent, conv.x.extent, conv.depth))
 
 
-def in_strips(form: Form, strips: Strips) -> Form | None:
-    """The form with some output rows computed twice, if the host unfolds its input and has the room."""
-    if not isinstance(form.geometry, Sweep) or not isinstance(form.problem, Convolution):
+def image_by_image(form: Form, strips: Strips | None = None) -> Form | None:
+    """The form whose tiles can be whole rows of one image, if there is one.
+
+    With `strips` some rows are computed twice, which only a host that unfolds the input can arrange.
+    """
+    conv, geometry = form.problem, form.geometry
+    sweep = geometry.sweep if isinstance(geometry, Planes) else geometry
+    if not isinstance(conv, Convolution) or not isinstance(sweep, Sweep):
         return None
-    rows = form.geometry.groups(1, strips.count * strips.height, form.problem.x.count)
-    fits = rows * form.blocks * ENTRY_ELEMENTS <= _most_bytes(form.problem)
-    return attrs.evolve(form, rows=rows, strips=strips) if fits else None
+    if sweep.band or (conv.groups, conv.y.stride, conv.x.stride) != (1, 1, 1):
+        return None
+    height = conv.y.count
+    if strips is not None:
+        height = strips.count * strips.height
+        unfolded = conv.images * height * sweep.pitch // 4 * form.blocks * ENTRY_ELEMENTS
+        if geometry is not sweep or unfolded > _most_bytes(conv):
+            return None
+        geometry = Sweep(height, sweep.pitch)
+    rows = sweep.groups(1, height, conv.x.count)
+    return attrs.evolve(
+        form, outer=(conv.images,), rows=rows, geometry=geometry, strips=strips, by_image=True
+    )
 
 
-def form_named(name: str, problem: Matmul | Convolution, a: Layout, b: Layout) -> Form:
-    """The form that gave these orders of its operands."""
+def form_for(schedule: Schedule, problem: Matmul | Convolution, a: Layout, b: Layout) -> Form:
+    """The form in which the schedule gave these orders of its operands."""
     quantised, plain = (a.dtype == "mxfp7", b.dtype == "mxfp7"), a.inner if isinstance(a, Quantised) else a
+    strips = plain.strips if isinstance(plain, Patches) else None
     for form in forms_of(problem, quantised, plain if isinstance(plain, Planes) else None):
-        found = in_strips(form, plain.strips) if isinstance(plain, Patches) and plain.strips else form
-        if found is not None and found.name == name:
+        found = image_by_image(form, strips) if schedule.direct else form
+        if found is not None and found.name == schedule.form:
             return found
-    raise KohakuError(f"this product has no form {name!r}")
+    raise KohakuError(f"this product has no form {schedule.form!r}")
 
 
 def planes_for(readers: Iterable[Convolution]) -> Planes:
@@ -277,9 +296,10 @@ def _place_convolution(form: Form, gm: int, gn: int, nk: int) -> tuple[Side, Sid
         weights = (conv.channels, conv.depth, *conv.kernel)
         flat = (conv.channels, math.prod(weights[1:]))
         patches = Patches(Entry(gm, nk), geometry, *conv.unfolding, form.strips)
+        each = (rows * form.blocks,) * form.by_image, (0,) * form.by_image
         return (
-            Side(patches, (), gm * form.blocks, gm * nk),
-            Side(reshaped(Entry(gn, nk), flat, weights), (), gn * form.blocks, gn * nk),
+            Side(patches, each[0], gm * form.blocks, gm * nk),
+            Side(reshaped(Entry(gn, nk), flat, weights), each[1], gn * form.blocks, gn * nk),
             Result(Swept(geometry, rows, gn, conv.channels), (), gm * gn, rows * gn),
         )
     plane = (
@@ -300,9 +320,10 @@ def _place_convolution(form: Form, gm: int, gn: int, nk: int) -> tuple[Side, Sid
         filters = PhaseFilters(nk, *map(_shifts_and_phases, (conv.y, conv.x), conv.kernel))
         swept = attrs.evolve(swept, gn=-(-conv.channels // 4), fused=True)
     column_tile = len(form.phases) * rows * gn
+    a_outer = geometry.sweep.rows * geometry.sweep.pitch // 4 if form.by_image else chunk * form.blocks // nk
     return (
-        Side(geometry, (chunk * form.blocks // nk,), gm * nk, chunk, plane),
-        Side(filters, (tiles * weights_tile,), weights_tile, weights_chunk),
+        Side(geometry, (a_outer,), gm * nk, chunk, plane),
+        Side(filters, (0 if form.by_image else tiles * weights_tile,), weights_tile, weights_chunk),
         Result(swept, (tiles * column_tile,), gm * gn, column_tile, rows * gn),
     )
 

@@ -72,10 +72,11 @@ class ProductPrograms:
             if output is not None:
                 self._write_writer(worker, self.section.program(site, "write"), tile, output)
 
-    def tile_order(self, worker: Worker, names: tuple[int, int]) -> list[tuple[int, slice]]:
-        """The worker's row tiles and column tiles under these names, those that change slowly first."""
-        own = [slice(part * n, (part + 1) * n) for part, n in zip(worker.part[1:], self.tiles, strict=True)]
-        return list(zip(names, own, strict=True))[:: -1 if self.resident == B else 1]
+    def tile_order(self, worker: Worker, names: tuple[int, int, int]) -> list[tuple[int, range]]:
+        """The worker's images, row tiles and column tiles under these names, the slowest to change first."""
+        own = [range(part * n, (part + 1) * n) for part, n in zip(worker.part[1:], self.tiles, strict=True)]
+        images, *tiles = zip(names, self._batch_of(worker) + own, strict=True)
+        return [images, *tiles[:: -1 if self.resident == B else 1]]
 
     @contextlib.contextmanager
     def _each_tile(self, worker: Worker, program: Program) -> Iterator[TileIndex]:
@@ -136,13 +137,19 @@ class ProductPrograms:
     @contextlib.contextmanager
     def _each_pass(self, worker: Worker, program: Program) -> Iterator[tuple[list[Index], Index]]:
         """Loops over the batch and over the tiles of the operand that changes least often."""
-        counts, firsts = list(self.form.outer), [0] * len(self.form.outer)
-        if counts:
-            axis, parts = counts.index(max(counts)), self.schedule.parts[0]
-            firsts[axis] = worker.part[0] * counts[axis] // parts
-            counts[axis] = (worker.part[0] + 1) * counts[axis] // parts - firsts[axis]
-        with program.loops([*counts, self.tiles[self.resident == B]]) as (*outer, kept):
-            yield [counter + first for counter, first in zip(outer, firsts, strict=True)], kept
+        batch = self._batch_of(worker)
+        with program.loops([*map(len, batch), self.tiles[self.resident == B]]) as (*outer, kept):
+            yield [counter + part.start for counter, part in zip(outer, batch, strict=True)], kept
+
+    def _batch_of(self, worker: Worker) -> list[range]:
+        """Workers divide the longest axis of the batch."""
+        outer, part, parts = self.form.outer, worker.part[0], self.schedule.parts[0]
+        batch = list(map(range, outer))
+        if outer:
+            batch[outer.index(max(outer))] = range(
+                part * max(outer) // parts, (part + 1) * max(outer) // parts
+            )
+        return batch
 
     @contextlib.contextmanager
     def _each_of_pass(self, program: Program, outer: list[Index], kept: Index) -> Iterator[TileIndex]:

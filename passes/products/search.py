@@ -9,6 +9,7 @@ from kohaku_ir.compiler import make_target
 from kohaku_ir.dialects import choreo
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import LANES
+from kohaku_ir.garbage import without_collections
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
@@ -127,6 +128,7 @@ def _varied(choices: list[Choice]) -> list[Choice]:
     return [choice for _, choice in sorted(handicapped, key=lambda entry: entry[0])]
 
 
+@without_collections()
 def _timed(section: choreo.Section, machine: Machine) -> float:
     """The cycles of one call. Where its tensors lie hardly matters, so they take no room."""
     layouts = [Quantised(Flat(), "a") if param.dtype == "mxfp7" else Flat() for param in section.params]

@@ -41,8 +41,8 @@ MODELS = {
         lambda b, w, x: b.relu(b.conv2d_input_grad(b.relu(x), w(32, 3, 7, 7), (1, 3, 32, 32), 2, 3)),
         {"x": (1, 32, 16, 16)},
     ),
-    "block": (residual_block, {"x": (1, 64, 12, 14)}),
-    "stem": (stem, {"x": (1, 3, 32, 40)}),
+    "block": (residual_block, {"x": (3, 64, 6, 14)}),
+    "stem": (stem, {"x": (2, 3, 32, 36)}),
     "pooled": (pooled, {"x": (1, 40, 8, 12)}),
 }
 

@@ -4,6 +4,7 @@ A cluster blocks on a FILL until it has landed, and on a GEMM until the last swe
 overlaps only the sweep before it, and loads that buffers have room for are spread between the GEMMs.
 """
 
+import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ from kohaku_ir.targets.tpu.codegen.stream import Flit, Stream, addressed
 from kohaku_ir.targets.tpu.isa import cluster
 
 _ADDRESS = cluster.FILL.fields["addr"]
+_gemm, _fill = (functools.lru_cache(maxsize=4096)(form) for form in (cluster.GEMM, cluster.FILL))
 _BURST_WORDS = 8
 _LEAST_PREFETCH = 150
 """Cycles of overlap that are worth one more FILL."""
@@ -69,7 +71,7 @@ class Clusters:
         (abank, aoff), (bbank, boff) = (divmod(entries.start, machine.bank_entries) for entries in ranges)
         fields = {"gm": gemm.rows, "gn": gemm.columns, "nk": gemm.blocks, "acc": int(not action.fresh)}
         fields |= {"anchor": cluster.TRUE_ANCHOR, "abank": abank, "aoff": aoff, "bbank": bbank, "boff": boff}
-        flits: list[Flit] = [cluster.GEMM(**fields)]
+        flits: list[Flit] = [_gemm(**fields)]
         emits = (
             isinstance(following, Drain)
             and isinstance(following.to, Words)
@@ -227,7 +229,7 @@ class Clusters:
         for site, unit, entry in zip(piece.sites, units, piece.entries, strict=True):
             bank, offset = divmod(entry, self._machine.bank_entries)
             peers = cluster.shared_with([other for other in units if other != unit])
-            flit = cluster.FILL(
+            flit = _fill(
                 n=piece.count,
                 sel=int(piece.side == "b"),
                 fbank=bank,

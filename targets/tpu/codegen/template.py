@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.garbage import without_collections
 from kohaku_ir.machine import Coord, Machine
 from kohaku_ir.targets.tpu.codegen.actions import (
     Action,
@@ -32,6 +33,7 @@ class Template(NamedTuple):
     """The ports whose queues may still hold its writes when its last round ends."""
 
 
+@without_collections()
 def template_of(
     section: choreo.Section,
     aliases: Sequence[tuple[int, int]],

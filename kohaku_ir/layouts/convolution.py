@@ -21,6 +21,8 @@ class Sweep:
     rows: int
     pitch: int
     band: int = 0
+    sideways: bool = False
+    """The lanes are four bands of each row, so that neighbours along it are in different words."""
 
     def numbers(self, images: int, height: int, width: int) -> list[np.ndarray]:
         """What each index of each axis adds to the row number."""
@@ -30,7 +32,8 @@ class Sweep:
             if self.band
             else self.pitch * np.arange(height)
         )
-        return [unit * self.rows * self.pitch * np.arange(images), down, unit * np.arange(width)]
+        across = digits(width, (self.pitch // 4, 4), top=1) if self.sideways else unit * np.arange(width)
+        return [unit * self.rows * self.pitch * np.arange(images), down, across]
 
     def groups(self, images: int, height: int, width: int) -> int:
         """The groups of four rows up to the last pixel."""
@@ -136,6 +139,8 @@ class Strips:
     height: int
     step: int
     lead: int
+    sideways: bool = False
+    """As in `Sweep`. A pool then combines whole words, and moves lanes only for its results."""
 
     def rows(self, extent: int) -> np.ndarray:
         starts = self.step * np.arange(self.count) - self.lead

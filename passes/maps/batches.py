@@ -36,7 +36,8 @@ class Batching(NamedTuple):
 
 def evenly_divisible(task: Task, reduced: Sequence[int]) -> Iterator[Task]:
     """Splits off the end of each loop whose count would leave registers mostly empty."""
-    cuts = [_cuts(loop.count) for loop in task.box.loops]
+    alone = sum(loop.count > 1 for loop in task.box.loops) == 1
+    cuts = [_cuts(loop.count, alone) for loop in task.box.loops]
     for chosen in itertools.product(*cuts):
         steps = []
         for box in task.accumulate:
@@ -46,8 +47,11 @@ def evenly_divisible(task: Task, reduced: Sequence[int]) -> Iterator[Task]:
         yield Task(_restricted(task.box, chosen), tuple(steps))
 
 
-def _cuts(count: int) -> list[range]:
-    if count <= 2 * CHUNKS or any(count % size == 0 for size in range(CHUNKS // 2, CHUNKS + 1)):
+def _cuts(count: int, alone: bool = False) -> list[range]:
+    """A short loop is left whole if another one can help to fill a register."""
+    if count <= (CHUNKS if alone else 2 * CHUNKS) or any(
+        count % size == 0 for size in range(CHUNKS // 2, CHUNKS + 1)
+    ):
         return [range(count)]
     return [range(count - count % CHUNKS), range(count - count % CHUNKS, count)]
 

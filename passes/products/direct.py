@@ -25,7 +25,7 @@ from kohaku_ir.passes.products.programs import ProductPrograms
 from kohaku_ir.passes.products.schedule import Schedule, Worker
 from kohaku_ir.passes.progressions import Vector, progressions
 
-IMAGES, CHANNELS, ROWS = range(3)
+IMAGES, CHANNELS, ROWS, COLUMNS = range(4)
 _LEAST_PAGE = 32
 
 
@@ -39,9 +39,9 @@ def _tables(job: Job, axis: int) -> list[np.ndarray]:
     return [source.tables[axis][:, 0] for source in job.sources] + [job.result[axis]]
 
 
-def _row_window(job: Job) -> tensor.Window:
+def _window(job: Job, axis: int) -> tensor.Window:
     core = core_of(job.op)
-    return core.windows[ROWS] if isinstance(core, tensor.Pool) else tensor.Window()
+    return core.windows[axis] if isinstance(core, tensor.Pool) else tensor.Window()
 
 
 def takes_tiles(op: Op, product: Op) -> bool:
@@ -55,7 +55,7 @@ def takes_tiles(op: Op, product: Op) -> bool:
 
 def direct_forms(form: Form, job: Job, product: Op, machine: Machine) -> Iterator[tuple[Form, Epilogue]]:
     """The tiles that the job could take: those that are alike in all its other tensors."""
-    whole, window = image_by_image(form), _row_window(job)
+    whole, window = image_by_image(form), _window(job, ROWS)
     if whole is None:
         return
     others = [source.value is not product for source in job.sources] + [True]
@@ -73,6 +73,8 @@ def direct_forms(form: Form, job: Job, product: Op, machine: Machine) -> Iterato
     reads = sum(source.value is not product and source.value.shape == job.shape for source in job.sources)
     pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(job.sources) - 1 - reads)
     room = machine.core_l1_words - MASK_WORDS - 2 * pages
+    across = _window(job, COLUMNS).stride
+    sideways = job.shape[COLUMNS] % 4 == 0 and product.shape[COLUMNS] == across * job.shape[COLUMNS]
     tiles: dict[Form, list[int]] = {}
     for rows in sizes(ROWS, 1) if columns and 1 in sizes(IMAGES, 1) else ():
         step, height = rows * window.stride, (rows - 1) * window.stride + window.size
@@ -81,7 +83,7 @@ def direct_forms(form: Form, job: Job, product: Op, machine: Machine) -> Iterato
             break
         own: Form | None = whole
         if (height, window.pad[0], job.shape[ROWS] * window.stride) != (step, 0, product.shape[ROWS]):
-            strips = Strips(job.shape[ROWS] // rows, height, step, window.pad[0])
+            strips = Strips(job.shape[ROWS] // rows, height, step, window.pad[0], sideways)
             own = image_by_image(form, strips) if isinstance(core_of(job.op), tensor.MaxPool) else None
         if own is not None:
             tiles.setdefault(own, []).append(groups)
@@ -101,7 +103,7 @@ def write_direct(
 ) -> None:
     """Its parameters are the product's operands, the job's other sources, and the job's result."""
     source = [source.value for source in job.sources].index(product)
-    window = _row_window(job)
+    window = _window(job, ROWS)
     rows = (4 * schedule.gm // _pitch(form) - window.size) // window.stride + 1
     sizes = {IMAGES: 1, CHANNELS: 4 * schedule.gn, ROWS: rows}
     starts = {

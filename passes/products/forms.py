@@ -200,7 +200,7 @@ def image_by_image(form: Form, strips: Strips | None = None) -> Form | None:
         unfolded = conv.images * height * sweep.pitch // 4 * form.blocks * ENTRY_ELEMENTS
         if geometry is not sweep or unfolded > _most_bytes(conv):
             return None
-        geometry = Sweep(height, sweep.pitch)
+        geometry = sweep = Sweep(height, sweep.pitch, sideways=strips.sideways)
     rows = sweep.groups(1, height, conv.x.count)
     return attrs.evolve(
         form, outer=(conv.images,), rows=rows, geometry=geometry, strips=strips, by_image=True

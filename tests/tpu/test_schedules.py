@@ -43,6 +43,7 @@ MODELS = {
     ),
     "block": (residual_block, {"x": (3, 64, 6, 14)}),
     "stem": (stem, {"x": (2, 3, 32, 36)}),
+    "banded stem": (stem, {"x": (1, 3, 16, 176)}),
     "pooled": (pooled, {"x": (1, 40, 8, 12)}),
 }
 

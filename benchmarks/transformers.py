@@ -22,7 +22,7 @@ sys.path[:] = [path for path in sys.path if Path(path).resolve() != HERE]
 sys.path += [str(HERE.parent / "examples"), str(HERE.parent / "tests")]
 
 
-def measured(module: kir.Module, batches: list[dict], pipeline: kir.Pipeline) -> list[np.ndarray]:
+def measured(module: kir.Module, batches: list[dict], pipeline: str) -> list[np.ndarray]:
     start = time.process_time()
     executable = kir.compile(module, pipeline=pipeline)
     print(f"  compiled in {time.process_time() - start:.1f} s")
@@ -38,7 +38,7 @@ def measured(module: kir.Module, batches: list[dict], pipeline: kir.Pipeline) ->
     return outputs
 
 
-def distilgpt2(pipeline: kir.Pipeline) -> None:
+def distilgpt2(pipeline: str) -> None:
     from support.transformer_checks import TEXT, language_scores
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -52,7 +52,7 @@ def distilgpt2(pipeline: kir.Pipeline) -> None:
     )
 
 
-def minilm(pipeline: kir.Pipeline) -> None:
+def minilm(pipeline: str) -> None:
     from minilm import SENTENCES, embeddings, onnx_file, tokenize
     from support.onnx_models import run_onnxruntime
 
@@ -65,7 +65,7 @@ def minilm(pipeline: kir.Pipeline) -> None:
     print(f"  {shape[0]} sentences padded to {shape[1]}: least cosine {(found * exact).sum(1).min():.4f}")
 
 
-def vit(pipeline: kir.Pipeline) -> None:
+def vit(pipeline: str) -> None:
     import resnets
     import torch
     from transformers import AutoModelForImageClassification
@@ -96,7 +96,7 @@ def main() -> None:
     for name in options.models:
         print(name, flush=True)
         with ProcessPoolExecutor(1) as process:
-            process.submit(models[name], kir.default_pipeline("tpu").without(*options.without)).result()
+            process.submit(models[name], str(kir.default_pipeline("tpu").without(*options.without))).result()
 
 
 if __name__ == "__main__":

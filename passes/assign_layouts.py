@@ -217,7 +217,10 @@ class _Assignment:
         if twin in self.twins and all(isinstance(user, tensor.Output) for user in op.users):
             return self.twins[twin]
         same_rank = [value for value in computed if len(value.shape) == len(op.shape)]
-        main = max(same_rank, key=lambda value: value.tensor_type.size, default=None)
+        # A residual stream keeps its layout, so that the first block is like the others and rolls with them.
+        main = max(
+            same_rank, key=lambda v: (v.tensor_type.size, not isinstance(v, tensor.Matmul)), default=None
+        )
         return compact(op.shape, avoid) if main is None else like(main, op.shape, avoid)
 
     def _prepare_pool(self, pool: Op) -> None:

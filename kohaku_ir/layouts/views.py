@@ -13,6 +13,10 @@ from kohaku_ir.ir.records import record
 from kohaku_ir.layouts.base import ABSENT, Layout, LayoutError, Shape, Storage, row_major, up
 
 
+def _as_shape(sizes: Sequence[int]) -> Shape:
+    return tuple(sizes)
+
+
 @attrs.frozen
 class Wrapper(Layout):
     inner: Layout
@@ -57,7 +61,7 @@ class Inline(Layout):
 class Permuted(Wrapper):
     """`array.transpose(perm)` in the order `inner`."""
 
-    perm: Shape = attrs.field(converter=tuple)
+    perm: Shape = attrs.field(converter=_as_shape)
 
     @property
     def key(self) -> str:
@@ -87,7 +91,7 @@ class Permuted(Wrapper):
 class Reshaped(Wrapper):
     """`array.reshape(shape)` in the order `inner`."""
 
-    shape: Shape = attrs.field(converter=tuple)
+    shape: Shape = attrs.field(converter=_as_shape)
 
     @property
     def key(self) -> str:
@@ -217,12 +221,12 @@ class Quantised(Wrapper):
 
 def permuted(layout: Layout, perm: Sequence[int]) -> Layout:
     if isinstance(layout, Permuted):
-        layout, perm = layout.inner, [perm[axis] for axis in layout.perm]
+        perm, layout = [perm[axis] for axis in layout.perm], layout.inner
     return layout if list(perm) == sorted(perm) else Permuted(layout, tuple(map(int, perm)))
 
 
 def reshaped(layout: Layout, inner_shape: Shape, shape: Shape) -> Layout:
     """The order, for an array of `shape`, that is `layout` once it is reshaped to `inner_shape`."""
     if isinstance(layout, Reshaped):
-        layout, inner_shape = layout.inner, layout.shape
+        inner_shape, layout = layout.shape, layout.inner
     return layout if shape == inner_shape else Reshaped(layout, inner_shape)

@@ -189,7 +189,8 @@ def _box(
     loads: dict[Load, int] = {}
     source_repeats = [source.repeats for source in job.sources]
     total = Term("arg")
-    stores, terms = [], []
+    stores = []
+    terms: list[Term] = []
     for members in itertools.product(*(_groups(cell.frame // LANES) for cell in cells)):
         word = Word(cells, members, repeats or job.frame_repeats, source_repeats, loads)
         terms.append(trace(word, terms.pop() if job.reduce and terms else total))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from kohaku_ir.dialects.choreo.access import MAX_DIMS, Dims, simplest, walk
 from kohaku_ir.passes.maps.boxes import Loop
@@ -69,7 +69,10 @@ class Footprint:
                     strides[dim.loop] = dim.pace * pitch[at]
             members = [
                 [
-                    (piece.at(index)[0], sum(i * pitch[axis, level] for level, i in enumerate(index)))
+                    (
+                        cast(int, piece.at(index)[0]),
+                        sum(i * pitch[axis, level] for level, i in enumerate(index)),
+                    )
                     for index in itertools.product(*map(range, piece.counts))
                 ]
                 for axis, piece in enumerate(block)

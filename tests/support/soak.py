@@ -6,6 +6,7 @@ import numpy as np
 
 import kohaku_ir as kir
 from kohaku_ir.debug import compare_layers
+from kohaku_ir.dialects import tensor
 from support.random_graphs import random_graph, relative_error
 
 PRODUCTS = ("tensor.matmul", "tensor.conv2d", "tensor.conv2d_input_grad", "phase.interleave")
@@ -49,6 +50,13 @@ def judge(module, inputs, options):
     return "agrees job by job"
 
 
+def _round_constants(module, ctx):
+    """As the host does when it packs them. That can flip a comparison, through no fault of the job."""
+    for op in module.walk(tensor.Constant):
+        if op.tensor_type.dtype == "float32":
+            ctx.rewriter.update(op, data=tensor.constant(op.data.array.astype(np.float16)).data)
+
+
 def _judge_jobs(module, inputs, options, expected, on_tpu):
     """The passes keep the exact results, each job is right for its operands, and those jobs are what ran."""
     pipeline = kir.default_pipeline("tpu").insert_before("choreograph", "expose-values")
@@ -57,7 +65,8 @@ def _judge_jobs(module, inputs, options, expected, on_tpu):
     for key in expected:
         assert relative_error(exact[key], expected[key]) < 1e-3, f"the passes change {key}"
         assert np.array_equal(stored[key], on_tpu[key]), f"{key} depends on where tensors lie"
-    for layer in compare_layers(module, inputs, **options):
+    rounded = kir.default_pipeline("tpu").insert_before("choreograph", _round_constants)
+    for layer in compare_layers(module, inputs, pipeline=rounded, **options):
         tolerance = PRODUCT_TOLERANCE if layer.name.startswith(PRODUCTS) else VECTOR_TOLERANCE
         # Operands are near 1, so a result far below that is a sum that cancelled, and keeps their rounding.
         assert layer.own_error * min(1, layer.peak / 0.1 or 1) < tolerance, layer

@@ -21,7 +21,9 @@ def test_distilgpt2_on_128_tokens():
     hub_file(name, "model.safetensors")
     model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
     ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[:, :128]
-    result = kir.compile(kir.from_torch(model, (ids,))).run({"input_ids": ids})
+    executable = kir.compile(kir.from_torch(model, (ids,)))
+    assert [loop.count for loop in executable.module.walk("choreo.repeat")] == [6]
+    result = executable.run({"input_ids": ids})
     exact = model(ids).logits[0].detach().numpy()
     kl, perplexity, agreement = language_scores(result["logits"][0], exact, ids[0].numpy())
     assert (ids.shape, result.report.saturated) == ((1, 128), 0)

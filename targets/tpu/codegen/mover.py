@@ -18,17 +18,18 @@ def move(stream: Stream, action: Move) -> None:
     source, to = action.source, action.to
     stream.before_read(choreo.MOVER, source)
     stream.before_write(choreo.MOVER, to)
+    spare = [Words(SCRATCH, scratch_words(stream.machine) - k, ()) for k in (1, 2)]
     try:
         if source is not None:
             sides = _side(mover.SOURCE, source) + _side(mover.DESTINATION, to)
             _start(stream, sides, mover.COPY)
             if source.bounds:
                 # It may have been all padding, which reports done early, unless a command that reads follows.
-                spare = [Words(SCRATCH, scratch_words(stream.machine) - k, ()) for k in (1, 2)]
                 _start(stream, _side(mover.SOURCE, spare[0]) + _side(mover.DESTINATION, spare[1]), mover.COPY)
             return
         for part in _parts(to):
-            _start(stream, _side(mover.DESTINATION, part), mover.FILL)
+            # A fill reads nothing, but its source's loops step too, and reset may leave them undefined.
+            _start(stream, _side(mover.SOURCE, spare[0]) + _side(mover.DESTINATION, part), mover.FILL)
     except EncodingError as error:
         raise inexpressible(action.op, str(error)) from error
 

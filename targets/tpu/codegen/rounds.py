@@ -4,6 +4,7 @@ Staging a flit takes time in which nothing runs, and every round ends with all u
 flits that are staged already are kicked again, and rounds end only where all sites have come equally far.
 """
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,8 @@ from kohaku_ir.targets.tpu.codegen.actions import Tick
 from kohaku_ir.targets.tpu.codegen.stream import Await, AwaitMover, Command, Flit, Item, Send
 
 CREDITS = 512
-_MOST_QUEUED = 400
+_MOST_QUEUED = 128
+"""The most instructions that a unit is known to have held on the RTL."""
 _LEAST_SHARED = 8
 """On a slow host, the fewest flits that are worth a kick of their own."""
 _PROGRAM_PART = 32
@@ -161,7 +163,8 @@ class _Draft:
         self._step(AwaitMover())
         for unit in list(self._owed):
             self._step(Await(unit))
-        return Round(self._slots, [("seed", max(CREDITS, self._sent))] * bool(self._slots) + self.steps)
+        seed = [("seed", max(CREDITS, self._sent))] * bool(self._slots)
+        return Round(self._slots, [*seed, *_with_common_ends(self.steps)])
 
     def _step(self, item: Item) -> None:
         if isinstance(item, Await) and item.unit in self._owed:
@@ -211,6 +214,19 @@ class _Draft:
                 runs.append((first, count))
             at += count
         return runs
+
+
+def _with_common_ends(steps: list[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    """A slot has one `last` bit for all its kicks, so where one kick ends, all that cover it must end."""
+    ends = sorted({sum(step[3:]) for step in steps if step[0] == "kick"})
+    for step in steps:
+        if step[0] != "kick":
+            yield step
+            continue
+        first, count = step[3:]
+        for end in ends[bisect.bisect(ends, first) : bisect.bisect(ends, first + count)]:
+            yield (*step[:3], first, end - first)
+            first = end
 
 
 def _kick_order(sends: list[Send], units: Iterable[Coord]) -> list[Coord]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +18,10 @@ ABSENT = -(1 << 48)
 
 class LayoutError(KohakuError, ValueError):
     """An array cannot take a layout."""
+
+
+def as_shape(numbers: Iterable[int]) -> Shape:
+    return tuple(numbers)
 
 
 def up(size: int, multiple: int) -> int:

@@ -6,7 +6,7 @@ import attrs
 import numpy as np
 
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.base import Layout, LayoutError, Shape, digits, row_major, to_fp16, up
+from kohaku_ir.layouts.base import Layout, LayoutError, Shape, as_shape, digits, row_major, to_fp16, up
 
 
 @record
@@ -50,7 +50,7 @@ class Entry(Layout):
 class Tile(Layout):
     """`[M][N]` as DRAINs write it: a grid of instances, each of `gm` by `gn` words of 4x4 elements."""
 
-    grid: tuple[int, int] = attrs.field(converter=tuple)
+    grid: Shape = attrs.field(converter=as_shape)
     gm: int
     gn: int
 

@@ -10,11 +10,7 @@ import numpy as np
 
 from kohaku_ir import mxfp7
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.base import ABSENT, Layout, LayoutError, Shape, Storage, row_major, up
-
-
-def _as_shape(sizes: Sequence[int]) -> Shape:
-    return tuple(sizes)
+from kohaku_ir.layouts.base import ABSENT, Layout, LayoutError, Shape, Storage, as_shape, row_major, up
 
 
 @attrs.frozen
@@ -61,7 +57,7 @@ class Inline(Layout):
 class Permuted(Wrapper):
     """`array.transpose(perm)` in the order `inner`."""
 
-    perm: Shape = attrs.field(converter=_as_shape)
+    perm: Shape = attrs.field(converter=as_shape)
 
     @property
     def key(self) -> str:
@@ -91,7 +87,7 @@ class Permuted(Wrapper):
 class Reshaped(Wrapper):
     """`array.reshape(shape)` in the order `inner`."""
 
-    shape: Shape = attrs.field(converter=_as_shape)
+    shape: Shape = attrs.field(converter=as_shape)
 
     @property
     def key(self) -> str:

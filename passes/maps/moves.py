@@ -31,7 +31,7 @@ def moves_of(job: Job, machine: Machine) -> list[Move] | None:
     """The whole job as moves, if it never splits a word."""
     if not machine.mover or not isinstance(job.op, _MOVEMENTS):
         return None
-    moves = []
+    moves: list[Move] = []
     for box in word_by_word(job):
         if len(moves) == _MOST_MOVES or box.formula not in (Formula.of(argument(0)), Formula.of(0)):
             return None

@@ -36,8 +36,8 @@ def stored_like(module, shape):
     return sum(kind.shape == shape for key, kind in exposed.run(module).outputs.items() if key != "y")
 
 
-# The later seeds have computed grouped weights, a kernel of several RUNs, and many strides in a page.
-@pytest.mark.parametrize("seed", [*range(30), 41, 93, 243])
+# The later seeds have computed grouped weights, many inputs, several RUNs, and too few registers.
+@pytest.mark.parametrize("seed", [*range(30), 41, 93, 243, 1558])
 def test_random_models_agree_on_all_targets(seed):
     assert soak.judge(*soak.case(seed)).startswith("agrees")
 

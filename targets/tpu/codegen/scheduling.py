@@ -4,6 +4,7 @@ L1 holds only FP16, so nothing is spilled: a value that loses its register is co
 """
 
 import bisect
+import functools
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
@@ -69,12 +70,19 @@ def _within_registers(nodes: Sequence[Node], room: int) -> list[Node]:
         at = bisect.bisect_right(users[value], now)
         return users[value][at] if at < len(users[value]) else len(nodes)
 
+    def dispensability(now: int, value: int) -> tuple[bool, bool, int]:
+        return next_use(value, now) == len(nodes), nodes[value].form is vector.LD, next_use(value, now)
+
+    depths: list[int] = []
+    for node in nodes:
+        depths.append(1 + max((depths[value] for value in node.values), default=0))
     for now in sorted(number for number in needed if nodes[number].form is not vector.LD):
         stack = [now]
         while stack:
             missing = [value for value in nodes[stack[-1]].values if value not in alive]
             if missing:
-                stack.append(missing[0])
+                # The longest chain first, or each of its links would hold a register meanwhile.
+                stack.append(max(missing, key=depths.__getitem__))
                 continue
             number = stack.pop()
             node = _renumbered(nodes[number], alive)
@@ -84,16 +92,7 @@ def _within_registers(nodes: Sequence[Node], room: int) -> list[Node]:
                 free = [value for value in taking if value not in locked]
                 if not free or len(sequence) > _MOST_GROWTH * len(nodes):
                     raise KohakuError(f"its formula needs more than the {room} registers that are free")
-                del alive[
-                    max(
-                        free,
-                        key=lambda v: (
-                            next_use(v, now) == len(nodes),
-                            nodes[v].form is vector.LD,
-                            next_use(v, now),
-                        ),
-                    )
-                ]
+                del alive[max(free, key=functools.partial(dispensability, now))]
             alive[number] = len(sequence)
             sequence.append(node)
     return sequence

@@ -11,8 +11,9 @@ from kohaku_ir.dialects.tensor.known import index_values
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
-from kohaku_ir.layouts import ChannelBias, Lanes, LayoutError
+from kohaku_ir.layouts import ChannelBias, LayoutError
 from kohaku_ir.layouts.base import Layout, Shape
+from kohaku_ir.layouts.matrices import Lanes
 from kohaku_ir.layouts.views import permuted, reshaped
 from kohaku_ir.passes.maps.jobs import POOL_GRADIENTS, lane_axes
 from kohaku_ir.passes.progressions import progressions

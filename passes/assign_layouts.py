@@ -8,9 +8,11 @@ from kohaku_ir.dialects.relayout import Relayout
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
-from kohaku_ir.layouts import Flat, Inline, Lanes, LayoutError, Planes
+from kohaku_ir.layouts import Flat, LayoutError
 from kohaku_ir.layouts.base import Layout
-from kohaku_ir.layouts.views import reshaped
+from kohaku_ir.layouts.convolution import Planes
+from kohaku_ir.layouts.matrices import Lanes
+from kohaku_ir.layouts.views import Inline, reshaped
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Need, Pass, register_pass
 from kohaku_ir.passes.arrangements import (

@@ -167,9 +167,8 @@ class Patches(Layout):
 
     def _matrix_shape(self, shape: Shape) -> Shape:
         self._require_rank(shape, 4)
-        return 4 * self.sweep.groups(shape[0], len(self._rows()), self.xs[4]), shape[1] * self.ys[
-            0
-        ] * self.xs[0]
+        groups = self.sweep.groups(shape[0], len(self._rows()), self.xs[4])
+        return 4 * groups, shape[1] * self.ys[0] * self.xs[0]
 
     def elements(self, shape: Shape) -> int:
         return self.entries.elements(self._matrix_shape(shape))

@@ -14,8 +14,9 @@ from kohaku_ir.dialects.relayout import Relayout
 from kohaku_ir.formula import LANES, Term, as_term
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.op import Op
-from kohaku_ir.layouts import Inline, Lanes, Reshaped
 from kohaku_ir.layouts.base import ABSENT, Layout, Shape, row_major
+from kohaku_ir.layouts.matrices import Lanes
+from kohaku_ir.layouts.views import Inline, Reshaped
 from kohaku_ir.passes.maps.masks import with_masks_clamped
 from kohaku_ir.passes.maps.words import Combine, Word
 

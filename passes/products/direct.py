@@ -12,8 +12,8 @@ from kohaku_ir.dialects.choreo.builder import Program, SectionBuilder
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.affine import Index
 from kohaku_ir.ir.op import Op
-from kohaku_ir.layouts import Planes, Strips, Sweep
 from kohaku_ir.layouts.base import ABSENT
+from kohaku_ir.layouts.convolution import Planes, Strips, Sweep
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.maps.boxes import MASK_WORDS
 from kohaku_ir.passes.maps.jobs import Job, core_of

@@ -9,23 +9,10 @@ import attrs
 
 from kohaku_ir.dialects.tensor import broadcast_shapes
 from kohaku_ir.errors import KohakuError
-from kohaku_ir.layouts import (
-    Bands,
-    ConvEntry,
-    Entry,
-    Filters,
-    Patches,
-    PhaseFilters,
-    Planes,
-    Quantised,
-    Stacked,
-    Strips,
-    Sweep,
-    Swept,
-    Tile,
-)
+from kohaku_ir.layouts import ConvEntry, Entry, Tile
 from kohaku_ir.layouts.base import Layout, Shape, up
-from kohaku_ir.layouts.views import Merged, merged_pitches, permuted, reshaped
+from kohaku_ir.layouts.convolution import Bands, Filters, Patches, PhaseFilters, Planes, Strips, Sweep, Swept
+from kohaku_ir.layouts.views import Merged, Quantised, Stacked, merged_pitches, permuted, reshaped
 from kohaku_ir.passes.products.problems import Axis, AxisTap, Convolution, Matmul
 from kohaku_ir.passes.products.schedule import Schedule
 

@@ -13,7 +13,9 @@ from kohaku_ir.garbage import without_collections
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
-from kohaku_ir.layouts import Flat, Planes, Quantised
+from kohaku_ir.layouts import Flat
+from kohaku_ir.layouts.convolution import Planes
+from kohaku_ir.layouts.views import Quantised
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.context import Context
 from kohaku_ir.passes.maps.jobs import Job

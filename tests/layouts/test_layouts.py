@@ -7,19 +7,9 @@ import numpy as np
 import pytest
 
 from kohaku_ir import KohakuError
-from kohaku_ir.layouts import (
-    ChannelBias,
-    ConvEntry,
-    Entry,
-    Flat,
-    Lanes,
-    LayoutError,
-    Permuted,
-    Quantised,
-    Reshaped,
-    Stacked,
-    Tile,
-)
+from kohaku_ir.layouts import ChannelBias, ConvEntry, Entry, Flat, LayoutError, Tile
+from kohaku_ir.layouts.matrices import Lanes
+from kohaku_ir.layouts.views import Permuted, Quantised, Reshaped, Stacked
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "layouts.json").read_text())
 

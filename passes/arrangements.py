@@ -8,6 +8,7 @@ import numpy as np
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.relayout import Relayout
 from kohaku_ir.dialects.tensor.known import index_values
+from kohaku_ir.dialects.tensor.pooling import pooled_axes
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -81,7 +82,7 @@ def compact(shape: Shape, avoid: Sequence[int] = (), others: Sequence[Lanes] = (
 def busy_axes(core: Op) -> list[int]:
     """The axes that must not lie along the lanes of an op's result."""
     if isinstance(core, (tensor.Pool, *POOL_GRADIENTS)):
-        return [axis for axis, window in enumerate(core.windows) if window != tensor.Window()]
+        return pooled_axes(core.windows)
     if isinstance(core, tensor.Gather):
         return list(range(core.axis, core.axis + len(core.indices.shape)))
     return []

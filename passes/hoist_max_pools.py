@@ -2,6 +2,7 @@
 
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor.editing import replace_value
+from kohaku_ir.dialects.tensor.pooling import pooled_axes
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -33,7 +34,7 @@ def _pooled_operand(pool: tensor.Pool) -> Op | None:
     f = pool.value
     if not isinstance(f, tensor.Elementwise):
         return None
-    moving = [axis - len(f.shape) for axis, window in enumerate(pool.windows) if window != tensor.Window()]
+    moving = [axis - len(f.shape) for axis in pooled_axes(pool.windows)]
     varying = [v for v in f.operands if any(-axis <= len(v.shape) and v.shape[axis] > 1 for axis in moving)]
     alone = len(varying) == 1 and varying[0].shape == f.shape
     return varying[0] if alone and _never_falls(f.formula, f.operands.index(varying[0])) else None
@@ -55,11 +56,11 @@ def _mask_before_spreading(mask: tensor.Fused, rewriter: Rewriter) -> None:
     replace_value(rewriter, mask, spread.copy({spread.d: d}))
 
 
-def _never_falls(formula: Formula, argument: int) -> bool:
-    """Whether the argument reaches the result only through sums, maxima and minima."""
+def _never_falls(formula: Formula, index: int) -> bool:
+    """Whether that argument reaches the result only through sums, maxima and minima."""
     depends: list[bool] = []
     for kind, uses, numbers in formula.steps:
-        depends.append(numbers[0] == argument if kind == "arg" else any(depends[use] for use in uses))
+        depends.append(numbers[0] == index if kind == "arg" else any(depends[use] for use in uses))
         if depends[-1] and kind not in ("arg", "add", "max", "min"):
             return False
     return True

@@ -8,6 +8,7 @@ import numpy as np
 from kohaku_ir.dialects import phase, tensor
 from kohaku_ir.dialects.tensor.editing import replace_value
 from kohaku_ir.dialects.tensor.known import folded
+from kohaku_ir.dialects.tensor.pooling import pooled_axes
 from kohaku_ir.formula import LANES, Formula
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -84,7 +85,7 @@ def _only(windows: tuple[tensor.Window, ...], axis: int) -> tuple[tensor.Window,
 
 def _separated(op: tensor.MaxPool | tensor.AvgPool) -> Op | None:
     value = op.value
-    moving = [axis for axis, window in enumerate(op.windows) if window != tensor.Window()]
+    moving = pooled_axes(op.windows)
     whole = [a for a in moving if op.windows[a].size == value.shape[a] and not any(op.windows[a].pad)]
     if whole:
         reduction = tensor.ReduceMax if isinstance(op, tensor.MaxPool) else tensor.ReduceMean
@@ -99,7 +100,7 @@ def _separated(op: tensor.MaxPool | tensor.AvgPool) -> Op | None:
 
 def _separated_winners(op: tensor.MaxPoolGrad) -> Op | None:
     """A window's first maximum is the first one in the first row that has it."""
-    moving = [axis for axis, window in enumerate(op.windows) if window != tensor.Window()]
+    moving = pooled_axes(op.windows)
     if (
         len(moving) == 1
         or not isinstance(op.winners, tensor.MaxPoolArgmax)
@@ -117,7 +118,7 @@ def _separated_winners(op: tensor.MaxPoolGrad) -> Op | None:
 
 def _separated_gradient(op: tensor.AvgPoolGrad) -> Op | None:
     d = op.d
-    moving = [axis for axis, window in enumerate(op.windows) if window != tensor.Window()]
+    moving = pooled_axes(op.windows)
     for axis in moving:
         shape = (*d.shape[:axis], op.shape[axis], *d.shape[axis + 1 :])
         d = tensor.AvgPoolGrad(d, _only(op.windows, axis), op.count_pad, shape)

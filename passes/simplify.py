@@ -7,8 +7,9 @@ import numpy as np
 
 from kohaku_ir.dialects import tensor as t
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.dialects.tensor.editing import replace_value
+from kohaku_ir.dialects.tensor.editing import broadcast_to, replace_value, reshaped_to
 from kohaku_ir.dialects.tensor.known import scalar_of
+from kohaku_ir.dialects.tensor.pooling import pooled_axes
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
@@ -33,18 +34,10 @@ def _simpler(op: Op) -> Op | None:
     return None
 
 
-def _reshaped(value: Op, shape: t.Shape) -> Op:
-    return value if value.shape == shape else t.Reshape(value, shape)
-
-
-def _broadcast(value: Op, shape: t.Shape) -> Op:
-    return value if value.shape == shape else t.BroadcastTo(value, shape)
-
-
 @_simpler.register
 def _reshape(op: t.Reshape) -> Op | None:
     if isinstance(op.value, t.Reshape):
-        return _reshaped(op.value.value, op.shape)
+        return reshaped_to(op.value.value, op.shape)
     return op.value if op.value.shape == op.shape else _unflattened_linear(op)
 
 
@@ -57,7 +50,7 @@ def _unflattened_linear(op: t.Reshape) -> Op | None:
     keeps_rows = len(op.shape) > 2 and op.shape[-1] == product.shape[-1] and op.value.shape == product.shape
     if not keeps_rows or op.value.user_count > 1 or product.user_count > 1:
         return None
-    rows = _reshaped(product.a.value, op.shape[:-1] + product.a.shape[-1:])
+    rows = reshaped_to(product.a.value, op.shape[:-1] + product.a.shape[-1:])
     unflattened = product.copy(a=rows, type=None)
     return unflattened if biased is None else biased.copy(a=unflattened, type=None)
 
@@ -67,14 +60,14 @@ def _transpose(op: t.Transpose) -> Op | None:
     if isinstance(op.value, t.Transpose):
         return t.Transpose(op.value.value, tuple(op.value.perm[axis] for axis in op.perm))
     moved = [axis for axis in op.perm if op.value.shape[axis] != 1]
-    return _reshaped(op.value, op.shape) if moved == sorted(moved) else None
+    return reshaped_to(op.value, op.shape) if moved == sorted(moved) else None
 
 
 @_simpler.register
 def _broadcast_to(op: t.BroadcastTo) -> Op | None:
     if isinstance(op.value, t.BroadcastTo):
         return t.BroadcastTo(op.value.value, op.shape)
-    return _reshaped(op.value, op.shape) if op.value.tensor_type.size == op.tensor_type.size else None
+    return reshaped_to(op.value, op.shape) if op.value.tensor_type.size == op.tensor_type.size else None
 
 
 @_simpler.register
@@ -117,7 +110,7 @@ def _gather(op: t.Gather) -> Op | None:
     parts = tuple(
         op.table if run == range(shape[axis]) else t.Slice.along(op.table, axis, run) for run in runs
     )
-    return _reshaped(parts[0] if len(parts) == 1 else t.Concat(parts, axis), op.shape)
+    return reshaped_to(parts[0] if len(parts) == 1 else t.Concat(parts, axis), op.shape)
 
 
 def _runs(indices: list[int]) -> list[range]:
@@ -135,7 +128,7 @@ def _runs(indices: list[int]) -> list[range]:
 @_simpler.register
 def _reduction(op: t.Reduction) -> Op | None:
     is_plain = isinstance(op, t.ReduceSum | t.ReduceMean | t.ReduceMax)
-    return _reshaped(op.value, op.shape) if is_plain and op.count == 1 else None
+    return reshaped_to(op.value, op.shape) if is_plain and op.count == 1 else None
 
 
 @_simpler.register
@@ -146,7 +139,7 @@ def _pool(op: t.MaxPool | t.AvgPool) -> Op | None:
         return t.Slice(
             op.value, (0,) * len(op.shape), op.shape, tuple(window.stride for window in op.windows)
         )
-    axes = tuple(axis for axis, window in enumerate(op.windows) if window != t.Window())
+    axes = tuple(pooled_axes(op.windows))
     if all(op.windows[axis].size == op.value.shape[axis] and op.windows[axis].dilation == 1 for axis in axes):
         return (t.ReduceMax if isinstance(op, t.MaxPool) else t.ReduceMean)(op.value, axes, True)
     return None
@@ -165,7 +158,7 @@ def _conv(op: t.Conv2d) -> Op | None:
 def _elementwise(op: t.Elementwise) -> Op | None:
     unchanged = _unchanged_operand(op)
     if unchanged is not None and dtype_of(unchanged) == dtype_of(op):
-        return _broadcast(unchanged, op.shape)
+        return broadcast_to(unchanged, op.shape)
     if isinstance(op, t.Div) and isinstance(op.b, t.Sqrt):
         return t.Mul(op.a, t.Rsqrt(op.b.value))
     sources: dict[Op, Op] = {value: value.value for value in op.operands if isinstance(value, t.BroadcastTo)}
@@ -173,7 +166,7 @@ def _elementwise(op: t.Elementwise) -> Op | None:
         return None
     # The broadcast moves behind the op, where the next elementwise op takes it up in turn.
     shape = t.broadcast_shapes(*(sources.get(value, value).shape for value in op.operands))
-    return _broadcast(op.copy(sources, type=TensorType(shape, dtype_of(op))), op.shape)
+    return broadcast_to(op.copy(sources, type=TensorType(shape, dtype_of(op))), op.shape)
 
 
 def _unchanged_operand(op: t.Elementwise) -> Op | None:

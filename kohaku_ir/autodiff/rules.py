@@ -7,6 +7,7 @@ import numpy as np
 
 from kohaku_ir.autodiff.formulas import pullback
 from kohaku_ir.dialects import tensor as t
+from kohaku_ir.dialects.tensor.editing import broadcast_to, reshaped_to
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.dialects.tensor.patterns import match_gelu, match_normalization, match_softmax
 from kohaku_ir.formula import Formula, argument
@@ -44,19 +45,11 @@ def composite_gradient(op: Op, d: Op) -> tuple[Op, Op | None] | None:
     return None
 
 
-def _reshaped(value: Op, shape: t.Shape) -> Op:
-    return value if value.shape == shape else t.Reshape(value, shape)
-
-
-def _broadcast(value: Op, shape: t.Shape) -> Op:
-    return value if value.shape == shape else t.BroadcastTo(value, shape)
-
-
 def _summed_to(d: Op, shape: t.Shape) -> Op:
     """The gradient of a value of that shape, given that of its broadcast."""
     sizes = (1,) * (len(d.shape) - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(sizes) if size != d.shape[axis])
-    return _reshaped(t.ReduceSum(d, axes, True) if axes else d, shape)
+    return reshaped_to(t.ReduceSum(d, axes, True) if axes else d, shape)
 
 
 def _swapped(value: Op, first: int, second: int) -> Op:
@@ -128,7 +121,7 @@ def _weight_gradient(conv: t.Conv2d | t.Conv2dInputGrad, x: Op, d: Op) -> Op:
 
 @gradient.register
 def _reshape(op: t.Reshape, d: Op, index: int) -> Op:
-    return _reshaped(d, op.value.shape)
+    return reshaped_to(d, op.value.shape)
 
 
 @gradient.register
@@ -181,20 +174,20 @@ def _gather(op: t.Gather, d: Op, index: int) -> Op:
 
 @gradient.register
 def _reduce_sum(op: t.ReduceSum, d: Op, index: int) -> Op:
-    return _broadcast(_reshaped(d, op.kept_shape), op.value.shape)
+    return broadcast_to(reshaped_to(d, op.kept_shape), op.value.shape)
 
 
 @gradient.register
 def _reduce_mean(op: t.ReduceMean, d: Op, index: int) -> Op:
     # Scaled after the broadcast, so that the scale fuses into whatever reads it.
-    return t.Mul(_broadcast(_reshaped(d, op.kept_shape), op.value.shape), t.constant(1 / op.count))
+    return t.Mul(broadcast_to(reshaped_to(d, op.kept_shape), op.value.shape), t.constant(1 / op.count))
 
 
 @gradient.register
 def _reduce_max(op: t.ReduceMax, d: Op, index: int) -> Op:
     """Equal maxima share the gradient."""
-    winners = t.Cast(t.Compare(op.value, _reshaped(op, op.kept_shape), "eq"), "float32")
-    return t.Mul(winners, t.Div(_reshaped(d, op.kept_shape), t.ReduceSum(winners, op.axes, True)))
+    winners = t.Cast(t.Compare(op.value, reshaped_to(op, op.kept_shape), "eq"), "float32")
+    return t.Mul(winners, t.Div(reshaped_to(d, op.kept_shape), t.ReduceSum(winners, op.axes, True)))
 
 
 @gradient.register

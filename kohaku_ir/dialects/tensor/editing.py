@@ -1,6 +1,7 @@
-"""Edits that leave no unused tensor op behind."""
+"""Edits that leave no unused or idle tensor op behind."""
 
-from kohaku_ir.dialects.tensor.base import TensorOp
+from kohaku_ir.dialects.tensor.base import Shape, TensorOp
+from kohaku_ir.dialects.tensor.movement import BroadcastTo, Reshape
 from kohaku_ir.ir.op import Op, OpT
 from kohaku_ir.ir.rewriter import Rewriter
 
@@ -15,3 +16,11 @@ def replace_value(rewriter: Rewriter, old: Op, new: OpT) -> OpT:
             suspects.update(dict.fromkeys(op.operands))
             rewriter.erase(op)
     return new
+
+
+def reshaped_to(value: Op, shape: Shape) -> Op:
+    return value if value.shape == shape else Reshape(value, shape)
+
+
+def broadcast_to(value: Op, shape: Shape) -> Op:
+    return value if value.shape == shape else BroadcastTo(value, shape)

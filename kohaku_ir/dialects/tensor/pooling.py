@@ -56,6 +56,11 @@ class Window:
 Windows = tuple[Window, ...]
 
 
+def pooled_axes(windows: Windows) -> list[int]:
+    """The axes that a pool does not leave as they are."""
+    return [axis for axis, window in enumerate(windows) if window != Window()]
+
+
 def pooled_shape(shape: Shape, windows: Windows, count_pad: bool = False) -> Shape:
     if len(windows) != len(shape):
         raise KohakuError(f"a pool over {shape} takes {len(shape)} windows, not {len(windows)}")

@@ -1,6 +1,6 @@
 """Finds where a model loses precision: each layer's values on a target, against the reference."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -9,10 +9,10 @@ import numpy as np
 from kohaku_ir.compiler import compile, make_target
 from kohaku_ir.debug.numbers import relative_error
 from kohaku_ir.dialects import tensor
-from kohaku_ir.executable import Arrays, Progress, check_inputs
+from kohaku_ir.dialects.tensor.evaluation import exact_values
+from kohaku_ir.executable import Progress, check_inputs
 from kohaku_ir.host import is_masked
 from kohaku_ir.ir.module import Module
-from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.manager.registry import PassLike
 
@@ -53,7 +53,7 @@ def compare_layers(
 
     layers: dict[str, LayerError] = {}
     for (op, exact), (_, own) in zip(
-        _values(exposed, arrays, {}), _values(exposed, arrays, actual), strict=True
+        exact_values(exposed, arrays), exact_values(exposed, arrays, actual), strict=True
     ):
         if op in probes:
             name, counted = probes[op].origin, ~is_masked(exact)
@@ -71,19 +71,3 @@ def compare_layers(
                 layer, saturated=layer.saturated + run.saturated, flushed=layer.flushed + run.flushed
             )
     return list(layers.values())
-
-
-def _values(
-    module: Module, inputs: Arrays, stand_ins: Mapping[Op, np.ndarray]
-) -> Iterator[tuple[Op, np.ndarray]]:
-    """Each op's exact value. The users of an op in `stand_ins` see that array in its place."""
-    last_users = {used: op for op in module.walk(tensor.TensorOp) for used in op.operands}
-    live: dict[Op, np.ndarray] = {op: inputs[op.key] for op in module.walk(tensor.Input)}
-    for op in module.walk(tensor.TensorOp):
-        is_constant = isinstance(op, tensor.Constant)
-        value = op.evaluate() if is_constant else op.compute(*(live[used] for used in op.operands))
-        yield op, value
-        live[op] = stand_ins.get(op, value)
-        for used in (op, *op.operands):
-            if last_users.get(used, op) is op:
-                live.pop(used, None)

@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 
-from kohaku_ir.dialects.tensor import Input, Movement, Output, TensorOp, dtype_of
+from kohaku_ir.dialects.tensor import Movement, dtype_of
+from kohaku_ir.dialects.tensor.evaluation import require_tensor_ops
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.executable import Arrays, Executable, Progress, Result
 from kohaku_ir.ir.diagnostics import describe
@@ -21,12 +22,8 @@ class CpuExecutable(Executable):
     """Kernels for row-major inputs are made at once, and those for another memory order when it is met."""
 
     def __init__(self, module: Module, threads: int, host: Host | None = None) -> None:
+        require_tensor_ops(module, "cpu")
         for op in module.body:
-            if not isinstance(op, Input | Output | TensorOp):
-                raise KohakuError(
-                    f"the cpu target runs tensor and phase ops, not {describe(op)}; "
-                    "an op of your own must subclass TensorOp and define evaluate"
-                )
             if (
                 not isinstance(op, Movement)
                 and op.tensor_type.size > physical_bytes() // np.dtype(dtype_of(op)).itemsize

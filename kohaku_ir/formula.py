@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -212,12 +212,12 @@ class Formula:
             terms.append(args[int(numbers[0])] if kind == "arg" else Term(kind, *used, numbers=numbers))
         return [terms[result] for result in self.results]
 
-    def expanded(self) -> "Formula":
-        """The same in `PRIMITIVES` alone, which is what a back end has to provide."""
+    def expanded(self, keep: Container[str] = ()) -> "Formula":
+        """The same in `PRIMITIVES`, which every back end provides, and the functions in `keep` alone."""
         terms: list[Term] = []
         for kind, uses, numbers in self.steps:
             used = [terms[use] for use in uses]
-            function = FUNCTIONS.get(kind)
+            function = None if kind in keep else FUNCTIONS.get(kind)
             terms.append(function.expansion(*used) if function else Term(kind, *used, numbers=numbers))
         return Formula.of(*(terms[result] for result in self.results))
 

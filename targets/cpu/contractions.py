@@ -50,9 +50,8 @@ def convolution_step(
         problem = Correlation(op.shape[0], groups, depth, channels, y, x, *layouts).flattened()
         form, cycles = forms.cheapest(setting.host, problem, packs_each_run)
         if order != dense(op.shape, CHANNELS_LAST) and op.shape[1] >= LINE:
-            cycles += op.tensor_type.size * costs.copied_float(
-                LINE, LINE, False
-            )  # the next op may transpose it
+            # The next op may transpose it.
+            cycles += op.tensor_type.size * costs.copied_float(LINE, LINE, False)
         options.append((cycles, form, order))
     _, form, order = min(options, key=lambda option: option[0])
 

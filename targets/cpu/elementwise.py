@@ -8,8 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from kohaku_ir.dialects.tensor import Elementwise, dtype_of
-from kohaku_ir.formula import Formula, Term
-from kohaku_ir.functions import FUNCTIONS
+from kohaku_ir.formula import Formula
 from kohaku_ir.targets.cpu import costs
 from kohaku_ir.targets.cpu.emitter import F32, I8, I32, Code, Pointer, TaskCode, Value, zeros
 from kohaku_ir.targets.cpu.host import Host
@@ -65,7 +64,8 @@ def elementwise_step(op: Elementwise, strides: Sequence[Strides], setting: Setti
             size *= axes.pop()[0]
         axes.append((size, steps))
     dtypes = tuple(map(dtype_of, (*op.operands, op)))
-    loop = Loop(setting.host, _spelled_out(op.formula), dtypes, tuple(axes) or ((1, (0,) * len(dtypes)),))
+    formula = op.formula.expanded(keep=_INTRINSICS)
+    loop = Loop(setting.host, formula, dtypes, tuple(axes) or ((1, (0,) * len(dtypes)),))
     cycles = op.tensor_type.size * (len(dtypes) * costs.FAR_FLOAT + len(loop.formula.steps) / 16)
     tasks = ceil_div(loop.rows, loop.rows_in_task) * loop.pieces
     threads = costs.worthwhile_threads(cycles, setting.threads)
@@ -78,16 +78,6 @@ def elementwise_step(op: Elementwise, strides: Sequence[Strides], setting: Setti
         return result
 
     return Step(run, order)
-
-
-def _spelled_out(formula: Formula) -> Formula:
-    """Like `Formula.expanded`, but keeps the functions that LLVM has."""
-    terms: list[Term] = []
-    for kind, uses, numbers in formula.steps:
-        used = [terms[use] for use in uses]
-        expand = kind in FUNCTIONS and kind not in _INTRINSICS
-        terms.append(FUNCTIONS[kind].expansion(*used) if expand else Term(kind, *used, numbers=numbers))
-    return Formula.of(terms[formula.results[0]])
 
 
 def _emit(loop: Loop) -> ir.Module:

@@ -107,20 +107,20 @@ def _emit_worker(code: _Protocol) -> None:
 def _emit_caller(code: _Protocol) -> None:
     builder = code.builder
     call = Pointer(builder, code.function.args[0], I64)
-    task, start, stop, scratch, scratch_bytes, mailboxes, helpers = call.record(0, 7)
+    task, start, stop, scratch, scratch_bytes, mailboxes, workers = call.record(0, 7)
     work = Pointer(builder, builder.bitcast(builder.alloca(I64, 4), POINTER), I64)
     buffers = builder.ptrtoint((call + 7).value, I64)
     for field, value in ((TASK, task.value), (BUFFERS, buffers), (STOP, stop.value), (NEXT, start.value)):
         code.store(work + field, value)
-    for helper in code.range(0, helpers):
-        box = code.words(mailboxes) + helper * MAILBOX_WORDS
+    for worker in code.range(0, workers):
+        box = code.words(mailboxes) + worker * MAILBOX_WORDS
         code.store(box + WORK, builder.ptrtoint(work.value, I64))
-        code.store(box + SCRATCH, (scratch + (helper + 1) * scratch_bytes).value)
+        code.store(box + SCRATCH, (scratch + (worker + 1) * scratch_bytes).value)
         with builder.if_then(code.exchange(box, POSTED).equals(ASLEEP)):
             code.release(box[WAKE_LOCK])
     code.take_tasks(work, scratch)
-    for helper in code.range(0, helpers):
-        box = code.words(mailboxes) + helper * MAILBOX_WORDS
+    for worker in code.range(0, workers):
+        box = code.words(mailboxes) + worker * MAILBOX_WORDS
         with builder.if_then(builder.not_(code.change(box, POSTED, IDLE))):
             code.spin_while(box, RUNNING)
             with builder.if_then(code.change(box, RUNNING, AWAITED)):

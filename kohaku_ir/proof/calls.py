@@ -5,20 +5,18 @@ import functools
 import itertools
 from typing import NamedTuple
 
-import attrs
 import numpy as np
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.control import Step
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.garbage import without_collections
 from kohaku_ir.ir.diagnostics import Diagnostic, VerifyError, refuse
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts.base import Layout, LayoutError, Shape
 from kohaku_ir.machine import WORD_BYTES, Machine
-from kohaku_ir.proof.faults import remark, title
+from kohaku_ir.proof.faults import limits_blamed_on, qualified, remark, title
 from kohaku_ir.proof.sections import Body, Sharing, body_of
 from kohaku_ir.proof.tensors import Effect, touched_words
 from kohaku_ir.proof.words import Reach, Words, words_of
@@ -51,17 +49,13 @@ def prove(module: Module, machine: Machine | None) -> None:
 def _in_iteration(error: VerifyError, at: Invocation) -> VerifyError:
     if not at.iteration:
         return error
-    when = f", in iteration {', '.join(map(str, at.iteration))}" + f" ({at.origin})" * bool(at.origin)
-    return VerifyError(attrs.evolve(each, message=each.message + when) for each in error.diagnostics)
+    when = f"in iteration {', '.join(map(str, at.iteration))}" + f" ({at.origin})" * bool(at.origin)
+    return qualified(error, when)
 
 
 def _effects(section: choreo.Section, body: Body, sharing: Sharing) -> dict[int, Effect]:
-    try:
+    with limits_blamed_on(section):
         return body.effects(section, sharing)
-    except VerifyError:
-        raise
-    except KohakuError as error:
-        raise refuse(section, "too-large", str(error)) from None
 
 
 def _check_capacity(section: choreo.Section, body: Body, machine: Machine) -> None:

@@ -1,10 +1,14 @@
 """Diagnostics that name the engine, the op and the round."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+import attrs
+
 from kohaku_ir.dialects.choreo.control import Step
-from kohaku_ir.ir.diagnostics import Diagnostic, VerifyError
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.ir.diagnostics import Diagnostic, VerifyError, refuse
 from kohaku_ir.ir.op import Op
 from kohaku_ir.text.printer import name_ops
 
@@ -43,3 +47,18 @@ def remark(at: Execution, text: str) -> tuple[Op, str]:
 
 def fault(code: str, message: str, *culprits: tuple[Execution, str], hint: str = "") -> VerifyError:
     return VerifyError([Diagnostic(code, message, tuple(remark(*culprit) for culprit in culprits), hint)])
+
+
+def qualified(error: VerifyError, when: str) -> VerifyError:
+    """The error with the case in which it arises added to each message."""
+    return VerifyError(attrs.evolve(each, message=f"{each.message}, {when}") for each in error.diagnostics)
+
+
+@contextlib.contextmanager
+def limits_blamed_on(section: Op) -> Iterator[None]:
+    try:
+        yield
+    except VerifyError:
+        raise
+    except KohakuError as error:
+        raise refuse(section, "too-large", str(error)) from None

@@ -3,13 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import attrs
-
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.canonical import digest
 from kohaku_ir.dialects.choreo.control import extremes
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.diagnostics import VerifyError, refuse
+from kohaku_ir.ir.diagnostics import VerifyError
+from kohaku_ir.proof.faults import limits_blamed_on, qualified
 from kohaku_ir.proof.programs import Programs
 from kohaku_ir.proof.protocol import check_protocol, uses_in
 from kohaku_ir.proof.runner import Order, run
@@ -114,12 +112,8 @@ _BODIES: dict[str, Body] = {}
 
 def body_of(section: choreo.Section) -> Body:
     key = digest(section)
-    try:
+    with limits_blamed_on(section):
         body = _BODIES.pop(key, None) or Body(section)
-    except VerifyError:
-        raise
-    except KohakuError as error:
-        raise refuse(section, "too-large", str(error)) from None
     _BODIES[key] = body
     if len(_BODIES) > _BODIES_KEPT:
         del _BODIES[next(iter(_BODIES))]
@@ -133,5 +127,5 @@ def forget_proofs() -> None:
 def _with_counts(error: VerifyError, counts: list[int]) -> VerifyError:
     if not counts:
         return error
-    when = f", when the run-time loops make {' and '.join(map(str, counts))} rounds"
-    return VerifyError(attrs.evolve(each, message=each.message + when) for each in error.diagnostics)
+    when = f"when the run-time loops make {' and '.join(map(str, counts))} rounds"
+    return qualified(error, when)

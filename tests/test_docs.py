@@ -22,8 +22,8 @@ RUNNER = """
 import re, subprocess
 from pathlib import Path
 
-def console(session):
-    for command, expected in re.findall(r"^\\$ (.*)\\n((?:(?!\\$ ).*\\n)*)", session, re.MULTILINE):
+def console(transcript):
+    for command, expected in re.findall(r"^\\$ (.*)\\n((?:(?!\\$ ).*\\n)*)", transcript, re.MULTILINE):
         done = subprocess.run(f"exec 2>&1; {command}", shell=True, text=True, capture_output=True)
         assert bool(done.returncode) == command.endswith("# fails"), f"{command}\\n{done.stdout}"
         output = iter(" ".join(line.split()) for line in done.stdout.splitlines())

@@ -24,20 +24,9 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 # The ops that are right for narrow integers held in wide ones, because they do no arithmetic.
 _EXACT_WHEN_WIDENED = {
-    *(
-        "Cast",
-        "Clip",
-        "Concat",
-        "Dropout",
-        "Equal",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "Greater",
-        "GreaterOrEqual",
-    ),
+    *("Cast", "Clip", "Concat", "Dropout", "Equal", "Expand", "Flatten", "Gather", "Greater"),
     *("Identity", "Less", "LessOrEqual", "Max", "Min", "Pad", "Reshape", "Shape", "Size", "Slice", "Split"),
-    *("Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"),
+    *("GreaterOrEqual", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"),
 }
 
 

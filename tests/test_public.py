@@ -8,15 +8,45 @@ import importlib
 import inspect
 from pathlib import Path
 
+import attrs
 import pytest
+
+from kohaku_ir import Executable
+from kohaku_ir.manager.patterns import Rule
+from kohaku_ir.targets.tpu.report import Layer, RunReport
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests" / "data" / "public.txt"
-MODULES = ("", ".dialects.tensor", ".dialects.choreo", ".layouts", ".debug", ".targets.tpu", ".formula")
-ONLY = {
+MODULES = {
+    "": None,
+    ".autodiff": ("gradient",),
+    ".debug": None,
+    ".demo": ("MODEL", "digits"),
+    ".dialects.choreo": None,
+    ".dialects.tensor": None,
     ".formula": ("Formula", "Term"),
-    ".layouts": ("ChannelBias", "ConvEntry", "Entry", "Flat", "Layout", "LayoutError", "Tile"),
+    ".frontends.onnx": ("register_converter",),
+    ".frontends.torch": ("register_converter",),
+    ".layouts": None,
+    ".targets.tpu": None,
+    ".targets.tpu.cases": ("disassemble", "load_case", "replay", "save_case"),
 }
+"""The public names of each; with None, its `__all__`."""
+HANDED_OUT = (
+    *("Certificate", "Context", "LayerError", "NearRepeat", "Report", "SimulationError"),
+    *("Sweep", "SweepPoint", "Term", "VerifyError"),
+)
+"""Classes that users read and never construct, so their fields are promised and not their parameters."""
+INTERNAL = {
+    "Certificate": ("orders", "program", "proofs"),
+    "Executable": ("counts_cycles",),
+    "Layout": ("check_producer", "places", "repeats"),
+    "Report": ("round_counts",),
+    "Rewriter": ("extend", "missing"),
+    "Target": ("disassemble", "needs_proofs", "replay", "restore"),
+    "Layer": ("loses_small_values", "scaled"),
+}
+"""Members that only the package's own modules use."""
 
 
 def parameters(function):
@@ -35,19 +65,35 @@ def parameters(function):
     ]
 
 
+def members(cls, with_fields):
+    internal = {name for base in cls.__mro__ for name in INTERNAL.get(base.__name__, ())}
+    found = {
+        name: parameters(definition)
+        for name, definition in inspect.getmembers(cls)
+        if inspect.isfunction(definition) or isinstance(definition, property)
+    }
+    if with_fields and attrs.has(cls):
+        found |= {name: [] for name in attrs.fields_dict(cls)}
+    return {name: each for name, each in found.items() if not name.startswith("_") and name not in internal}
+
+
 def surface():
-    found = {}
-    for suffix in MODULES:
+    # What users reach without naming its class, and the one hook whose name starts with an underscore.
+    found = {"kir.Executable._execute": parameters(Executable._execute)}
+    for path, cls in {
+        "kir.rule()": Rule,
+        "result.report": RunReport,
+        "result.report.layers[]": Layer,
+    }.items():
+        found |= {f"{path}.{member}": each for member, each in members(cls, True).items()}
+    for suffix, names in MODULES.items():
         module = importlib.import_module(f"kohaku_ir{suffix}")
-        for name in ONLY.get(suffix) or module.__all__:
-            value = getattr(module, name)
-            found[f"kir{suffix}.{name}"] = parameters(value)
+        for name in names or module.__all__:
+            value, path = getattr(module, name), f"kir{suffix}.{name}"
+            found[path] = [] if name in HANDED_OUT else parameters(value)
             # An op's methods serve the built-in passes; only those of `Op` itself are promised.
-            if inspect.isclass(value) and (not suffix.startswith(".dialects")):
-                for member, definition in inspect.getmembers(value):
-                    own = inspect.isfunction(definition) or isinstance(definition, property)
-                    if own and not member.startswith("_"):
-                        found[f"kir{suffix}.{name}.{member}"] = parameters(definition)
+            if inspect.isclass(value) and not suffix.startswith(".dialects"):
+                found |= {f"{path}.{m}": each for m, each in members(value, name in HANDED_OUT).items()}
     return found
 
 

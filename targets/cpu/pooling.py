@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from kohaku_ir.dialects import tensor
-from kohaku_ir.dialects.tensor import Shape, Window, pool_divisors
+from kohaku_ir.dialects.tensor import Shape, Window
+from kohaku_ir.dialects.tensor.pooling import pool_divisors
 from kohaku_ir.targets.cpu.memory import Blank, Strides, ceil_div
 from kohaku_ir.targets.cpu.steps import Step, like
 

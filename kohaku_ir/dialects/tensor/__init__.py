@@ -58,7 +58,6 @@ from kohaku_ir.dialects.tensor.pooling import (
     MaxPoolGrad,
     Pool,
     Window,
-    pool_divisors,
 )
 from kohaku_ir.dialects.tensor.reduction import ReduceMax, ReduceMean, ReduceSum, Reduction
 
@@ -120,5 +119,4 @@ __all__ = [
     "broadcast_shapes",
     "constant",
     "dtype_of",
-    "pool_divisors",
 ]

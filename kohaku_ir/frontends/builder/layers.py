@@ -266,13 +266,8 @@ class LayerBuilder(ShapeBuilder):
         bias = self.where(bias, 0.0, -math.inf) if dtype_of(bias) == "bool" else bias
         if is_causal:
             bias = self.where(np.tri(scores.shape[-2], scores.shape[-1], dtype=bool), bias, -math.inf)
-        weights, has_keys = self.masked_softmax(scores, bias)
+        weights, has_keys = masked_softmax(self, scores, bias)
         return self.where(has_keys, self.matmul(weights, value), 0)
-
-    def masked_softmax(self, scores: Operand, bias: Operand) -> tuple[Op, Op]:
-        """The softmax of `scores + bias`, never NaN, and which rows have a bias above minus infinity."""
-        weights = self.softmax(self.add(scores, self.maximum(bias, float(np.finfo(np.float32).min))))
-        return weights, self.amax(self.gt(bias, -math.inf), -1, True)
 
     def _row(self, x: Operand) -> Op:
         x = self._float(x)
@@ -292,6 +287,12 @@ class LayerBuilder(ShapeBuilder):
 
     def _biased(self, x: Op, bias: Operand) -> Op:
         return x if bias is None else self.add(x, self._by_channel(bias, x))
+
+
+def masked_softmax(b: LayerBuilder, scores: Operand, bias: Operand) -> tuple[Op, Op]:
+    """The softmax of `scores + bias`, never NaN, and which rows have a bias above minus infinity."""
+    weights = b.softmax(b.add(scores, b.maximum(bias, float(np.finfo(np.float32).min))))
+    return weights, b.amax(b.gt(bias, -math.inf), -1, True)
 
 
 def pool_windows(

@@ -6,6 +6,7 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.errors import KohakuError
+from kohaku_ir.frontends.builder.layers import masked_softmax
 from kohaku_ir.frontends.onnx.registry import OnnxBuilder, register_converter
 from kohaku_ir.ir.op import Op
 
@@ -61,7 +62,7 @@ def _attention(
         mask = b.pad(mask, (0, max(keys - mask.shape[-1], 0)), value=-math.inf)
     bias = b.where(allowed, 0.0 if mask is None else mask, -math.inf)
 
-    weights, has_keys = b.masked_softmax(scores, bias)
+    weights, has_keys = masked_softmax(b, scores, bias)
     y = b.where(has_keys, b.matmul(weights, b.repeat_heads(value, heads)), 0)
     stages = [raw, scores, b.add(scores, bias), b.where(has_keys, weights, 0)]
     return [b.flatten(b.transpose(y, 1, 2), 2) if is_flat else y, key, value, stages[qk_matmul_output_mode]]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.tensor.pooling import pool_divisors
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.builder.layers import pool_windows
 from kohaku_ir.frontends.importing import ImportBuilder as B
@@ -68,7 +69,7 @@ def _avg_pool(rank: int) -> Callable[..., Op]:
         mean = b.emit(tensor.AvgPool(x, windows, count_pad))
         if divisor is None:
             return mean
-        return b.mul(mean, tensor.pool_divisors(x.shape[-rank:], windows[-rank:], count_pad) / divisor)
+        return b.mul(mean, pool_divisors(x.shape[-rank:], windows[-rank:], count_pad) / divisor)
 
     return convert
 

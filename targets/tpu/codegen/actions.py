@@ -6,6 +6,12 @@ import attrs
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import Dims
+from kohaku_ir.ir.diagnostics import VerifyError, refuse
+from kohaku_ir.ir.op import Op
+
+
+def inexpressible(op: Op, reason: str, hint: str = "") -> VerifyError:
+    return refuse(op, "inexpressible", f"the machine cannot do this: {reason}", hint)
 
 
 class Indirection(NamedTuple):

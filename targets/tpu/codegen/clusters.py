@@ -11,9 +11,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import simplest
-from kohaku_ir.targets.tpu.codegen.actions import SCRATCH, Action, Compute, Drain, Load, Place, Words
+from kohaku_ir.targets.tpu.codegen.actions import (
+    SCRATCH,
+    Action,
+    Compute,
+    Drain,
+    Load,
+    Place,
+    Words,
+    inexpressible,
+)
 from kohaku_ir.targets.tpu.codegen.fills import Piece, early_pieces, operand_ranges, pieces_of
-from kohaku_ir.targets.tpu.codegen.playback import inexpressible
 from kohaku_ir.targets.tpu.codegen.stream import Flit, Stream, addressed
 from kohaku_ir.targets.tpu.isa import cluster
 

@@ -10,10 +10,19 @@ from collections.abc import Mapping, Sequence
 from kohaku_ir.dialects import choreo
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import LANES, Formula
-from kohaku_ir.targets.tpu.codegen.actions import CONSTANTS, Action, Compute, Drain, Load, Place, Store, Words
+from kohaku_ir.targets.tpu.codegen.actions import (
+    CONSTANTS,
+    Action,
+    Compute,
+    Drain,
+    Load,
+    Place,
+    Store,
+    Words,
+    inexpressible,
+)
 from kohaku_ir.targets.tpu.codegen.core_state import CoreState, Descriptors, Transfer, walks_of
 from kohaku_ir.targets.tpu.codegen.kernels import Body, assemble
-from kohaku_ir.targets.tpu.codegen.playback import inexpressible
 from kohaku_ir.targets.tpu.codegen.stream import Stream
 
 Constants = tuple[tuple[float, ...], ...]

@@ -10,8 +10,7 @@ import numpy as np
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import simplest, walk
 from kohaku_ir.machine import Machine
-from kohaku_ir.targets.tpu.codegen.actions import Action, Compute, Load, Words
-from kohaku_ir.targets.tpu.codegen.playback import inexpressible
+from kohaku_ir.targets.tpu.codegen.actions import Action, Compute, Load, Words, inexpressible
 from kohaku_ir.targets.tpu.isa import cluster
 
 _NEVER = 1 << 60

@@ -18,7 +18,7 @@ from kohaku_ir.targets.tpu.codegen.scheduling import Operation, schedule
 from kohaku_ir.targets.tpu.isa import vector
 
 FRAME_WORDS = 9
-"""Program words kept free on each side of a body, and at the start, for transfers."""
+"""Program words kept free before each body, for the transfers of its RUN."""
 _SCALARS = 16
 _BUILT_IN = {0.0: 0, 1.0: 1, -1.0: 2}
 

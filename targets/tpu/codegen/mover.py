@@ -4,8 +4,7 @@ from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import Dims, simplest
 from kohaku_ir.ir.affine import value_at
 from kohaku_ir.machine import WORD_BYTES
-from kohaku_ir.targets.tpu.codegen.actions import SCRATCH, Move, Words
-from kohaku_ir.targets.tpu.codegen.playback import inexpressible
+from kohaku_ir.targets.tpu.codegen.actions import SCRATCH, Move, Words, inexpressible
 from kohaku_ir.targets.tpu.codegen.stream import Flit, Stream, addressed, scratch_words
 from kohaku_ir.targets.tpu.isa import EncodingError, mover
 

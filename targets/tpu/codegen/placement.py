@@ -10,8 +10,7 @@ from kohaku_ir.dialects import choreo
 from kohaku_ir.errors import KohakuWarning
 from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.machine import Coord, Machine
-from kohaku_ir.targets.tpu.codegen.actions import Action, Compute
-from kohaku_ir.targets.tpu.codegen.playback import inexpressible
+from kohaku_ir.targets.tpu.codegen.actions import Action, Compute, inexpressible
 
 Memory = tuple[str, str]
 """A site and a space."""

@@ -11,7 +11,6 @@ import attrs
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.ir.affine import value_at
-from kohaku_ir.ir.diagnostics import VerifyError, refuse
 from kohaku_ir.ir.op import Op
 from kohaku_ir.targets.tpu.codegen.actions import (
     Action,
@@ -25,14 +24,11 @@ from kohaku_ir.targets.tpu.codegen.actions import (
     Store,
     Tick,
     Words,
+    inexpressible,
 )
 
 Blocker = Hashable | None
 """What an engine waits for, or None if its op ran."""
-
-
-def inexpressible(op: Op, reason: str, hint: str = "") -> VerifyError:
-    return refuse(op, "inexpressible", f"the machine cannot do this: {reason}", hint)
 
 
 @attrs.define
@@ -179,8 +175,7 @@ class Playback:
         words = None if op.tensor is None else self._words(op.tensor, op.pattern, engine.counters)
         loads = ring.pages[ring.filled - 1]
         assert isinstance(loads, list)
-        tiles = op.pattern.words // op.buffer.tile_words(op.tensor)
-        loads.append(Load(op, words, tiles, [ring.place(ring.filled - 1, op.offset)]))
+        loads.append(Load(op, words, op.tiles, [ring.place(ring.filled - 1, op.offset)]))
 
     def _write(self, engine: _Engine, op: choreo.WriteTiles) -> None:
         ring = self._rings[op.buffer]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import kohaku_ir as kir
-from kohaku_ir.cli.console import print_json
+from kohaku_ir.cli.console import print_json, printable
 from kohaku_ir.cli.options import Json, Lowering, Model
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import invocations
@@ -54,7 +54,7 @@ def compile(
         inside = ", within another" * (op.parent is not None)
         print(f"  {op.count} x {_calls(op)} calls" + f" from {op.origin!r}" * bool(op.origin) + inside)
     for reason in reasons:
-        print("not rolled:", "".join(c if c.isprintable() else "?" for c in reason))
+        print("not rolled:", printable(reason))
     if estimate:
         print(summary.headline(estimate))
     print(f"wrote {output}")

@@ -13,6 +13,10 @@ from kohaku_ir.reporting import summary
 _QUIET_SECONDS = 0.5
 
 
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else "?" for c in text)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
@@ -32,7 +36,7 @@ def print_table(
             heading, justify="left" if side == "<" else "right", overflow="fold", no_wrap=side == ">"
         )
     for row in rows:
-        table.add_row(*(Text("".join(c if c.isprintable() else "?" for c in cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     file = file or sys.stdout
     console = Console(file=file, width=None if file.isatty() else 160)
     with console.capture() as captured:

@@ -12,6 +12,7 @@ from kohaku_ir.archives import npy_bytes, npz_bytes
 from kohaku_ir.cli.console import print_json, print_report, print_table, progress_bar
 from kohaku_ir.cli.options import Inputs, Json, Lowering, Model
 from kohaku_ir.debug import LayerError, compare_layers
+from kohaku_ir.dialects.choreo.memory import is_choreography
 from kohaku_ir.errors import KohakuError, KohakuWarning
 from kohaku_ir.executable import Arrays, Executable, check_inputs
 from kohaku_ir.files import require_writable, write_files
@@ -59,7 +60,7 @@ def run(
     module = saved.module if saved else model.read()
     # Everything that can be refused is, before the long part.
     arrays = check_inputs(module, inputs.read(module, fill=random))
-    if compare and any(op.name.startswith(("choreo.", "host.")) for op in module.body):
+    if compare and any(map(is_choreography, module.body)):
         raise KohakuError(f"{model.path} is lowered already; --compare needs the model that it was made from")
     output = output or Path(f"{model.path.stem}.outputs.npz")
     single = output.suffix.lower() == ".npy"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.compiler import compile
+from kohaku_ir.dialects.choreo.memory import is_choreography
 from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import Machine
@@ -89,7 +90,7 @@ class CheckNumbers(Instrument):
 
     def _run(self, module: Module) -> None:
         self._version = module.version
-        self._on_machine = any(op.name.startswith(("choreo.", "host.")) for op in module.body)
+        self._on_machine = any(map(is_choreography, module.body))
         if self._on_machine:
             executable = compile(
                 module, "tpu", machine=self._machine, dram_latency=self._machine.dram_latency

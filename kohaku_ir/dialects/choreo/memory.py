@@ -10,6 +10,10 @@ from kohaku_ir.layouts.base import Layout
 from kohaku_ir.machine import WORD_BYTES
 
 
+def is_choreography(op: Op) -> bool:
+    return op.name.startswith(("choreo.", "host."))
+
+
 @op("host.input")
 class Input(ModuleInput):
     """An array that each run is given. The host packs it into every tensor whose `source` it is."""

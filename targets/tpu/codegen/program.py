@@ -8,6 +8,7 @@ import numpy as np
 
 from kohaku_ir.arguments import Values, looked_up, trip_rounds
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.memory import is_choreography
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.dialects.tensor import TensorOp
 from kohaku_ir.ir.diagnostics import refuse
@@ -115,7 +116,7 @@ def _end_of(op: Op) -> int:
     on_host = isinstance(op, TensorOp) and all(
         isinstance(user, TensorOp | choreo.Tensor) for user in op.users
     )
-    if not (on_host or op.name.startswith(("choreo.", "host."))):
+    if not (on_host or is_choreography(op)):
         raise refuse(
             op, "not-lowered", "the TPU runs choreography only", "run assign-layouts and choreograph"
         )

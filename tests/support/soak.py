@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 
 import kohaku_ir as kir
+from kohaku_ir.compiler import make_target
 from kohaku_ir.debug import compare_layers
 from kohaku_ir.dialects import tensor
 from support.random_graphs import random_graph, relative_error
@@ -57,16 +58,26 @@ def _round_constants(module, ctx):
             ctx.rewriter.update(op, data=tensor.constant(op.data.array.astype(np.float16)).data)
 
 
+def _cancellation(product, values):
+    """How much larger a product's terms are than their sums, in L2. Its rounding goes by the terms."""
+    parts = product.jobs if product.name == "phase.interleave" else [product]
+    squares = sum(part.compute(*(values[used] ** 2 for used in part.operands)).sum() for part in parts)
+    return max(1, np.sqrt(squares) / (np.linalg.norm(values[product]) or 1))
+
+
 def _judge_jobs(module, inputs, options, expected, on_tpu):
     """The passes keep the exact results, each job is right for its operands, and those jobs are what ran."""
     pipeline = kir.default_pipeline("tpu").insert_before("choreograph", "expose-values")
-    exact = kir.compile(module, "reference", pipeline=pipeline.until("assign-layouts")).run(inputs)
+    laid_out = pipeline.until("expose-values").run(module, make_target("tpu", **options).hardware())
+    reference = kir.compile(laid_out, "reference")
+    exact, values = reference.run(inputs), dict(reference.values(inputs))
+    cancelled = {op.origin: _cancellation(op, values) for op in values if op.name in PRODUCTS}
     stored = kir.compile(module, pipeline=pipeline, **options).run(inputs)
     for key in expected:
         assert relative_error(exact[key], expected[key]) < 1e-3, f"the passes change {key}"
         assert np.array_equal(stored[key], on_tpu[key]), f"{key} depends on where tensors lie"
     rounded = kir.default_pipeline("tpu").insert_before("choreograph", _round_constants)
     for layer in compare_layers(module, inputs, pipeline=rounded, **options):
-        tolerance = PRODUCT_TOLERANCE if layer.name.startswith(PRODUCTS) else VECTOR_TOLERANCE
+        tolerance = PRODUCT_TOLERANCE * cancelled[layer.name] if layer.name in cancelled else VECTOR_TOLERANCE
         # Operands are near 1, so a result far below that is a sum that cancelled, and keeps their rounding.
         assert layer.own_error * min(1, layer.peak / 0.1 or 1) < tolerance, layer

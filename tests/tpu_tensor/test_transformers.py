@@ -58,4 +58,5 @@ def test_run_compares_each_layer_with_the_reference(tmp_path, monkeypatch):
     assert code == 0, err
     layers = json.loads(out)["errors"]
     assert layers[0]["name"].startswith("stem") and layers[-1]["name"] == "head"
-    assert all(0 < layer["own_error"] < 0.04 and not layer["saturated"] for layer in layers)
+    assert 0.005 < layers[-1]["error"] < 0.04
+    assert all(layer["own_error"] < 0.04 and not layer["saturated"] for layer in layers)

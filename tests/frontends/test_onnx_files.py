@@ -73,13 +73,15 @@ def test_every_float_becomes_float32(element_type, tmp_path):
     assert run(load_model(model, tmp_path), x=X) == {"y": [9, 22]}
 
 
-def test_bytes_may_be_cast_but_not_added(tmp_path):
+def test_bytes_stay_bytes(tmp_path):
     pixels = np.uint8([3, 250])
     cast = make_model([node("Cast", ["x"], ["y"], to=TensorProto.FLOAT)], {"x": pixels})
     assert run(load_model(cast, tmp_path), x=pixels) == {"y": [3, 250]}
     wrapping = make_model([node("Identity", ["x"], ["t"]), node("Add", ["t", "t"], ["y"])], {"x": pixels})
-    with pytest.raises(kir.KohakuError, match="arithmetic on 't'"):
-        load_model(wrapping, tmp_path)
+    assert run(load_model(wrapping, tmp_path), x=pixels) == {"y": [6, 244]}
+    wide = make_model([node("Identity", ["x"], ["t"]), node("Add", ["t", "t"], ["y"])], {"x": np.uint64([3])})
+    with pytest.raises(kir.KohakuError, match="arithmetic on the element type of 't'"):
+        load_model(wide, tmp_path)
 
 
 def test_a_weight_that_is_also_an_input(tmp_path):

@@ -11,7 +11,13 @@ from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import Term
 from kohaku_ir.frontends.builder.core import Operand, axis_of
-from kohaku_ir.frontends.onnx.registry import DTYPES, OnnxBuilder, register_converter
+from kohaku_ir.frontends.onnx.registry import (
+    DTYPES,
+    INTEGER_RANGES,
+    WIDENED_DTYPES,
+    OnnxBuilder,
+    register_converter,
+)
 from kohaku_ir.ir.op import Op
 
 B = OnnxBuilder
@@ -82,11 +88,12 @@ for _name, _convert in _SIMPLE.items():
 @register_converter("Cast")
 def _cast(b: B, x: Op, *, to: int, saturate: int = 1, round_mode: str = "up") -> Op:
     # The last two attributes concern 8-bit floats alone.
-    if to not in DTYPES:
+    if to not in DTYPES and to not in INTEGER_RANGES:
         raise KohakuError(
-            f"a cast to element type {to} is not supported; only floats, int32, int64 and bool are"
+            f"a cast to element type {to} is not supported; only to floats of 16 bits or more, "
+            "integers of 8 bits or more other than uint64, and bool"
         )
-    return b.cast(x, DTYPES[to])
+    return b.cast(x, DTYPES.get(to) or WIDENED_DTYPES[to])
 
 
 @register_converter("CastLike")

@@ -14,6 +14,7 @@ from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.importing import MALFORMED, bind_shapes, missing_ops_error
 from kohaku_ir.frontends.onnx import reading
+from kohaku_ir.frontends.onnx.narrow import narrow_result, wrapped
 from kohaku_ir.frontends.onnx.registry import CONVERTERS, WIDENED_DTYPES, OnnxBuilder, plain_domain
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -21,13 +22,6 @@ from kohaku_ir.plugins import load_plugins
 
 # The converters follow the specification between these opsets. Outside them, unchanged ops still load.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
-
-# The ops that are right for narrow integers held in wide ones, because they do no arithmetic.
-_EXACT_WHEN_WIDENED = {
-    *("Cast", "Clip", "Concat", "Dropout", "Equal", "Expand", "Flatten", "Gather", "Greater"),
-    *("Identity", "Less", "LessOrEqual", "Max", "Min", "Pad", "Reshape", "Shape", "Size", "Slice", "Split"),
-    *("GreaterOrEqual", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"),
-}
 
 
 def import_model(path: Path, shapes: Mapping[str, Any] | None) -> Module:
@@ -95,7 +89,7 @@ class _Importer:
         self.opsets = {plain_domain(entry.domain): entry.version for entry in model.opset_import}
         self.weights = {tensor.name: tensor for tensor in self.graph.initializer}
         self.values: dict[str, Op] = {}
-        self.widened = {name for name, tensor in self.weights.items() if tensor.data_type in WIDENED_DTYPES}
+        self.narrow = {name: t.data_type for name, t in self.weights.items() if t.data_type in WIDENED_DTYPES}
         self.used = {name for node in self.graph.node for name in node.input} | {
             v.name for v in self.graph.output
         }
@@ -127,7 +121,7 @@ class _Importer:
             dtype = reading.dtype_for(element_type, f"input {value.name!r}")
             self.values[value.name] = self.b.input(value.name, bound[value.name], dtype)
             if element_type in WIDENED_DTYPES:
-                self.widened.add(value.name)
+                self.narrow[value.name] = element_type
 
     def _value(self, name: str) -> Op:
         if name not in self.values:
@@ -150,14 +144,17 @@ class _Importer:
         attributes = {
             attribute.name: reading.attribute_value(attribute, self.path) for attribute in node.attribute
         }
+        element_type = narrow_result(node, self.narrow)
         results = convert(self.b, *(self._value(name) if name else None for name in names), **attributes)
         results = [results] if isinstance(results, Op) else list(results)
         for at, name in enumerate(node.output):
             if name and at < len(results):
                 self.values[name] = results[at]
+                if element_type is not None and dtype_of(results[at]) == WIDENED_DTYPES[element_type]:
+                    self.values[name] = wrapped(self.b, node, results[at], element_type)
+                    self.narrow[name] = element_type
             elif name and name in self.used:
                 raise KohakuError(f"its output {at}, {name!r}, is not supported")
-        self._track_widening(node, results)
 
     def _check(self, node: Any) -> None:
         """Refuse a node that does not follow its opset's schema, or whose schema the converters predate."""
@@ -177,14 +174,3 @@ class _Importer:
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = onnx.IR_VERSION, {node.domain: opset}
             onnx.checker.check_node(node, context)
-
-    def _track_widening(self, node: Any, results: list[Op]) -> None:
-        narrow = [name for name in node.input if name in self.widened]
-        if narrow and not node.domain and node.op_type not in _EXACT_WHEN_WIDENED:
-            raise KohakuError(
-                f"arithmetic on {narrow[0]!r}, a narrow or unsigned integer, is not supported; cast it first"
-            )
-        makes_narrow = any(attribute.t.data_type in WIDENED_DTYPES for attribute in node.attribute)
-        if makes_narrow or (narrow and node.op_type not in ("Cast", "Shape", "Size")):
-            named = zip(node.output, results, strict=False)
-            self.widened.update(name for name, value in named if name and dtype_of(value).startswith("int"))

@@ -20,6 +20,7 @@ from kohaku_ir.kexe import load_executable
 from kohaku_ir.limits import limits
 from kohaku_ir.loading import load
 from kohaku_ir.machine import Machine, register_machine
+from kohaku_ir.machine_files import load_machine
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.patterns import Decline, RewritePass, match, rule
 from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
@@ -27,6 +28,7 @@ from kohaku_ir.manager.registry import Need, Pass, register_pass
 from kohaku_ir.manager.running import Instrument, PassError
 from kohaku_ir.proof import certify, without_proofs
 from kohaku_ir.repetition import NearRepeat, near_repeats, section_repeat_groups, section_shapes
+from kohaku_ir.sweeps import Sweep, SweepPoint, sweep
 from kohaku_ir.text.parser import parse
 
 __all__ = [
@@ -51,6 +53,8 @@ __all__ = [
     "Result",
     "RewritePass",
     "Rewriter",
+    "Sweep",
+    "SweepPoint",
     "Target",
     "TensorType",
     "VerifyError",
@@ -62,6 +66,7 @@ __all__ = [
     "limits",
     "load",
     "load_executable",
+    "load_machine",
     "match",
     "near_repeats",
     "op",
@@ -74,6 +79,7 @@ __all__ = [
     "rule",
     "section_repeat_groups",
     "section_shapes",
+    "sweep",
     "to_dot",
     "verify",
     "without_proofs",

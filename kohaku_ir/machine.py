@@ -1,5 +1,8 @@
 """What passes, the code generator and the simulator know about the hardware."""
 
+import os
+from pathlib import Path
+
 import attrs
 
 from kohaku_ir.errors import KohakuError, unknown
@@ -8,6 +11,7 @@ from kohaku_ir.plugins import load_plugins
 Coord = tuple[int, int]
 
 WORD_BYTES = 32
+_MEASURED_LATENCIES = (2, 32)
 
 
 @attrs.frozen
@@ -55,6 +59,12 @@ class Machine:
         """Multiply-accumulates a cycle with every cluster sweeping."""
         return 512 * len(self.clusters)
 
+    @property
+    def extrapolated(self) -> bool:
+        """Whether it differs from the meshes, latencies and host at which the RTL was timed."""
+        same = (attrs.evolve(self, name=each.name, dram_latency=2, mover=True) == each for each in _MEASURED)
+        return self.dram_latency not in _MEASURED_LATENCIES or not any(same)
+
     def port_of(self, unit: Coord) -> Coord:
         """The port through which a unit reaches memory: that of the nearest row."""
         return min(self.ports, key=lambda port: abs(port[1] - unit[1]))
@@ -70,16 +80,55 @@ class Machine:
         return 19 + self.dram_latency
 
 
-_BY_NAME = {
-    "6+4": Machine(
-        "6+4",
-        clusters=((1, 1), (2, 1), (1, 2), (2, 2), (1, 3), (2, 3)),
-        cores=((1, 0), (2, 0), (1, 4), (2, 4)),
-        ports=((0, 1), (0, 2), (0, 3)),
-        far=((2, 0), (2, 1), (2, 2), (2, 3), (2, 4)),
-    ),
-    "2+2": Machine("2+2", clusters=((1, 1), (2, 1)), cores=((1, 0), (1, 2)), ports=((0, 1),)),
+def mesh(name: str, rows: int, clusters: int, cores: int) -> Machine:
+    """A port for each row, the clusters dealt to the rows, and the cores above and below them."""
+    widths = [len(range(row, clusters, rows)) for row in range(rows)]
+    inside = tuple((x + 1, y + 1) for y, width in enumerate(widths) for x in range(width))
+    edges = ((0, cores - cores // 2), (rows + 1, cores // 2))
+    outside = tuple((x + 1, y) for y, width in edges for x in range(width))
+    one_router = rows == 1 and clusters <= 2 and cores <= 2
+    far = tuple(sorted(unit for unit in inside + outside if unit[0] > 1 and not one_router))
+    return Machine(name, inside, outside, tuple((0, y + 1) for y in range(rows)), far)
+
+
+_MEASURED = (mesh("6+4", rows=3, clusters=6, cores=4), mesh("2+2", rows=1, clusters=2, cores=2))
+_BY_NAME = {machine.name: machine for machine in _MEASURED}
+
+MachineLike = Machine | str | os.PathLike[str]
+
+RANGES = {
+    "dram_latency": (1, 10_000, "the simulator's queues are sized for no more"),
+    "dram_bytes": (1 << 20, 1 << 36, "the simulator maps at most 64 GB"),
+    "l1_banks": (1, 2, "an instruction names its bank with one bit"),
+    "bank_entries": (1, 256, "an instruction gives its offset in a bank with 8 bits"),
+    "acc_subtiles": (1, 65_535, "a DRAIN counts sub-tiles with 16 bits"),
+    "core_l1_words": (1, 512, "an instruction gives its place in a core's L1 with 9 bits"),
+    "core_program_words": (1, 512, "an instruction gives its place in a core's program with 9 bits"),
+    "staging_slots": (1, 4096, "the simulator's agent stages no more"),
+    "host_wait_cycles": (0, 1 << 32, "the simulator's clock must not overflow"),
 }
+"""The least and the greatest value of each capacity and cost, and the reason for the greatest."""
+
+
+def range_fault(name: str, value: object, least: int, most: int, reason: str) -> str | None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        return f"{name} must be a whole number, not {value!r:.40}"
+    if least <= value <= most:
+        return None
+    return f"{name} must be {least} to {most}, not {value}" + f": {reason}" * (value > most)
+
+
+def require_programmable(machine: Machine) -> None:
+    """Refuse a machine that instructions cannot address or the simulator cannot hold."""
+    for name, bounds in RANGES.items():
+        if fault := range_fault(name, getattr(machine, name), *bounds):
+            raise KohakuError(f"machine {machine.name!r}: {fault}")
+    places = machine.clusters + machine.cores + machine.ports
+    if not machine.ports or len(set(places)) < len(places):
+        raise KohakuError(f"machine {machine.name!r} needs a port, and a place of its own for every unit")
+    for place in places:
+        if not all(0 <= each < 16 for each in place):
+            raise KohakuError(f"machine {machine.name!r}: {place} does not fit the 4 bits of a coordinate")
 
 
 def register_machine(machine: Machine) -> Machine:
@@ -89,16 +138,24 @@ def register_machine(machine: Machine) -> Machine:
     return machine
 
 
-def resolve_machine(machine: Machine | str, dram_latency: int | None = None) -> Machine:
-    """The machine of that name, or the one given, with `dram_latency` if that is not None."""
+def resolve_machine(machine: MachineLike, dram_latency: int | None = None) -> Machine:
+    """The machine given, named or in that `.toml` file, with `dram_latency` if that is not None."""
+    if isinstance(machine, os.PathLike) or (isinstance(machine, str) and _names_a_file(machine)):
+        from kohaku_ir.machine_files import load_machine
+
+        machine = load_machine(machine)
     if not isinstance(machine, Machine):
         if isinstance(machine, str) and machine not in _BY_NAME:
             load_plugins()
         if not isinstance(machine, str) or machine not in _BY_NAME:
-            raise unknown("machine", machine, _BY_NAME)
+            raise KohakuError(f"{unknown('machine', machine, _BY_NAME)}, or the path of a .toml file")
         machine = _BY_NAME[machine]
     if dram_latency is None:
         return machine
     if not isinstance(dram_latency, int) or not 1 <= dram_latency <= 10_000:
         raise KohakuError(f"dram_latency must be a whole number of cycles, 1 to 10000, not {dram_latency!r}")
     return attrs.evolve(machine, dram_latency=dram_latency)
+
+
+def _names_a_file(name: str) -> bool:
+    return name not in _BY_NAME and Path(name).suffix.lower() == ".toml"

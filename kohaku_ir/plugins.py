@@ -33,6 +33,13 @@ def load_plugins(prefix: str = "") -> None:
             ) from error
 
 
+def loaded_files() -> tuple[Path, ...]:
+    """What `load_file` has imported, in order."""
+    return tuple(
+        Path(name[1:-1]) for name in [*sys.modules] if name.startswith("<") and name.endswith(".py>")
+    )
+
+
 def load_file(path: Path) -> None:
     """Import a Python file for what it registers, under a name that no installed module has."""
     require_readable(path)

@@ -17,12 +17,13 @@ from kohaku_ir.cli.passes import passes
 from kohaku_ir.cli.replay import replay
 from kohaku_ir.cli.report import report
 from kohaku_ir.cli.run import run
+from kohaku_ir.cli.sweep import sweep
 from kohaku_ir.debug import ExpectationError, NumbersChanged
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.manager.running import PassError
 
-COMMANDS: list[Callable[..., None]] = [demo, run, compile, opt, dot, report, replay, passes]
+COMMANDS: list[Callable[..., None]] = [demo, run, compile, opt, dot, report, replay, sweep, passes]
 
 _EXIT_CODES = {NumbersChanged: 4, ExpectationError: 4, VerifyError: 3, PassError: 3, KohakuError: 1}
 

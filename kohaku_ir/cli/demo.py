@@ -29,7 +29,7 @@ def demo(
         Path, typer.Option("--output", "-o", metavar="FOLDER", help="Where the diagram and the model go.")
     ] = Path("out"),
     count: Annotated[int, typer.Option(min=1, max=100, help="How many digits to classify.")] = 20,
-    machine: Annotated[str, typer.Option(metavar="NAME", help="6+4 or 2+2.")] = "6+4",
+    machine: Annotated[str, typer.Option(metavar="NAME", help="6+4, 2+2 or a .toml file.")] = "6+4",
     as_json: Json = False,
 ) -> None:
     """Classify digits and compute a saliency map on the simulated TPU.

@@ -91,6 +91,7 @@ def opt(
         flags = [word for path in model.load or () for word in ("--load", str(path))]
         flags += [word for limit in model.limit or () for word in ("--limit", limit)]
         flags += [word for option in lowering.option or () for word in ("--option", option)]
+        flags += ["--machine", str(lowering.machine)] * str(lowering.machine).lower().endswith(".toml")
         flags += ["--target", lowering.target] * (lowering.target != "tpu")
         if check:
             flags += ["--check", f"--tolerance={tolerance:g}", f"--machine-tolerance={machine_tolerance:g}"]
@@ -118,9 +119,8 @@ def _with_directives(lowering: Lowering, directives: list[Directive]) -> Lowerin
     if lowering.pipeline is None:
         lowering = attrs.evolve(lowering, pipeline=setting(directives, "pipeline"))
     if lowering.target == "tpu" and (setting(directives, "machine") or setting(directives, "dram-latency")):
-        latency = (
-            machine_of(directives).dram_latency if lowering.dram_latency is None else lowering.dram_latency
-        )
+        latency = lowering.dram_latency
+        latency = machine_of(directives, lowering.machine).dram_latency if latency is None else latency
         lowering = attrs.evolve(
             lowering, machine=lowering.machine or setting(directives, "machine"), dram_latency=latency
         )

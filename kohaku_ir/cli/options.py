@@ -71,6 +71,14 @@ def _value(text: str, flag: str) -> Any:
     return value
 
 
+def with_effort(pipeline: kir.Pipeline, effort: int) -> kir.Pipeline:
+    searching = "assign-layouts"
+    if all(step.name != searching for step in pipeline):
+        raise KohakuError(f"--effort is an option of the pass {searching!r}, which this pipeline lacks")
+    steps: list[Any] = [*pipeline]
+    return kir.Pipeline(attrs.evolve(s, effort=effort) if s.name == searching else s for s in steps)
+
+
 @attrs.frozen
 class Model:
     """Which module to work on."""
@@ -98,14 +106,17 @@ class Model:
         for path in self.load or ():
             load_file(path)
 
-    def read(self) -> kir.Module:
+    def shapes(self) -> dict[str, tuple[int, ...]] | None:
         shapes = {}
         for name, sizes in _pairs(self.shape, "--shape", "NAME=1,3,224,224"):
             parts = [part for part in re.split(r"[,x\s]", sizes.strip("()[]")) if part]
             if not all(part.isdecimal() for part in parts):
                 raise typer.BadParameter(f"write --shape {name}=1,3,224,224, not {sizes!r}")
             shapes[name] = tuple(map(int, parts))
-        module = kir.load(self.path, shapes or None)
+        return shapes or None
+
+    def read(self) -> kir.Module:
+        module = kir.load(self.path, self.shapes())
         return kir.grad(module, wrt=self.grad) if self.grad else module
 
 
@@ -114,8 +125,13 @@ class Lowering:
     """Which target to compile for, and through which passes."""
 
     target: Annotated[str, typer.Option(metavar="NAME", help="The back end.")] = "tpu"
-    machine: Annotated[str | None, typer.Option(metavar="NAME", help="6+4 (the default) or 2+2.")] = None
+    machine: Annotated[
+        str | None, typer.Option(metavar="NAME", help="6+4 (the default), 2+2 or a .toml file.")
+    ] = None
     dram_latency: Annotated[int | None, typer.Option(metavar="CYCLES", help="2 by default.")] = None
+    effort: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="More compile time for fewer cycles; 2 by default.")
+    ] = None
     option: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option of the target, as mover=false.")
     ] = None
@@ -131,7 +147,8 @@ class Lowering:
 
     @property
     def edits_pipeline(self) -> bool:
-        return self.pipeline is not None or bool(self.insert_after or self.without or self.stop_after)
+        edits = self.insert_after or self.without or self.stop_after
+        return self.pipeline is not None or self.effort is not None or bool(edits)
 
     def options(self) -> dict[str, Any]:
         given = {"machine": self.machine, "dram_latency": self.dram_latency}
@@ -147,6 +164,7 @@ class Lowering:
         for name, steps in _pairs(self.insert_after, "--insert-after", "PASS=PASSES"):
             pipeline = pipeline.insert_after(name, steps)
         pipeline = pipeline.without(*self.without or ())
+        pipeline = pipeline if self.effort is None else with_effort(pipeline, self.effort)
         return pipeline if self.stop_after is None else pipeline.until(self.stop_after)
 
     def lower(self, module: kir.Module, *instruments: kir.Instrument) -> kir.Module:

@@ -36,8 +36,10 @@ def setting(directives: Iterable[Directive], key: str) -> str | None:
     return next((directive.text for directive in directives if directive.key == key), None)
 
 
-def machine_of(directives: list[Directive]) -> Machine:
+def machine_of(directives: list[Directive], given: str | None = None) -> Machine:
     latency = setting(directives, "dram-latency")
     if latency is not None and not (latency.isdecimal() and len(latency) < 10):
         raise KohakuError(f"the directive dram-latency takes a whole number, not {latency!r:.40}")
-    return resolve_machine(setting(directives, "machine") or "6+4", int(latency) if latency else None)
+    return resolve_machine(
+        given or setting(directives, "machine") or "6+4", int(latency) if latency else None
+    )

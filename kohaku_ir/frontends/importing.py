@@ -132,8 +132,34 @@ class ImportBuilder(Builder):
         return ""
 
 
+class ShapesAtBatch(dict[str, Any]):
+    """Shapes with a size for the batch: each open first axis or, if none is open, each like the first's."""
+
+    def __init__(self, shapes: Mapping[str, Any], batch: int) -> None:
+        super().__init__(shapes)
+        self.batch = batch
+        self.overrode = False
+        """Whether the model declared another size."""
+
+    def bind(self, declared: Mapping[str, Dims | None]) -> dict[str, Shape]:
+        ranked = {name: ("", *ints(self[name])[1:]) for name in self if declared.get(name, ()) is None}
+        ranked |= {name: tuple(dims) for name, dims in declared.items() if dims}  # type: ignore[misc]
+        batched = [name for name, dims in ranked.items() if not isinstance(dims[0], int)]
+        if not batched:
+            batched = [name for name, dims in ranked.items() if dims[0] == next(iter(ranked.values()))[0]]
+            self.overrode = any(ranked[name][0] != self.batch for name in batched)
+        if not batched:
+            raise KohakuError("no input has a first axis to hold a batch")
+        shapes = dict(self)
+        shapes |= {name: (self.batch, *ints(self[name])[1:]) for name in batched if name in self}
+        resized: dict[str, Any] = {name: (self.batch, *ranked[name][1:]) for name in batched}
+        return bind_shapes({**declared, **resized}, shapes)
+
+
 def bind_shapes(declared: Mapping[str, Dims | None], shapes: Mapping[str, Any] | None) -> dict[str, Shape]:
     """Every input's shape. `shapes` gives those of some inputs, or the sizes of named dimensions."""
+    if isinstance(shapes, ShapesAtBatch):
+        return shapes.bind(declared)
     shapes = {} if shapes is None else shapes
     if not isinstance(shapes, Mapping):
         raise KohakuError(

@@ -17,7 +17,11 @@ def headline(report: Any) -> str:
     return (
         f"{report.total_cycles:,} cycles, {report.share_of_peak:.1%} of peak, "
         f"{report.rounds:,} rounds, {report.host_waits:,} host waits"
-    )
+    ) + " (extrapolated: this machine was never measured)" * _is_extrapolated(report)
+
+
+def _is_extrapolated(report: Any) -> bool:
+    return getattr(report, "extrapolated", False)
 
 
 def layer_rows(report: Any) -> list[tuple[str, ...]]:
@@ -38,7 +42,10 @@ def layer_rows(report: Any) -> list[tuple[str, ...]]:
 
 def as_dict(report: Any) -> dict[str, Any]:
     layers = [{name: getattr(layer, name) for name in _BY_LAYER} for layer in report.layers]
-    return {name: getattr(report, name) for name in _TOTALS} | {"layers": layers}
+    return {name: getattr(report, name) for name in _TOTALS} | {
+        "extrapolated": _is_extrapolated(report),
+        "layers": layers,
+    }
 
 
 def as_html(report: Any, caption: str = "") -> str:

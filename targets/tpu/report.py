@@ -55,6 +55,11 @@ class RunReport:
         return self.macs / max(1, self.total_cycles * self.simulation.machine.peak_macs)
 
     @property
+    def extrapolated(self) -> bool:
+        """Whether the cycle model was never compared with the RTL on this machine."""
+        return self.simulation.machine.extrapolated
+
+    @property
     def rounds(self) -> int:
         return self.simulation.rounds
 

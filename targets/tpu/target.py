@@ -9,7 +9,7 @@ import attrs
 from kohaku_ir.compiler import Target, register_target
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.module import Module
-from kohaku_ir.machine import Machine, resolve_machine
+from kohaku_ir.machine import Machine, MachineLike, require_programmable, resolve_machine
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.passes import CHOREOGRAPHY_PASSES
 from kohaku_ir.targets.tpu import cases
@@ -22,7 +22,7 @@ from kohaku_ir.targets.tpu.executable import TpuExecutable
 class Tpu(Target):
     """Real KohakuTPU instructions, run on the simulator."""
 
-    machine: Machine | str = "6+4"
+    machine: MachineLike = "6+4"
     dram_latency: int | None = None
     """By default the machine's own, which is 2 for the built-in ones."""
     mover: bool = True
@@ -33,12 +33,15 @@ class Tpu(Target):
         for name in ("mover", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise KohakuError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        # A machine's file is read once, so that editing it later cannot change what is saved.
+        object.__setattr__(self, "machine", resolve_machine(self.machine))
 
     def pipeline(self) -> Pipeline:
         return Pipeline(CHOREOGRAPHY_PASSES)
 
     def hardware(self) -> Machine:
         machine = resolve_machine(self.machine, self.dram_latency)
+        require_programmable(machine)
         return attrs.evolve(machine, mover=machine.mover and self.mover)
 
     def build(self, module: Module) -> TpuExecutable:

@@ -1,0 +1,128 @@
+"""A sweep's points, and their table."""
+
+import csv
+import html
+import io
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+from kohaku_ir.errors import KohakuError
+from kohaku_ir.files import require_writable, write_files
+
+HEADINGS = (
+    "machine",
+    "latency",
+    "batch",
+    "pipeline",
+    "cycles",
+    "per sample",
+    "of peak",
+    "host waits",
+    "note",
+)
+ALIGN = "<>><>>>><"
+_SUFFIXES = (".csv", ".json", ".svg", ".png", ".pdf")
+
+
+@attrs.frozen
+class SweepPoint:
+    """One combination, with its figures or its `error`."""
+
+    machine: str
+    dram_latency: int
+    batch: int | None
+    """None if the sweep left the model's shapes as they were."""
+    pipeline: str
+    extrapolated: bool
+    """The cycle model was never compared with the RTL on this machine."""
+    total_cycles: int | None = None
+    share_of_peak: float | None = None
+    rounds: int | None = None
+    host_waits: int | None = None
+    error: str | None = None
+
+    @property
+    def cycles_per_sample(self) -> float | None:
+        return None if self.total_cycles is None else self.total_cycles / (self.batch or 1)
+
+
+@attrs.frozen
+class Sweep:
+    """Points in the order of machines, latencies, batch sizes and pipelines. It prints as a table."""
+
+    points: tuple[SweepPoint, ...]
+
+    @property
+    def failures(self) -> list[SweepPoint]:
+        return [point for point in self.points if point.error is not None]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the table as `.csv` or `.json`, or the plot as `.svg`, `.png` or `.pdf`."""
+        path = output_path(path)
+        write_files({path: rendered(self, path.suffix.lower())})
+
+    def __iter__(self) -> Iterator[SweepPoint]:
+        return iter(self.points)
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def __str__(self) -> str:
+        rows = [HEADINGS, *map(_cells, self.points)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, ALIGN, widths, strict=True))
+            for row in rows
+        ]
+        return "\n".join(line.rstrip() for line in [*lines, *self._notes()])
+
+    def _repr_html_(self) -> str:
+        rows = [("th", HEADINGS), *(("td", _cells(point)) for point in self.points)]
+        cells = ["".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in rows]
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes() if note)
+        return f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>{notes}"
+
+    def _notes(self) -> list[str]:
+        notes = [
+            f"failed: {p.machine}, latency {p.dram_latency}{f', batch {p.batch}' * bool(p.batch)}, "
+            f"pipeline {p.pipeline}: {p.error}"
+            for p in self.failures
+        ]
+        if any(point.extrapolated and point.error is None for point in self.points):
+            notes.append("extrapolated: the cycle model has not been compared with the RTL on this machine")
+        return ["", *notes] if notes else []
+
+
+def _cells(point: SweepPoint) -> tuple[str, ...]:
+    place = (point.machine, str(point.dram_latency), str(point.batch or "-"), point.pipeline)
+    if point.error is not None:
+        return (*place, "-", "-", "-", "-", "failed")
+    cycles = (f"{point.total_cycles:,}", f"{point.cycles_per_sample:,.0f}")
+    rest = (f"{point.share_of_peak:.1%}", f"{point.host_waits:,}", "extrapolated" * point.extrapolated)
+    return (*place, *cycles, *rest)
+
+
+def output_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in _SUFFIXES:
+        raise KohakuError(f"a sweep is saved as one of {', '.join(_SUFFIXES)}, not as {str(path)!r:.200}")
+    require_writable(Path(path))
+    return Path(path)
+
+
+def rendered(sweep: Sweep, suffix: str) -> bytes:
+    rows = [attrs.asdict(point) | {"cycles_per_sample": point.cycles_per_sample} for point in sweep]
+    if suffix == ".json":
+        return f"{json.dumps({'points': rows}, indent=2)}\n".encode()
+    if suffix == ".csv":
+        text = io.StringIO()
+        writer = csv.DictWriter(text, [*attrs.fields_dict(SweepPoint), "cycles_per_sample"])
+        writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue().encode(errors="replace")
+    from kohaku_ir.sweeps.plot import plot
+
+    return plot(sweep, suffix.removeprefix("."))

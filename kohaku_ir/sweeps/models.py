@@ -7,7 +7,7 @@ from typing import Any
 
 from kohaku_ir.autodiff import grad
 from kohaku_ir.errors import KohakuError, describe_exception
-from kohaku_ir.frontends.importing import ShapesAtBatch
+from kohaku_ir.frontends.sizes import ShapesAtBatch
 from kohaku_ir.ir.module import Module
 from kohaku_ir.loading import load
 from kohaku_ir.sweeps.workers import Parcel

@@ -11,8 +11,8 @@ from onnx import numpy_helper
 
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.files import require_readable
-from kohaku_ir.frontends.importing import Dims
 from kohaku_ir.frontends.onnx.registry import DTYPES, WIDENED_DTYPES
+from kohaku_ir.frontends.sizes import Dims
 from kohaku_ir.limits import limits
 
 

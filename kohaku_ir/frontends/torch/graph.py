@@ -11,7 +11,8 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
 from kohaku_ir.errors import KohakuError
-from kohaku_ir.frontends.importing import MALFORMED, ImportBuilder, bind_shapes, missing_ops_error
+from kohaku_ir.frontends.importing import MALFORMED, ImportBuilder, missing_ops_error
+from kohaku_ir.frontends.sizes import bind_shapes
 from kohaku_ir.frontends.torch.exporting import decomposed
 from kohaku_ir.frontends.torch.registry import converter_for
 from kohaku_ir.ir.module import Module

@@ -1,6 +1,7 @@
 """The headline figures of a target's report, and its table by layer."""
 
 import html
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 HEADINGS = ("layer", "cycles", "of run", "MMACs", "of peak", "saturated", "flushed", "busiest")
@@ -49,7 +50,14 @@ def as_dict(report: Any) -> dict[str, Any]:
 
 
 def as_html(report: Any, caption: str = "") -> str:
-    rows = [("th", HEADINGS), *(("td", row) for row in layer_rows(report))]
-    cells = ["".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in rows]
-    lines = "".join(f"<p>{html.escape(line)}</p>" for line in (caption, headline(report)) if line)
-    return f"{lines}<table><tr>{'</tr><tr>'.join(cells)}</tr></table>"
+    return html_lines([caption, headline(report)]) + html_table(HEADINGS, layer_rows(report))
+
+
+def html_lines(lines: Iterable[str]) -> str:
+    return "".join(f"<p>{html.escape(line)}</p>" for line in lines if line)
+
+
+def html_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    tagged = [("th", headings), *(("td", row) for row in rows)]
+    cells = ["".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in tagged]
+    return f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>"

@@ -1,7 +1,6 @@
 """A sweep's points, and their table."""
 
 import csv
-import html
 import io
 import json
 import os
@@ -12,6 +11,7 @@ import attrs
 
 from kohaku_ir.errors import KohakuError
 from kohaku_ir.files import require_writable, write_files
+from kohaku_ir.reporting.summary import html_lines, html_table
 
 HEADINGS = (
     "machine",
@@ -81,10 +81,7 @@ class Sweep:
         return "\n".join(line.rstrip() for line in [*lines, *self._notes()])
 
     def _repr_html_(self) -> str:
-        rows = [("th", HEADINGS), *(("td", _cells(point)) for point in self.points)]
-        cells = ["".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in rows]
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes() if note)
-        return f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>{notes}"
+        return html_table(HEADINGS, map(_cells, self.points)) + html_lines(self._notes())
 
     def _notes(self) -> list[str]:
         notes = [

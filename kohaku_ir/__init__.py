@@ -15,7 +15,7 @@ from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.records import record
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.ir.types import TensorType
-from kohaku_ir.ir.verifier import verify
+from kohaku_ir.ir.verifier import verify, without_proofs
 from kohaku_ir.kexe import load_executable
 from kohaku_ir.limits import limits
 from kohaku_ir.loading import load
@@ -26,7 +26,7 @@ from kohaku_ir.manager.patterns import Decline, RewritePass, match, rule
 from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
 from kohaku_ir.manager.registry import Need, Pass, register_pass
 from kohaku_ir.manager.running import Instrument, PassError
-from kohaku_ir.proof import certify, without_proofs
+from kohaku_ir.proof import certify
 from kohaku_ir.repetition import NearRepeat, near_repeats, section_repeat_groups, section_shapes
 from kohaku_ir.sweeps import Sweep, SweepPoint, sweep
 from kohaku_ir.text.parser import parse

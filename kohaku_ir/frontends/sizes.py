@@ -24,7 +24,7 @@ class ShapesAtBatch(dict[str, Any]):
 
     def bind(self, declared: Mapping[str, Dims | None]) -> dict[str, Shape]:
         ranked = {name: ("", *ints(self[name])[1:]) for name in self if declared.get(name, ()) is None}
-        ranked |= {name: tuple(dims) for name, dims in declared.items() if dims}  # type: ignore[misc]
+        ranked |= {name: tuple(dims) for name, dims in declared.items() if dims}
         batched = [name for name, dims in ranked.items() if not isinstance(dims[0], int)]
         if not batched:
             batched = [name for name, dims in ranked.items() if dims[0] == next(iter(ranked.values()))[0]]

@@ -105,6 +105,10 @@ def check_inputs(module: Module, inputs: Mapping[str, Any] | None) -> Arrays:
 
 
 def _as_array(name: str, value: Any, expected: TensorType) -> np.ndarray:
+    if hasattr(value, "filled") and np.ma.is_masked(value):
+        raise KohakuError(f"input {name!r} has masked elements; give them values with its method `filled`")
+    if str(getattr(value, "dtype", "")) == "torch.bfloat16":
+        value = value.float()
     try:
         array = np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (ValueError, TypeError, RuntimeError) as error:

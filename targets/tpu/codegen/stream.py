@@ -68,9 +68,11 @@ def fence(ports: Collection[Coord], machine: Machine) -> Send:
             unit = next((at for at in machine.clusters if machine.port_of(at) == port), None)
             if unit is None:
                 raise KohakuError(f"the port {port} of {machine.name!r} has no cluster to fence its writes")
-            filler = cluster.DRAIN(n=machine.cluster_fence_words)
+            words, most = machine.cluster_fence_words, machine.acc_subtiles
+            fillers = {at: cluster.DRAIN(n=min(most, words - at)) for at in range(0, words, most)}
             flits[unit] = [
-                addressed(filler, cluster.DRAIN.fields["addr"], SCRATCH, number * machine.cluster_fence_words)
+                addressed(filler, cluster.DRAIN.fields["addr"], SCRATCH, number * words + at)
+                for at, filler in fillers.items()
             ]
     return Send(flits)
 

@@ -1,0 +1,80 @@
+"""Machines from files, and sweeps over them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+import numpy as np
+import pytest
+
+import kohaku_ir as kir
+from kohaku_ir.machine import resolve_machine
+
+
+def dense(batch):
+    b = kir.Builder()
+    weights = np.random.default_rng(0).standard_normal((96, 72))
+    return b.finish({"y": b.relu(b.matmul(b.input("x", (8 * batch, 96)), b.constant(weights)))})
+
+
+def machine_file(folder, text):
+    (folder / "mine.toml").write_bytes(text.encode())
+    return folder / "mine.toml"
+
+
+def test_text_as_people_edit_it(tmp_path):
+    machine = kir.load_machine(machine_file(tmp_path, "\ufeff# six\r\n\tclusters = 6\r\ncores=4"))
+    assert attrs.evolve(machine, name="6+4") == resolve_machine("6+4") and not machine.extrapolated
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("cores = ?", "2:9: not valid"),
+        (" core = 2", "2:2: .*'cores'"),
+        ("bank_entries = 512", "2:1: .*8 bits"),
+    ],
+)
+def test_errors_give_their_place(line, message, tmp_path):
+    with pytest.raises(kir.KohakuError, match=message):
+        kir.load_machine(machine_file(tmp_path, f"rows = 2\n{line}\n"))
+
+
+@pytest.mark.parametrize(
+    "text", ["clusters=1\ncores=1", "rows=4", "rows=2\nclusters=6", "acc_subtiles=50\nbank_entries=8"]
+)
+def test_odd_machines_run_right(text, tmp_path):
+    inputs = {"x": np.random.default_rng(1).standard_normal((32, 96))}
+    result = kir.compile(dense(4), machine=machine_file(tmp_path, text)).run(inputs)
+    expected = kir.compile(dense(4), "reference").run(inputs)["y"]
+    assert np.abs(result["y"] - expected).max() < 0.04 * expected.max() and result.report.extrapolated
+
+
+def test_processes_give_the_estimate_and_report_a_failure(tmp_path):
+    results = kir.sweep(dense, pipelines={"default": None, "bad": [lambda module, ctx: 1 / 0]}, workers=1)
+    assert results.points[0].total_cycles == kir.compile(dense(1)).estimate().total_cycles
+    assert "ZeroDivisionError" in results.points[1].error
+    results.save(tmp_path / "plot.svg")
+    assert "failed" in (tmp_path / "plot.svg").read_text()
+
+
+def test_finished_points_survive_an_interruption(tmp_path):
+    def interrupt(done, total):
+        if done:
+            raise KeyboardInterrupt
+
+    seen = []
+    with ThreadPoolExecutor(1) as pool:
+        options = {"batches": [1, 2], "executor": pool, "journal": tmp_path / "journal"}
+        with pytest.raises(KeyboardInterrupt):
+            kir.sweep(dense, progress=interrupt, **options)
+        assert not kir.sweep(dense, progress=lambda done, _: seen.append(done), **options).failures
+    assert seen == [1, 2]
+
+
+def test_a_dask_cluster_by_its_address():
+    from distributed import LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard": False}}
+    with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
+        (point,) = kir.sweep(dense, executor=cluster.scheduler_address)
+    assert point.total_cycles == kir.compile(dense(1)).estimate().total_cycles

@@ -64,14 +64,13 @@ def gradient_peak(module: Module, inputs: Mapping[str, np.ndarray]) -> float:
 def pack(tensor: choreo.Tensor, values: Mapping[Op, np.ndarray], scale: float = 1.0) -> bytes:
     """The bytes of an input or a constant. Gradient inputs are multiplied by `scale`."""
     array, source = contents(tensor, values), tensor.source
-    is_given = isinstance(source, choreo.Input)
     name = (
         f"input {source.key!r}" if isinstance(source, choreo.Input) else f"the constant of {describe(tensor)}"
     )
     if isinstance(source, choreo.Input) and source.gradient:
         array = array.astype(np.float64) * scale
-    elif array.dtype.kind == "f" and array.min(initial=0) < _MASK_BELOW:
-        array = clamped_masks(array) if not is_given or _is_mask(array) else array
+    elif tensor.masks and array.min(initial=0) < _MASK_BELOW:
+        array = clamped_masks(array)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise KohakuError(
             f"{name} holds {array[~np.isfinite(array)].flat[0]}, which the machine would take for a number; "
@@ -81,10 +80,6 @@ def pack(tensor: choreo.Tensor, values: Mapping[Op, np.ndarray], scale: float = 
         return tensor.layout.pack(array)
     except LayoutError as error:
         raise KohakuError(f"{name} does not fit the machine: {error}; scale it down") from error
-
-
-def _is_mask(array: np.ndarray) -> bool:
-    return bool(((array == 0) | (array < _MASK_BELOW)).all())
 
 
 def unpack(output: choreo.Output, raw: bytes, scale: float = 1.0) -> np.ndarray:

@@ -75,12 +75,7 @@ class _Assignment:
         self.direct: dict[Hashable, Choice | None] = {}
 
     def run(self, values: list[Op]) -> None:
-        for op in values:
-            # Even pre-quantised, an element takes a byte. An output takes two, beside what it is made from.
-            stored = [value for value in op.operands if value in self.hosted and not isinstance(op, VIEWS)]
-            is_output = op not in self.hosted and any(isinstance(user, tensor.Output) for user in op.users)
-            least = sum(value.tensor_type.size for value in {op, *stored * is_output})
-            require_room(op, least + op.tensor_type.size * is_output, self.machine)
+        self._require_room(values)
         computed = [op for op in values if op not in self.hosted]
         self._mark_inline(computed)
         self._schedule([op for op in computed if isinstance(op, PRODUCTS) and not is_inline(op)])
@@ -106,6 +101,21 @@ class _Assignment:
         for op in self.hosted:
             if op.tensor_type.layout is None:
                 self._set(op, Flat())
+
+    def _require_room(self, values: list[Op]) -> None:
+        """Refuse at once what cannot fit. An element takes a byte if pre-quantised, and two as an output."""
+        lasting: dict[Op, int] = {}
+        total = 0
+        for op in values:
+            require_room(op, op.tensor_type.size, self.machine)
+            if op not in self.hosted:
+                sizes = {value: value.tensor_type.size for value in op.operands if value in self.hosted}
+                is_output = any(isinstance(user, tensor.Output) for user in op.users)
+                if is_output and not isinstance(op, VIEWS):
+                    sizes[op] = 2 * op.tensor_type.size
+                total += sum(size for value, size in sizes.items() if value not in lasting)
+                lasting |= sizes
+                require_room(op, total, self.machine)
 
     def _set(self, op: Op, layout: Layout) -> None:
         self.rewriter.update(op, type=op.tensor_type.with_layout(layout))

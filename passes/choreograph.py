@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from kohaku_ir.dialects import choreo, phase, tensor
 from kohaku_ir.dialects.relayout import Relayout
 from kohaku_ir.dialects.tensor.known import index_values
+from kohaku_ir.host import is_masked
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
@@ -15,6 +16,7 @@ from kohaku_ir.manager.registry import Need, register_pass
 from kohaku_ir.passes.arrangements import VIEWS, hosted_values, unviewed
 from kohaku_ir.passes.linearity import scaled_values
 from kohaku_ir.passes.maps.jobs import is_inline, layout_of
+from kohaku_ir.passes.masking import maskable_values, warn_of_clamping
 from kohaku_ir.passes.plan_memory import require_room
 from kohaku_ir.passes.products.schedule import Scheduled
 from kohaku_ir.passes.sections import is_direct, product_in, section_of, signature
@@ -48,6 +50,7 @@ class _Lowering:
             index_values(module.body),
             scaled_values(module),
         )
+        self.maskable = maskable_values(module)
         self.ops: list[tuple[Op, Op]] = []
         """Each new op, with the old one that it comes from."""
         self.on_host: dict[Op, Op] = {}
@@ -57,6 +60,8 @@ class _Lowering:
 
     def run(self, old: list[Op]) -> list[tuple[Op, Op]]:
         for op in old:
+            if op not in self.hosted:
+                warn_of_clamping(op, op in self.maskable)
             if isinstance(op, tensor.Input):
                 plain = op.tensor_type.with_layout(None)
                 self.on_host[op] = self._add(choreo.Input(op.key, op in self.scaled, type=plain), op)
@@ -95,15 +100,20 @@ class _Lowering:
             layout = unviewed(value, layout) if layout and isinstance(value, VIEWS) else layout
             value = value.value
         if (value, layout) not in self.packed:
-            kind = value.tensor_type.with_layout(layout)
+            kind, masks = value.tensor_type.with_layout(layout), self._may_mask(value)
             made = (
-                choreo.Tensor("constant", data=value.data, type=kind)
+                choreo.Tensor("constant", data=value.data, masks=masks, type=kind)
                 if isinstance(value, tensor.Constant)
-                else choreo.Tensor("input", self.on_host[value], type=kind)
+                else choreo.Tensor("input", self.on_host[value], masks=masks, type=kind)
             )
             self.packed[value, layout] = made
             self._add(made, user)
         return self.packed[value, layout]
+
+    def _may_mask(self, value: Op) -> bool:
+        if value not in self.maskable or value.tensor_type.dtype != "float32":
+            return False
+        return not isinstance(value, tensor.Constant) or bool(is_masked(value.data.array).any())
 
     def _output(self, op: tensor.Output) -> None:
         if op.tensor_type.dtype not in ("float32", "bool"):

@@ -99,7 +99,7 @@ def test_what_the_machine_cannot_hold_is_refused_by_name(value, target):
 
 
 @pytest.mark.parametrize("target", ON_THE_MACHINE)
-@pytest.mark.parametrize("value", [np.nan, np.inf, 1e5, -1e5])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e5, -1e5, -1e9, -np.inf])
 @pytest.mark.parametrize("op", ["matmul", "mul"])
 def test_a_weight_that_the_machine_cannot_hold_is_refused_with_its_layer(op, value, target):
     b = kir.Builder()
@@ -108,6 +108,20 @@ def test_a_weight_that_the_machine_cannot_hold_is_refused_with_its_layer(op, val
         y = getattr(b, op)(x, b.constant(np.float32([[1, 2], [value, 4]])))
     with pytest.raises(kir.KohakuError, match="dense"):
         kir.compile(b.finish({"y": y}), target).run({"x": np.full((2, 2), 1e-3)})
+
+
+@pytest.mark.parametrize("target", ON_THE_MACHINE)
+def test_minus_infinity_is_a_mask_only_where_its_size_does_not_matter(target):
+    def run(build):
+        b = kir.Builder()
+        module = b.finish({"y": build(b, b.input("x", (4,)))})
+        return kir.compile(module, target).run({"x": [0, 0, -np.inf, 0]})["y"]
+
+    np.testing.assert_allclose(run(lambda b, x: b.softmax(x, -1)), [1 / 3, 1 / 3, 0, 1 / 3], atol=1e-3)
+    with pytest.raises(kir.KohakuError, match="input 'x' holds -inf"):
+        run(lambda b, x: b.add(x, 1))
+    with pytest.warns(kir.KohakuWarning, match=r"-1e\+09 is beyond FP16"):
+        run(lambda b, x: b.where(b.lt(x, 0), -1e9, 1.0))
 
 
 @pytest.mark.parametrize("target", ON_THE_MACHINE)

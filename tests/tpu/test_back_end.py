@@ -158,9 +158,11 @@ def test_a_missing_pass_is_named(missing):
         kir.compile(module, pipeline=kir.default_pipeline().without(missing))
 
 
-def test_a_model_beyond_the_memory_is_refused():
+@pytest.mark.parametrize(("rows", "outputs"), [(100_000, 1), (16_000, 9)])
+def test_a_model_beyond_the_memory_is_refused(rows, outputs):
     b = kir.Builder()
-    module = b.finish({"y": b.relu(b.input("x", (40_000, 40_000)))})
+    x = b.input("x", (rows, 16_000))
+    module = b.finish({f"y{k}": b.add(x, k + 1) for k in range(outputs)})
     with pytest.raises(kir.KohakuError, match=r"(?s)4 GB.*smaller"):
         kir.compile(module)
 

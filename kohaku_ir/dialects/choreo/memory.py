@@ -38,6 +38,8 @@ class Tensor(Op):
     data: Data | None = None
     address: int | None = None
     """In words. `plan-memory` sets it."""
+    masks: bool = False
+    """It may hold softmax masks, such as -3.4e38, and the host gives those a value that FP16 can hold."""
 
     @property
     def is_index(self) -> bool:

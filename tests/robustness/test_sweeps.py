@@ -1,13 +1,19 @@
 """Machines from files, and sweeps over them."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import attrs
 import numpy as np
 import pytest
+from support.shell import kohaku_ir
 
 import kohaku_ir as kir
 from kohaku_ir.machine import resolve_machine
+from kohaku_ir.sweeps.journal import read_journal
+
+SAMPLES = Path(__file__).parents[1] / "data" / "formats"
 
 
 def dense(batch):
@@ -78,3 +84,45 @@ def test_a_dask_cluster_by_its_address():
     with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
         (point,) = kir.sweep(dense, executor=cluster.scheduler_address)
     assert point.total_cycles == kir.compile(dense(1)).estimate().total_cycles
+
+
+def test_stored_samples_open():
+    machine = kir.load_machine(SAMPLES / "machine-1.toml")
+    assert (len(machine.clusters), len(machine.ports), machine.bank_entries, machine.mover) == (
+        8,
+        4,
+        128,
+        False,
+    )
+    points = read_journal(SAMPLES / "sweep-1.journal")
+    assert len(points) == 2 and all(figures["total_cycles"] > 0 for figures in points.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "read"), [("machine-1.toml", kir.load_machine), ("sweep-1.journal", read_journal)]
+)
+def test_mutated_files_open_or_are_refused(name, read, tmp_path):
+    pick, original = random.Random(0), (SAMPLES / name).read_bytes()
+    pieces = [b"", b"-", b"0", b"9" * 25, b".5", b"[", b"{", b'"', b"\xff", b"\n", b"true", b"null", b"nan"]
+    refused = 0
+    for _ in range(400):
+        at = pick.randrange(len(original))
+        (tmp_path / name).write_bytes(
+            original[:at] + pick.choice(pieces) + original[at + pick.randrange(4) :]
+        )
+        try:
+            read(tmp_path / name)
+        except kir.KohakuError:
+            refused += 1
+    assert 0 < refused < 400
+
+
+def test_the_command_writes_a_table_and_a_plot(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dense(1).save("model.kir")
+    code, out, _ = kohaku_ir(
+        f"sweep model.kir --machine 2+2,{machine_file(tmp_path, 'clusters = 4')} --effort 0"
+    )
+    assert code == 0 and out.count("extrapolated") >= 1
+    assert len((tmp_path / "model.sweep.csv").read_text().splitlines()) == 3
+    assert "<svg" in (tmp_path / "model.sweep.svg").read_text()

@@ -28,7 +28,7 @@ from kohaku_ir.passes.products.schedule import Schedule
 from kohaku_ir.passes.sections import direct_section, map_section, product_section
 
 _TRIALS_PER_EFFORT = 6
-_SWEEPS_PER_EFFORT = 2000
+_SWEEPS_PER_EFFORT = 1250
 """Trials of one problem stop once they have timed this many GEMMs. Direct ones cost more for each."""
 _WORTH_TIMING = 4000
 """Cycles below which the cost model's choice is taken as it is."""

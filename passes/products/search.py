@@ -16,7 +16,7 @@ from kohaku_ir.ir.types import TensorType
 from kohaku_ir.layouts import Flat
 from kohaku_ir.layouts.convolution import Planes
 from kohaku_ir.layouts.views import Quantised
-from kohaku_ir.machine import Machine
+from kohaku_ir.machine import Machine, resolve_machine
 from kohaku_ir.manager.context import Context
 from kohaku_ir.passes.maps.jobs import Job
 from kohaku_ir.passes.order_dispatch import order_dispatch
@@ -30,6 +30,8 @@ from kohaku_ir.passes.sections import direct_section, map_section, product_secti
 _TRIALS_PER_EFFORT = 6
 _SWEEPS_PER_EFFORT = 1250
 """Trials of one problem stop once they have timed this many GEMMs. Direct ones cost more for each."""
+_MOST_SWEEPS = 20_000
+_FAST_MEMORY = 2
 _WORTH_TIMING = 4000
 """Cycles below which the cost model's choice is taken as it is."""
 _PROMISING = 1.3
@@ -62,9 +64,16 @@ def best_schedule(
     ]
     if not choices:
         raise KohakuError(f"no tile of this product fits the clusters of {machine.name!r}")
-    return _best(
-        choices, lambda choice: product_section(choice.form, choice.schedule, machine), machine, effort
-    )
+
+    def build(choice: Choice) -> choreo.Section:
+        return product_section(choice.form, choice.schedule, machine)
+
+    best = _best(choices, build, machine, effort)
+    if not effort or machine.dram_latency <= _FAST_MEMORY or _sweeps(best) > _MOST_SWEEPS:
+        return best
+    # The cost model is less exact for slow memory, so the choice for fast memory gets a trial too.
+    rival = best_schedule(problem, hosted, planes, is_final, resolve_machine(machine, _FAST_MEMORY), effort)
+    return best if rival.schedule == best.schedule else _fastest([best, rival], build, machine)
 
 
 def best_direct_schedule(
@@ -104,18 +113,23 @@ def _best(
     trials: list[Choice] = []
     sweeps = 0
     for choice in _varied([choice for choice in choices if choice.cycles < _PROMISING * choices[0].cycles]):
-        form, schedule = choice.form, choice.schedule
-        tiles = math.prod(form.outer) * -(-form.rows // schedule.gm) * -(-form.columns // schedule.gn)
-        sweeps += tiles * (
-            form.blocks // schedule.nk * sum(map(len, form.phases)) + _DIRECT_TILE * schedule.direct
-        )
+        sweeps += _sweeps(choice)
         if len(trials) == _TRIALS_PER_EFFORT * effort or sweeps > _SWEEPS_PER_EFFORT * effort:
             break
         trials.append(choice)
-    if len(trials) < 2:
-        return choices[0]
+    return choices[0] if len(trials) < 2 else _fastest(trials, build, machine)
+
+
+def _fastest(trials: list[Choice], build: Callable[[Choice], choreo.Section], machine: Machine) -> Choice:
     timed = [choice._replace(cycles=_timed(build(choice), machine)) for choice in trials]
     return min(timed, key=lambda choice: choice.cycles)
+
+
+def _sweeps(choice: Choice) -> int:
+    """What a trial costs, in GEMMs."""
+    form, schedule = choice.form, choice.schedule
+    tiles = math.prod(form.outer) * -(-form.rows // schedule.gm) * -(-form.columns // schedule.gn)
+    return tiles * (form.blocks // schedule.nk * sum(map(len, form.phases)) + _DIRECT_TILE * schedule.direct)
 
 
 def _varied(choices: list[Choice]) -> list[Choice]:

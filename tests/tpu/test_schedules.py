@@ -96,6 +96,14 @@ def test_a_slow_host_gets_fewer_waits():
     )
 
 
+def test_a_schedule_for_slow_memory_is_no_slower_there():
+    module, _ = model(
+        lambda b, w, d: b.conv2d_input_grad(d, w(128, 64, 3, 3), (1, 64, 56, 56), 2, 1), d=(1, 128, 28, 28)
+    )
+    for_fast, for_slow = (kir.compile(each, dram_latency=32) for each in (kir.compile(module).module, module))
+    assert for_slow.estimate().total_cycles <= for_fast.estimate().total_cycles
+
+
 def test_op_counts_do_not_grow_with_tensors():
     def ops(rows):
         module, _ = model(lambda b, w, x: b.relu(b.matmul(x, w(256, 256))), x=(rows, 256))

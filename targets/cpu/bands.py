@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.targets.cpu import costs
+from kohaku_ir.targets.cpu.correlation import Correlation
 from kohaku_ir.targets.cpu.memory import ceil_div
 
 
@@ -75,3 +76,9 @@ def every_combination(*tables: np.ndarray) -> np.ndarray:
     """One row for each choice of a row from every table, the last table varying fastest."""
     picks = np.indices([len(table) for table in tables]).reshape(len(tables), -1)
     return np.concatenate([table[pick] for table, pick in zip(tables, picks, strict=True)], 1)
+
+
+def whole_box(problem: Correlation, width: int) -> Box:
+    """All the work, when a job takes `width` channels."""
+    units = problem.groups * ceil_div(problem.channels, width)
+    return Box(problem.images, problem.y.positions, problem.x.positions, units)

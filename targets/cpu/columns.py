@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 
 from kohaku_ir.targets.cpu import costs
-from kohaku_ir.targets.cpu.bands import Box, every_combination, fit, spans
+from kohaku_ir.targets.cpu.bands import Box, every_combination, fit, spans, whole_box
 from kohaku_ir.targets.cpu.correlation import Axis, Correlation
 from kohaku_ir.targets.cpu.host import Host
 from kohaku_ir.targets.cpu.memory import LINE, ceil_div, round_up
@@ -94,9 +94,7 @@ class Columns:
 
     @property
     def whole(self) -> Box:
-        problem = self.problem
-        units = problem.groups * ceil_div(problem.channels, self.width)
-        return Box(problem.images, problem.y.positions, problem.x.positions, units)
+        return whole_box(self.problem, self.width)
 
     @property
     def span(self) -> int:

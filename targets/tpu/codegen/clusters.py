@@ -121,10 +121,11 @@ class Clusters:
 
     def fetch_all_of(self, tensor: int) -> None:
         """Send the loads of a tensor that is about to be overwritten."""
-        if any(
-            self._stream.tensor_of(piece.words) == tensor for heap in self._pending.values() for piece in heap
-        ):
-            self._fill([piece for heap in self._pending.values() for piece in _popped(heap, len(heap))])
+        pending = [piece for heap in self._pending.values() for piece in sorted(heap)]
+        if any(self._stream.tensor_of(piece.words) == tensor for piece in pending):
+            for heap in self._pending.values():
+                heap.clear()
+            self._fill(pending)
 
     def close(self) -> None:
         for site in list(self._emitting):
@@ -250,10 +251,6 @@ class Clusters:
             ]
             self._source[site] = fetcher
         stream.send(flits)
-
-
-def _popped(heap: list[Piece], count: int) -> list[Piece]:
-    return [heapq.heappop(heap) for _ in range(count)]
 
 
 def _order(piece: Piece) -> tuple[object, ...]:

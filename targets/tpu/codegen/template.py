@@ -112,9 +112,6 @@ def _following(actions: Sequence[Action], number: int, stream: Stream) -> Drain 
     action = next(
         (actions[k] for k in range(number + 1, len(actions)) if not isinstance(actions[k], Load)), None
     )
-    is_plain = (
-        isinstance(action, Drain)
-        and isinstance(action.to, Words)
-        and stream.tensor_of(action.to) not in stream.read
-    )
-    return action if is_plain and isinstance(action, Drain) else None
+    if isinstance(action, Drain) and isinstance(action.to, Words):
+        return None if stream.tensor_of(action.to) in stream.read else action
+    return None

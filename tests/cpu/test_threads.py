@@ -24,7 +24,7 @@ def kernels(monkeypatch):
     return found
 
 
-@pytest.mark.usefixtures("guards")
+@pytest.mark.usefixtures("guards", "always_split")
 @pytest.mark.parametrize("order", ["row-major", "channels-last"])
 @pytest.mark.parametrize("shape", [WIDE, STEM, (1, 256, 128, 4, 3, 1, 1), (3, 64, 64, 40, 3, 1, 1, 64)])
 def test_bits_do_not_depend_on_the_threads(shape, order, kernels):
@@ -41,6 +41,7 @@ def test_small_work_stays_on_one_thread(kernels):
     assert kernels[-1].threads == 1
 
 
+@pytest.mark.usefixtures("always_split")
 def test_one_executable_runs_from_several_threads():
     d, w, geometry = layer(*WIDE)
     exe = kir.compile(gradient_module(d, w, geometry), "cpu", threads=2)
@@ -53,6 +54,7 @@ def test_one_executable_runs_from_several_threads():
     assert shared_pool().workers == workers > 0
 
 
+@pytest.mark.usefixtures("always_split")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_runs_and_compiles_while_its_parent_is_busy():
     d, w, geometry = layer(*WIDE)

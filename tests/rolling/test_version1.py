@@ -1,0 +1,31 @@
+"""Files that version 1 of each format wrote between the levels, with the bits that they gave then."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kohaku_ir as kir
+
+SAMPLES = Path(__file__).parents[1] / "data" / "formats"
+FROM_CHOREOGRAPH = "choreograph, order-dispatch, canonicalize-sections, roll-loops, plan-memory"
+
+
+def assert_gives_its_bits(executable, name):
+    recorded = np.load(SAMPLES / f"laid-out-1-{name}.run.npz")
+    result = executable.run({key: recorded[key] for key in executable.module.inputs})
+    for key, array in result.items():
+        np.testing.assert_array_equal(array, recorded[key])
+    assert result.report.total_cycles <= 1.02 * recorded["cycles"]
+
+
+@pytest.mark.parametrize("pipeline", [None, FROM_CHOREOGRAPH])
+@pytest.mark.parametrize("name", ["convolutions", "attention"])
+def test_a_laid_out_module_compiles_to_the_same_bits(name, pipeline):
+    path = SAMPLES / f"laid-out-1-{name}.kir"
+    assert "Scheduled(" in path.read_text() and "Inline()" in path.read_text()
+    assert_gives_its_bits(kir.compile(kir.load(path), pipeline=pipeline), name)
+
+
+def test_an_executable_with_host_work_gives_the_same_bits():
+    assert_gives_its_bits(kir.load_executable(SAMPLES / "executable-1-attention.kexe"), "attention")

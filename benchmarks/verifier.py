@@ -13,7 +13,7 @@ from pathlib import Path
 
 import kohaku_ir as kir
 from kohaku_ir.dialects.choreo.sections import invocations
-from kohaku_ir.proof.sections import forget_proofs
+from kohaku_ir.safety.proof.sections import forget_proofs
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import attrs
 
 import kohaku_ir as kir
-from kohaku_ir import catalogue
+from kohaku_ir.cli import catalogue
 from kohaku_ir.frontends import onnx, torch
-from kohaku_ir.plugins import BUILT_IN
+from kohaku_ir.support.plugins import BUILT_IN
 
 FOLDER = Path(__file__).with_name("reference")
 NOTICE = "Generated from the declarations by `make docs`."

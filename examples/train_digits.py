@@ -14,7 +14,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from kohaku_ir.archives import npz_bytes
+from kohaku_ir.support.archives import npz_bytes
 
 SIZE = 16
 HELD_OUT = 300

@@ -1,35 +1,33 @@
 """A graph IR, pass manager and back ends for the KohakuTPU accelerator."""
 
 from kohaku_ir.autodiff import grad
-from kohaku_ir.certificate import Certificate
-from kohaku_ir.compiler import Target, compile, default_pipeline, register_target
-from kohaku_ir.dialects.choreo.writing import Choreography
 from kohaku_ir.draw import to_dot
-from kohaku_ir.errors import KohakuError, KohakuWarning
-from kohaku_ir.executable import Executable, Result
 from kohaku_ir.frontends.builder import Builder
+from kohaku_ir.frontends.choreography import Choreography
+from kohaku_ir.frontends.loading import load
 from kohaku_ir.frontends.torch import from_torch
 from kohaku_ir.ir.diagnostics import VerifyError
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.records import record
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.ir.types import TensorType
-from kohaku_ir.ir.verifier import verify, without_proofs
-from kohaku_ir.kexe import load_executable
-from kohaku_ir.limits import limits
-from kohaku_ir.loading import load
 from kohaku_ir.machine import Machine, register_machine
-from kohaku_ir.machine_files import load_machine
+from kohaku_ir.machine.files import load_machine
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.patterns import Decline, RewritePass, match, rule
 from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
 from kohaku_ir.manager.registry import Need, Pass, register_pass
 from kohaku_ir.manager.running import Instrument, PassError
-from kohaku_ir.proof import certify
+from kohaku_ir.module import Module, parse
 from kohaku_ir.repetition import NearRepeat, near_repeats, section_repeat_groups, section_shapes
+from kohaku_ir.runtime.compiler import Target, compile, default_pipeline, load_executable, register_target
+from kohaku_ir.runtime.executable import Executable, Result
+from kohaku_ir.safety.certificate import Certificate
+from kohaku_ir.safety.certify import certify
+from kohaku_ir.safety.verification import verify, without_proofs
+from kohaku_ir.support.errors import KohakuError, KohakuWarning
+from kohaku_ir.support.limits import limits
 from kohaku_ir.sweeps import Sweep, SweepPoint, sweep
-from kohaku_ir.text.parser import parse
 
 __all__ = [
     "Builder",

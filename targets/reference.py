@@ -6,13 +6,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from kohaku_ir.compiler import Target, register_target
 from kohaku_ir.dialects.tensor import Output, dtype_of
 from kohaku_ir.dialects.tensor.evaluation import exact_values, require_tensor_ops
-from kohaku_ir.executable import Arrays, Executable, Progress, Result
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.module import Module
+from kohaku_ir.runtime.compiler import Target, register_target
+from kohaku_ir.runtime.executable import Arrays, Executable, Progress, Result
 
 
 @register_target("reference")

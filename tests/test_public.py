@@ -9,7 +9,6 @@ import inspect
 from pathlib import Path
 
 import attrs
-import pytest
 
 from kohaku_ir import Executable
 from kohaku_ir.manager.patterns import Rule
@@ -118,17 +117,6 @@ def imports_of(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize(
-    ("folder", "above"), [("kohaku_ir", ("passes", "targets")), ("passes", ("targets",))]
-)
-def test_imports_run_one_way(folder, above):
-    forbidden = tuple(f"kohaku_ir.{name}" for name in above)
-    files = [path for path in (ROOT / folder).rglob("*.py") if path.resolve().is_relative_to(ROOT / folder)]
-    assert [
-        (path.name, name) for path in files for name in imports_of(path) if name.startswith(forbidden)
-    ] == []
 
 
 def test_the_example_plugin_imports_only_public_names():

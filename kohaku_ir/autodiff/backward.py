@@ -5,14 +5,14 @@ from typing import TypeVar
 
 from kohaku_ir.autodiff.rules import composite_gradient, gradient, has_gradient
 from kohaku_ir.dialects.tensor import Add, BroadcastTo, Input, Output, constant, dtype_of
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.diagnostics import describe
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.ir.signature import Boundary
 from kohaku_ir.ir.types import TensorType
-from kohaku_ir.ir.verifier import verify
+from kohaku_ir.module import Module
+from kohaku_ir.safety.verification import verify
+from kohaku_ir.support.errors import KohakuError, unknown
 
 BoundaryT = TypeVar("BoundaryT", bound=Boundary)
 
@@ -33,7 +33,7 @@ def grad(module: Module, wrt: Sequence[str] | None = None, *, of: Sequence[str] 
     active = _active(forward, inputs, outputs)
     tape = _Tape(module)
     for output in outputs:
-        seed = tape.rewriter.insert(Input(f"d_{output.key}", type=TensorType(output.shape)))
+        seed = tape.rewriter.insert(Input(f"d_{output.key}", seed=True, type=TensorType(output.shape)))
         tape.add(output.operands[0], seed, output.operands[0])
     for op in reversed(forward):
         if op in active and op in tape.gradients and not isinstance(op, Input):

@@ -19,9 +19,9 @@ from kohaku_ir.cli.report import report
 from kohaku_ir.cli.run import run
 from kohaku_ir.cli.sweep import sweep
 from kohaku_ir.debug import ExpectationError, NumbersChanged
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.manager.running import PassError
+from kohaku_ir.support.errors import KohakuError
 
 COMMANDS: list[Callable[..., None]] = [demo, run, compile, opt, dot, report, replay, sweep, passes]
 

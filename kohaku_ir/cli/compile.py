@@ -10,9 +10,9 @@ from kohaku_ir.cli.console import print_json, printable
 from kohaku_ir.cli.options import Json, Lowering, Model
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import invocations
-from kohaku_ir.files import require_writable
-from kohaku_ir.kexe import SUFFIX, kexe_path
-from kohaku_ir.reporting import summary
+from kohaku_ir.runtime import summary
+from kohaku_ir.runtime.kexe import SUFFIX, kexe_path
+from kohaku_ir.support.files import require_writable
 
 
 def compile(
@@ -51,8 +51,8 @@ def compile(
         sections = sum(isinstance(op, choreo.Section) for op in module.body)
         print(f"calls: {calls:,}, distinct sections: {sections:,}, loops: {len(repeats):,}")
     for op in repeats:
-        inside = ", within another" * (op.parent is not None)
-        print(f"  {op.count} x {_calls(op)} calls" + f" from {op.origin!r}" * bool(op.origin) + inside)
+        inside = ", within another" if op.parent is not None else ""
+        print(f"  {op.count} x {_calls(op)} calls" + (f" from {op.origin!r}" if op.origin else "") + inside)
     for reason in reasons:
         print("not rolled:", printable(reason))
     if estimate:

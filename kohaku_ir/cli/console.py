@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from kohaku_ir.executable import Progress
-from kohaku_ir.reporting import summary
+from kohaku_ir.runtime import summary
+from kohaku_ir.runtime.executable import Progress
 
 _QUIET_SECONDS = 0.5
 

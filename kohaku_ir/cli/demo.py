@@ -8,15 +8,15 @@ import numpy as np
 import typer
 
 import kohaku_ir as kir
-from kohaku_ir.archives import npy_bytes
 from kohaku_ir.cli.console import print_json, print_report
 from kohaku_ir.cli.options import Json
 from kohaku_ir.debug.numbers import NumbersChanged, relative_error
 from kohaku_ir.demo import MODEL, digits
 from kohaku_ir.draw import rendering
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import write_files
-from kohaku_ir.reporting import summary
+from kohaku_ir.runtime import summary
+from kohaku_ir.support.archives import npy_bytes
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import write_files
 
 _SHADES = " .:-=+*#%@"
 _LOGITS_TOLERANCE = 0.06
@@ -91,7 +91,7 @@ def demo(
         print_report(result.report)
         print(
             f"\nThe compiled program is drawn in {diagram}"
-            + f"; {rendering.NO_DOT}" * (diagram.suffix == ".dot")
+            + (f"; {rendering.NO_DOT}" if diagram.suffix == ".dot" else "")
         )
         print(f"Next: kohaku-ir run {output / 'digits.onnx'} --input x={output / 'digit.npy'}")
     if not (error_of_logits <= _LOGITS_TOLERANCE and cosine >= _LEAST_COSINE):

@@ -12,7 +12,7 @@ from kohaku_ir.debug import Snapshots
 from kohaku_ir.dialects.choreo import Section
 from kohaku_ir.draw import MAX_NODES
 from kohaku_ir.draw.rendering import format_of, save_diagram
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError
 
 
 def dot(

@@ -12,10 +12,10 @@ from kohaku_ir.cli.console import print_json, print_table
 from kohaku_ir.cli.options import Inputs, Json, Lowering, Model
 from kohaku_ir.debug.directives import Directive, machine_of, read_directives, setting
 from kohaku_ir.debug.watching import ALL
-from kohaku_ir.errors import unknown
-from kohaku_ir.files import read_text
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.manager.running import Instrument
+from kohaku_ir.support.errors import unknown
+from kohaku_ir.support.files import read_text
 
 
 @attrs.frozen
@@ -91,8 +91,10 @@ def opt(
         flags = [word for path in model.load or () for word in ("--load", str(path))]
         flags += [word for limit in model.limit or () for word in ("--limit", limit)]
         flags += [word for option in lowering.option or () for word in ("--option", option)]
-        flags += ["--machine", str(lowering.machine)] * str(lowering.machine).lower().endswith(".toml")
-        flags += ["--target", lowering.target] * (lowering.target != "tpu")
+        if str(lowering.machine).lower().endswith(".toml"):
+            flags += ["--machine", str(lowering.machine)]
+        if lowering.target != "tpu":
+            flags += ["--target", lowering.target]
         if check:
             flags += ["--check", f"--tolerance={tolerance:g}", f"--machine-tolerance={machine_tolerance:g}"]
             flags += [word for item in inputs.input or () for word in ("--input", item)]
@@ -131,7 +133,9 @@ def _print_statistics(statistics: debug.Statistics) -> None:
     rows = []
     for each in statistics.passes:
         largest = sorted(each.difference.items(), key=lambda item: -abs(item[1]))
-        changes = [f"{change:+} {name}" for name, change in largest[:3]] + ["..."] * (len(largest) > 3)
-        summary = ", ".join(changes) or "fields only" * each.changed
+        changes = [f"{change:+} {name}" for name, change in largest[:3]] + (
+            ["..."] if len(largest) > 3 else []
+        )
+        summary = ", ".join(changes) or ("fields only" if each.changed else "")
         rows.append((each.name, f"{each.seconds * 1000:,.1f}", f"{each.after.total():,}", summary))
     print_table(("pass", "ms", "ops", "change"), rows, "<>><", sys.stderr)

@@ -12,11 +12,11 @@ import numpy as np
 import typer
 
 import kohaku_ir as kir
-from kohaku_ir.archives import read_npy, read_npz
-from kohaku_ir.compiler import Target, make_target
 from kohaku_ir.debug.numbers import sample_inputs
-from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.plugins import load_file
+from kohaku_ir.runtime.compiler import Target, make_target
+from kohaku_ir.support.archives import read_npy, read_npz
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.plugins import load_file
 from kohaku_ir.text.tokens import END, Tokens
 from kohaku_ir.text.values import ValueReader
 

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from kohaku_ir.catalogue import pass_entries
+from kohaku_ir.cli.catalogue import pass_entries
 from kohaku_ir.cli.console import print_json, print_table
 from kohaku_ir.cli.options import Json, Load
-from kohaku_ir.compiler import default_pipeline
-from kohaku_ir.errors import unknown
-from kohaku_ir.plugins import load_file
+from kohaku_ir.runtime.compiler import default_pipeline
+from kohaku_ir.support.errors import unknown
+from kohaku_ir.support.plugins import load_file
 
 
 def passes(

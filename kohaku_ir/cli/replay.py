@@ -7,8 +7,8 @@ import typer
 
 from kohaku_ir.cli.console import print_json, progress_bar
 from kohaku_ir.cli.options import Json
-from kohaku_ir.compiler import make_target
 from kohaku_ir.debug import ExpectationError
+from kohaku_ir.runtime.compiler import make_target
 
 
 def replay(

@@ -8,10 +8,10 @@ import typer
 from kohaku_ir.cli.console import progress_bar
 from kohaku_ir.cli.options import Lowering, Model
 from kohaku_ir.debug import Snapshots, Statistics
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import require_writable, write_files
 from kohaku_ir.reporting.page import report_page
 from kohaku_ir.reporting.timeline import chrome_trace
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import require_writable, write_files
 
 
 def report(
@@ -43,7 +43,7 @@ def report(
     estimate = executable.estimate(trace=True) if executable and executable.counts_cycles else None
     if trace is not None and estimate is None:
         raise KohakuError("--trace needs a whole pipeline and a target that counts cycles, such as tpu")
-    title = model.path.name + f" on {lowering.backend().hardware().name}" * (estimate is not None)
+    title = model.path.name + (f" on {lowering.backend().hardware().name}" if estimate is not None else "")
     with progress_bar("drawing") as progress:
         page = report_page(title, snapshots.modules, statistics.passes, estimate, progress)
     files = {output: page} | ({trace: chrome_trace(estimate)} if trace else {})

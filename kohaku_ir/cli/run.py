@@ -8,17 +8,18 @@ from typing import Annotated
 import attrs
 import typer
 
-from kohaku_ir.archives import npy_bytes, npz_bytes
 from kohaku_ir.cli.console import print_json, print_report, print_table, progress_bar
 from kohaku_ir.cli.options import Inputs, Json, Lowering, Model
 from kohaku_ir.debug import LayerError, compare_layers
 from kohaku_ir.dialects.choreo.memory import is_choreography
-from kohaku_ir.errors import KohakuError, KohakuWarning
-from kohaku_ir.executable import Arrays, Executable, check_inputs
-from kohaku_ir.files import require_writable, write_files
-from kohaku_ir.ir.module import Module
-from kohaku_ir.kexe import SUFFIX, load_executable
-from kohaku_ir.reporting import summary
+from kohaku_ir.module import Module
+from kohaku_ir.runtime import summary
+from kohaku_ir.runtime.compiler import load_executable
+from kohaku_ir.runtime.executable import Arrays, Executable, check_inputs
+from kohaku_ir.runtime.kexe import SUFFIX
+from kohaku_ir.support.archives import npy_bytes, npz_bytes
+from kohaku_ir.support.errors import KohakuError, KohakuWarning
+from kohaku_ir.support.files import require_writable, write_files
 
 
 def run(
@@ -66,7 +67,7 @@ def run(
     single = output.suffix.lower() == ".npy"
     if output.suffix.lower() != ".npz" and not (single and len(module.outputs) == 1):
         raise KohakuError(f"cannot write the outputs {list(module.outputs)} to {output}; name an .npz file")
-    beside = [model.path.with_suffix(".npz")] * (model.path.suffix.lower() == ".kir")
+    beside = [model.path.with_suffix(".npz")] if model.path.suffix.lower() == ".kir" else []
     beside += [export.with_suffix(".npz")] if export else []
     if output.resolve() in [path.resolve() for path in beside]:
         raise KohakuError(f"{output} is where the model or the export keeps its arrays; choose another name")

@@ -8,7 +8,7 @@ import typer
 import kohaku_ir as kir
 from kohaku_ir.cli.console import progress_bar
 from kohaku_ir.cli.options import Json, Model, with_effort
-from kohaku_ir.files import write_files
+from kohaku_ir.support.files import write_files
 from kohaku_ir.sweeps.results import output_path, rendered
 
 
@@ -124,7 +124,7 @@ def _pipelines(given: list[str], without: list[str], efforts: list[int] | None) 
     if efforts is None:
         return found
     return {
-        f"{label}, " * (len(found) > 1) + f"effort {effort}": with_effort(each, effort)
+        (f"{label}, " if len(found) > 1 else "") + f"effort {effort}": with_effort(each, effort)
         for label, each in found.items()
         for effort in efforts
     }

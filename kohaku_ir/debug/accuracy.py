@@ -6,15 +6,15 @@ from typing import Any
 import attrs
 import numpy as np
 
-from kohaku_ir.compiler import compile, make_target
 from kohaku_ir.debug.numbers import relative_error
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor.evaluation import exact_values
-from kohaku_ir.executable import Progress, check_inputs
-from kohaku_ir.host import is_masked
-from kohaku_ir.ir.module import Module
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.manager.registry import PassLike
+from kohaku_ir.module import Module
+from kohaku_ir.runtime.compiler import compile, make_target
+from kohaku_ir.runtime.executable import Progress, check_inputs
+from kohaku_ir.runtime.packing import is_masked
 
 
 @attrs.frozen

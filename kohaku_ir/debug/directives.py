@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.machine import Machine, resolve_machine
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.text.parser import split_lines
 from kohaku_ir.text.tokens import comment_of
 

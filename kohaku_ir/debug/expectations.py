@@ -6,11 +6,11 @@ from pathlib import Path
 
 from kohaku_ir.debug.directives import Directive, machine_of, read_directives, setting
 from kohaku_ir.debug.numbers import CheckNumbers
-from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.files import read_text, write_files
 from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.module import load_module
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.files import read_text, write_files
 from kohaku_ir.text.parser import split_lines
-from kohaku_ir.text.storage import load_module
 
 _CHECKS = ("check", "check-next", "check-not")
 _KEYS = ("pipeline", "machine", "dram-latency", "run", "error", *_CHECKS)
@@ -83,7 +83,7 @@ def _match_errors(expected: list[Directive], error: KohakuError, path: Path) -> 
     for directive in expected:
         place = f"{path}:{directive.line}:"
         if not _matches(directive, message, path) or (directive.trailing and place not in message):
-            where = " on this line" * directive.trailing
+            where = " on this line" if directive.trailing else ""
             raise ExpectationError(f"{place} expected the error {directive.text!r}{where}, but got: {error}")
 
 

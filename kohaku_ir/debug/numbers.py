@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from kohaku_ir.compiler import compile
 from kohaku_ir.dialects.choreo.memory import is_choreography
-from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.registry import Pass
 from kohaku_ir.manager.running import Instrument, PassError
+from kohaku_ir.module import Module
+from kohaku_ir.runtime.compiler import compile
+from kohaku_ir.support.errors import KohakuError, unknown
 
 
 class NumbersChanged(PassError):

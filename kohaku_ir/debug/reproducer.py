@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import write_files
-from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.registry import Pass
 from kohaku_ir.manager.running import Instrument
+from kohaku_ir.module import Module
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import write_files
 from kohaku_ir.text.printer import print_module
 
 

@@ -9,10 +9,10 @@ from typing import TextIO
 
 import attrs
 
-from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.registry import Pass
 from kohaku_ir.manager.running import Instrument
+from kohaku_ir.module import Module
 
 ALL = "all"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kohaku_ir.archives import read_npz
+from kohaku_ir.support.archives import read_npz
 
 MODEL = Path(__file__).with_name("digits.onnx")
 """From "x" of shape (1, 1, 16, 16) to "logits" of shape (1, 10)."""

@@ -5,10 +5,10 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor.base import Shape, TensorOp, ints, require_float
 from kohaku_ir.dialects.tensor.contraction import mix_channels, tap_matrices
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.records import record
 from kohaku_ir.ir.types import TensorType
+from kohaku_ir.support.errors import KohakuError
 
 
 @record

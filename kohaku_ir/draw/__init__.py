@@ -10,10 +10,10 @@ from kohaku_ir.draw.flow import Flow
 from kohaku_ir.draw.lanes import draw_section
 from kohaku_ir.draw.overview import choreography_flow, section_colours
 from kohaku_ir.draw.sheet import Sheet
-from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.signature import Boundary
+from kohaku_ir.support.errors import KohakuError, unknown
 
 if TYPE_CHECKING:
     import graphviz
@@ -22,7 +22,7 @@ MAX_NODES = 300
 
 
 def to_dot(
-    module: Module,
+    module: BaseModule,
     *,
     section: Op | str | int | None = None,
     around: Op | str | None = None,
@@ -36,7 +36,7 @@ def to_dot(
     Either takes an op, its name in the text, or the layer it came from. Ops in `mark` are highlighted.
     Beyond `max_nodes`, sections collapse to one node a call, and runs of ops to one node a run.
     """
-    if not isinstance(module, Module):
+    if not isinstance(module, BaseModule):
         raise KohakuError(f"expected a Module, not {module!r:.80}; kir.load reads one from a file")
     if max_nodes is not None and max_nodes < 2:
         raise KohakuError(f"a diagram needs room for at least 2 nodes, not {max_nodes}")
@@ -70,7 +70,7 @@ def to_dot(
 
 
 def _find(
-    module: Module, sheet: Sheet, wanted: Op | str, kind: str, among: type | tuple[type, ...] = Op
+    module: BaseModule, sheet: Sheet, wanted: Op | str, kind: str, among: type | tuple[type, ...] = Op
 ) -> Op:
     ops: list[Op] = [op for op in module.walk() if issubclass(op.__class__, among)]
     if isinstance(wanted, Op):
@@ -87,7 +87,7 @@ def _find(
     return found
 
 
-def _find_section(module: Module, sheet: Sheet, wanted: Op | str | int) -> choreo.Section:
+def _find_section(module: BaseModule, sheet: Sheet, wanted: Op | str | int) -> choreo.Section:
     sections = list(module.walk(choreo.Section))
     if not sections:
         raise KohakuError("this module has no sections; lower it to a choreography first")

@@ -8,12 +8,13 @@ from collections import Counter
 import attrs
 
 from kohaku_ir.draw.sheet import RULE, Sheet, bold, escape, faint, stacked, type_text
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import Formula
 from kohaku_ir.ir.data import Data
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.signature import Boundary
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.integers import ceil_div
 
 PLAIN, BOUNDARY = "#ffffff", "#d8f3dc"
 _SOURCE, _GROUP = "#f1f3f5", "#e9e3f8"
@@ -41,7 +42,7 @@ class Flow:
     notes: tuple[str, ...] = ()
 
     @staticmethod
-    def of_ops(module: Module) -> Flow:
+    def of_ops(module: BaseModule) -> Flow:
         positions = {op: at for at, op in enumerate(module.walk())}
         edges = [
             (positions[used], at) for op, at in positions.items() for used in op.operands if used in positions
@@ -71,7 +72,7 @@ class Flow:
         layers = itertools.groupby(leaders, lambda at: self.nodes[at].ops[-1].origin or at)
         runs = [list(members) for _, members in layers]
         if len(runs) > max_nodes:
-            size = -(-len(runs) // min(max_nodes, _MOST_RUNS))
+            size = ceil_div(len(runs), min(max_nodes, _MOST_RUNS))
             runs = [list(itertools.chain(*runs[at : at + size])) for at in range(0, len(runs), size)]
         run_of = {at: number for number, run in enumerate(runs) for at in run}
         guests: list[list[Op]] = [[] for _ in runs]
@@ -93,7 +94,8 @@ class Flow:
         notes = [
             f"{len(self.nodes)} nodes are collapsed into {len(nodes)}; pick an op to see its neighbours."
         ]
-        notes += [f"The {len(joined) - len(edges)} longest edges are left out."] * (len(edges) < len(joined))
+        if len(edges) < len(joined):
+            notes.append(f"The {len(joined) - len(edges)} longest edges are left out.")
         return Flow(nodes, edges, (*self.notes, *notes))
 
     def draw(self, sheet: Sheet) -> None:
@@ -125,7 +127,8 @@ def _boxes_around(node: Node) -> list[Op]:
     op: Op | None = node.ops[-1]
     owners = []
     while op is not None and (len(node.ops) == 1 or node.lines):
-        owners += [op] * op.has_body
+        if op.has_body:
+            owners.append(op)
         op = op.parent
     return owners[::-1]
 
@@ -167,7 +170,7 @@ def op_label(op: Op, sheet: Sheet) -> tuple[str, ...]:
 def _run_label(ops: tuple[Op, ...]) -> tuple[str, ...]:
     origins = [op.origin for op in ops if op.origin and op.operand_fields]
     counts = Counter(op.name for op in ops).most_common()
-    kinds = [f"{count} {name}" for name, count in counts[:3]] + ["…"] * (len(counts) > 3)
+    kinds = [f"{count} {name}" for name, count in counts[:3]] + (["…"] if len(counts) > 3 else [])
     lines = [bold(f"{len(ops)} ops"), faint(", ".join(kinds))]
     lines += [escape(" … ".join(dict.fromkeys(origins[:1] + origins[-1:])))] if origins else []
     lines += [escape(op.key) for op in ops if isinstance(op, Boundary)][:3]

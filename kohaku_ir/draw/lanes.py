@@ -80,8 +80,9 @@ def _program(sheet: Sheet, engine: choreo.Engine, rows: int | None, shown: set[O
                 '<tr><td cellpadding="3">' + _table(title, _MARKED_ROW if marked else "#eceff3", RULE)
             )
         else:
-            tint = _MARKED_ROW if marked else _DISPATCH_ROW * any(used in dispatch for used in step.operands)
-            style = f' bgcolor="{tint}"' * bool(tint)
+            is_dispatch = any(used in dispatch for used in step.operands)
+            tint = _MARKED_ROW if marked else _DISPATCH_ROW if is_dispatch else ""
+            style = f' bgcolor="{tint}"' if tint else ""
             text = f'<font point-size="9">{escape(_step_text(sheet, step), _LONGEST_STEP)}</font>'
             parts.append(f'<tr><td align="left" port="{sheet.id(step)}"{style}>{text}</td></tr>')
     parts += ["</table></td></tr>"] * (len(open_loops) - 1)

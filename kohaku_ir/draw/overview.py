@@ -11,16 +11,16 @@ from kohaku_ir.dialects.choreo.repeats import first_tensor
 from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.draw.flow import BOUNDARY, PLAIN, Flow, Node, op_label
 from kohaku_ir.draw.sheet import Sheet, bold, escape, faint, type_text
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.signature import Boundary
+from kohaku_ir.support.errors import KohakuError
 
 _GOLDEN_TURN = 0.381966
 _TENSORS_LISTED = 3
 
 
-def section_colours(module: Module) -> dict[choreo.Section, str]:
+def section_colours(module: BaseModule) -> dict[choreo.Section, str]:
     """A colour of its own for each body that is called more than once, and white for the others."""
     kinds = {section: form_digest(section) for section in module.walk(choreo.Section)}
     calls: Counter[str] = Counter()
@@ -36,7 +36,7 @@ def _pastel(number: int) -> str:
     return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
 
 
-def choreography_flow(module: Module, sheet: Sheet, colours: dict[choreo.Section, str]) -> Flow:
+def choreography_flow(module: BaseModule, sheet: Sheet, colours: dict[choreo.Section, str]) -> Flow:
     """A repeat's calls are drawn once, so what it carries is an edge that leads back."""
     try:
         for op in module.body:
@@ -82,7 +82,7 @@ def choreography_flow(module: Module, sheet: Sheet, colours: dict[choreo.Section
     return Flow(nodes, list(edges))
 
 
-def _tabled_inputs(module: Module) -> dict[Op, tuple[Boundary, ...]]:
+def _tabled_inputs(module: BaseModule) -> dict[Op, tuple[Boundary, ...]]:
     """Each input of a table, such as one layer's weights, with all the inputs that share its node."""
     tabled: dict[Op, tuple[Boundary, ...]] = {}
     for table in module.walk(choreo.Table):
@@ -112,7 +112,7 @@ def _call_label(
     section = call.section
     sites = sorted({engine.site for engine in section.engines} - {choreo.HOST})
     kinds = Counter(re.sub(r"\d+$", "", site) for site in sites)
-    units = ", ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in kinds.items())
+    units = ", ".join(f"{count} {kind}{'s' if count > 1 else ''}" for kind, count in kinds.items())
     name = sheet.printer.value(section)
     lines = [bold(call.origin or section.origin or name), faint(f"{name} on {units}")]
     lines[1:1] = [faint(f"… {last}") for last in call.origins[-1:]]

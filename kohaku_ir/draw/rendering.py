@@ -5,9 +5,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.files import write_files
-from kohaku_ir.limits import limits
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.files import write_files
+from kohaku_ir.support.limits import limits
 
 FORMATS = ("dot", "gv", "svg", "png", "pdf")
 NO_DOT = (

@@ -7,7 +7,7 @@ import html
 from collections.abc import Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
 from kohaku_ir.text.printer import Printer, name_ops
@@ -48,7 +48,7 @@ def type_text(kind: TensorType) -> str:
 class Sheet:
     """A diagram that is being written."""
 
-    def __init__(self, module: Module, marked: Iterable[Op]) -> None:
+    def __init__(self, module: BaseModule, marked: Iterable[Op]) -> None:
         self.printer = Printer(name_ops(module))
         self.marked = set(marked)
         self.notes: list[str] = []
@@ -65,7 +65,7 @@ class Sheet:
 
     def edge(self, source: str, target: str, **style: object) -> None:
         """Join two ids, each perhaps with a port."""
-        self._lines.append(f"{source} -> {target}" + f" [{_attributes(style).strip()}]" * bool(style))
+        self._lines.append(f"{source} -> {target}" + (f" [{_attributes(style).strip()}]" if style else ""))
 
     def open_box(self, label: str, **style: object) -> None:
         cluster = f"cluster_{len(self._lines)}"

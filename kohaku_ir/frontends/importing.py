@@ -10,10 +10,10 @@ from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import Shape, dtype_of
 from kohaku_ir.dialects.tensor.base import ints
 from kohaku_ir.dialects.tensor.known import folded
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.builder import Builder
 from kohaku_ir.frontends.builder.core import Operand, axis_of
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
 
 MALFORMED = (KohakuError, ValueError, TypeError, LookupError, ArithmeticError, AttributeError, MemoryError)
 """What a converter may raise when a file gives it nonsense."""

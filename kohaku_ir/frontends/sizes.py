@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.dialects.tensor.base import Shape, ints
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.frontends.builder.core import whole
+from kohaku_ir.support.errors import KohakuError, unknown
 
 Dims = Sequence[int | str | None]
 """A declared shape: each size is fixed, named or unknown."""

@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError
 
 _BY_DIGEST: "weakref.WeakValueDictionary[str, Data]" = weakref.WeakValueDictionary()
 

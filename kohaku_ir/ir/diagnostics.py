@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import attrs
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
 
 _FRAMEWORK = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 
@@ -27,7 +27,7 @@ def describe(op: Op) -> str:
     while holder is not None and not holder.origin:
         holder = holder.parent
     origin = "" if holder is None else f" in {holder.origin!r}"
-    return f"{op.location}: " * bool(op.location) + op.name + origin
+    return (f"{op.location}: " if op.location else "") + op.name + origin
 
 
 @attrs.frozen
@@ -41,8 +41,8 @@ class Diagnostic:
 
     def __str__(self) -> str:
         lines = [f"error[{self.code}]: {self.message}"]
-        lines += [f"  {describe(op)}" + f": {remark}" * bool(remark) for op, remark in self.ops]
-        return "\n".join(lines + [f"  help: {self.hint}"] * bool(self.hint))
+        lines += [f"  {describe(op)}" + (f": {remark}" if remark else "") for op, remark in self.ops]
+        return "\n".join(lines + ([f"  help: {self.hint}"] if self.hint else []))
 
 
 class VerifyError(KohakuError):

@@ -2,13 +2,12 @@
 
 import networkx as nx
 
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.op import Op
 
 
-def build_graph(module: Module) -> nx.MultiDiGraph:
+def build_graph(ops: list[Op]) -> nx.MultiDiGraph:
     """All ops as nodes, with a "data" edge from each operand and the edges that ops add themselves."""
     graph: nx.MultiDiGraph = nx.MultiDiGraph()
-    ops = list(module.walk())
     graph.add_nodes_from(ops)
     for op in ops:
         for index, used in enumerate(op.operands):

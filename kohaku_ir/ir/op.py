@@ -6,17 +6,14 @@ An op is also the value that it defines: an operand is simply another op.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 import attrs
 
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.records import fields_of, register
 from kohaku_ir.ir.types import TensorType
-from kohaku_ir.plugins import load_plugins
-
-if TYPE_CHECKING:
-    from kohaku_ir.ir.module import Module
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.plugins import load_plugins
 
 OpT = TypeVar("OpT", bound="Op")
 
@@ -49,7 +46,8 @@ class Place:
         self.body: Block | None = None
         self.previous: Op | None = None
         self.next: Op | None = None
-        self.module: Module | None = None
+        self.module: Any = None
+        """The module that it is in. Ops know nothing of modules, hence the type."""
         self.users: dict[Op, None] = {}
         self.checked = False
         self.digest: str | None = None
@@ -75,6 +73,8 @@ class Op:
     operand_fields: ClassVar[tuple[str, ...]] = ()
     has_body: ClassVar[bool] = False
     trusted_in_fields: ClassVar[bool] = True  # an operand is verified where it stands
+    since: ClassVar[int] = 1
+    """The first version of the text form that has this op."""
     prefix: ClassVar[str | None] = None
     """What the text calls such values; by default the name without its dialect."""
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError, unknown
 
-__all__ = ["RECORDS", "fields_of", "mistyped_field", "record", "register"]
+__all__ = ["RECORDS", "fields_of", "mistyped_field", "record", "register", "stored_name"]
 
 RECORDS: dict[str, type] = {}
 
@@ -31,10 +31,29 @@ if TYPE_CHECKING:
 else:
 
     def record(cls: type) -> type:
-        """Make a frozen attrs class that prints and parses as `Name(field=value, ...)`."""
+        """Make a frozen attrs class that prints and parses as `Name(field=value, ...)`.
+
+        It gains `replace(**fields)`. A class that is renamed keeps its old name in files by `stored_name`.
+        """
         frozen = attrs.frozen(cls)
-        register(RECORDS, "record", frozen.__name__, frozen)
+        if not hasattr(frozen, "replace"):
+            frozen.replace = replace
+        register(RECORDS, "record", stored_name(frozen), frozen)
         return frozen
+
+
+def stored_name(cls: type) -> str:
+    name: str = vars(cls).get("stored_name", cls.__name__)
+    return name
+
+
+def replace(self: Any, /, **fields: Any) -> Any:
+    """A copy with those fields changed."""
+    known = fields_of(type(self))
+    for name in fields:
+        if name not in known:
+            raise unknown(f"field of {type(self).__name__}", name, known)
+    return attrs.evolve(self, **fields)
 
 
 def fields_of(cls: Any) -> dict[str, Any]:
@@ -67,7 +86,7 @@ def _test_for(hint: Any) -> Callable[[Any], bool]:
         )
     kind = origin or hint
     return lambda value: (
-        isinstance(value, kind) and (type(value).__name__ not in RECORDS or mistyped_field(value) is None)
+        isinstance(value, kind) and (stored_name(type(value)) not in RECORDS or mistyped_field(value) is None)
     )
 
 
@@ -92,6 +111,7 @@ def mistyped_field(value: Any) -> str | None:
         field = getattr(value, name)
         if not (isinstance(field, sure) or test(field)):
             expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
-            expected += " of at most 64 bits" * (type(field) is int and field.bit_length() > 63)
+            if type(field) is int and field.bit_length() > 63:
+                expected += " of at most 64 bits"
             return f"{name} must be {expected}, not {field!r:.80}"
     return None

@@ -1,16 +1,12 @@
 """The one way to change a module."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Block, Op, OpT, ops_in, substitute
 from kohaku_ir.ir.records import fields_of
-
-if TYPE_CHECKING:
-    from kohaku_ir.ir.module import Module
+from kohaku_ir.support.errors import KohakuError, unknown
 
 
 class Rewriter:
@@ -20,7 +16,7 @@ class Rewriter:
     are inserted first. They take the origin and location of the op that they are placed by.
     """
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: BaseModule) -> None:
         self._module = module
 
     def insert(

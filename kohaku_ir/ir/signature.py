@@ -1,7 +1,7 @@
 """What marks an op as a way into or out of a module, in whichever dialect."""
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.op import Op, op_family
+from kohaku_ir.support.errors import KohakuError
 
 
 @op_family

@@ -7,10 +7,10 @@ from typing import ClassVar
 
 import attrs
 
-from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.records import mistyped_field, record
-from kohaku_ir.layouts.base import Layout
-from kohaku_ir.limits import limits
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.limits import limits
 
 DTYPES = ("float32", "int32", "int64", "bool")
 _MOST_DIMENSIONS = 32  # as in numpy 1

@@ -1,48 +1,22 @@
 """Checks that a module is well formed. Ops that no edit has touched are not checked twice."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import VerifyError, refuse
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import mistyped_field
 from kohaku_ir.ir.signature import Boundary, ModuleInput
-from kohaku_ir.limits import limits
-from kohaku_ir.machine import Machine, resolve_machine
-
-PROOFS: list[Callable[[Module, Machine | None], None]] = []
-"""Checks of a whole module that is well formed, such as that a choreography cannot hang."""
-
-_proving = contextvars.ContextVar("proving", default=True)
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.limits import limits
 
 
-@contextlib.contextmanager
-def without_proofs() -> Iterator[None]:
-    """Inside, `verify` and `compile` check only that a module is well formed, not that it is safe."""
-    token = _proving.set(False)
-    try:
-        yield
-    finally:
-        _proving.reset(token)
-
-
-def verify(module: Module, machine: Machine | str | None = None) -> None:
-    """Raise `VerifyError` for the first fault in the module. With a machine, its capacities count too."""
-    if not isinstance(module, Module):
+def check_form(module: BaseModule) -> None:
+    """Raise `VerifyError` for the first op that is malformed, or does not fit where it stands."""
+    if not isinstance(module, BaseModule):
         raise KohakuError(f"expected a Module, not {module!r:.80}; kir.load reads one from a file")
-    if module._verified_version != module.version:
-        _check_form(module)
-    hardware = None if machine is None else resolve_machine(machine)
-    if _proving.get() and module._proved != (module.version, hardware):
-        for prove in PROOFS:
-            prove(module, hardware)
-        module._proved = (module.version, hardware)
-
-
-def _check_form(module: Module) -> None:
+    if module._verified_version == module.version:
+        return
     visible: set[Op] = set()
     stack: list[tuple[Op | None, Iterator[Op]]] = [(None, iter(module.body))]
     while stack:
@@ -100,7 +74,7 @@ def _check_meaning(op: Op) -> None:
     op._place.checked, op._place.digest = True, None
 
 
-def _check_signature(module: Module) -> None:
+def _check_signature(module: BaseModule) -> None:
     seen: set[tuple[str, str]] = set()
     for op in module.body:
         if isinstance(op, Boundary):

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from kohaku_ir.ir.layout import Layout, Shape, digits
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.base import Layout, Shape, digits, up
+from kohaku_ir.support.integers import ceil_div, round_up
 
 
 @record
@@ -20,15 +21,15 @@ class ConvEntry(Layout):
 
     @property
     def key(self) -> str:
-        return f"conv:{self.pad}:{self.gm}" + f":s{self.step}" * (self.step != 1)
+        return f"conv:{self.pad}:{self.gm}" + (f":s{self.step}" if self.step != 1 else "")
 
     def geometry(self, shape: Shape) -> tuple[int, int, int]:
         """The row pitch and the size of a plane, in positions, and the zero entries after the last plane."""
         rows, columns, pitch, sub = self._sub_plane(shape)
         plane = sub * self.step**2
-        swept = up((rows - 1) * pitch + columns, 4 * self.gm)
+        swept = round_up((rows - 1) * pitch + columns, 4 * self.gm)
         reach = self.tap(shape, 1, 1) - (self.pad - 1) * (pitch + 1)
-        return pitch, plane, max(0, -(-(swept + reach - plane) // 4))
+        return pitch, plane, max(0, ceil_div(swept + reach - plane, 4))
 
     def tap(self, shape: Shape, dy: int, dx: int) -> int:
         """The position of pixel `(step * oy + dy, step * ox + dx)`, less `oy * pitch + ox`."""
@@ -38,7 +39,7 @@ class ConvEntry(Layout):
 
     def elements(self, shape: Shape) -> int:
         _, plane, tail = self.geometry(shape)
-        return 32 * (-(-shape[2] // 32) * plane + 4 * tail)
+        return 32 * (ceil_div(shape[2], 32) * plane + 4 * tail)
 
     def offsets(self, shape: Shape) -> list[np.ndarray]:
         _, _, pitch, sub = self._sub_plane(shape)
@@ -51,6 +52,6 @@ class ConvEntry(Layout):
 
     def _sub_plane(self, shape: Shape) -> tuple[int, int, int, int]:
         self._require_rank(shape, 3)
-        rows, columns = (-(-size // self.step) for size in shape[:2])
+        rows, columns = (ceil_div(size, self.step) for size in shape[:2])
         pitch = columns + 2 * self.pad
-        return rows, columns, pitch, up((rows + 2 * self.pad) * pitch, 4)
+        return rows, columns, pitch, round_up((rows + 2 * self.pad) * pitch, 4)

@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
+from kohaku_ir.ir.layout import ABSENT, Layout, LayoutError, Shape, digits, to_fp16
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.base import ABSENT, Layout, LayoutError, Shape, digits, to_fp16, up
 from kohaku_ir.layouts.matrices import Entry
+from kohaku_ir.support.integers import ceil_div, round_up
 
 
 @record
-class Sweep:
+class PixelOrder:
     """Which row of a matrix product an output pixel is: `(image * rows + y) * pitch + x`.
 
     With `band`, an image is cut into four bands of that many rows, one for each lane, so that
     pixel `(y, x)` is lane `y // band` of group `(image * rows + y % band) * pitch + x`.
     """
+
+    stored_name: ClassVar[str] = "Sweep"
 
     rows: int
     pitch: int
@@ -48,7 +52,7 @@ class Planes(Layout):
     with `lead[0]` rows of them; one row's or image's leading border is the trailing one of the last.
     """
 
-    sweep: Sweep
+    sweep: PixelOrder
     step: tuple[int, int]
     lead: tuple[int, int]
     tail: int
@@ -68,7 +72,7 @@ class Planes(Layout):
         room = (self.sweep.rows * self.step[0], (self.sweep.pitch - self.lead[1]) * self.step[1])
         if shape[2] > room[0] or shape[3] > room[1]:
             raise LayoutError(f"an image of {shape[2]}x{shape[3]} is larger than {self.key} holds")
-        return up(shape[1], 32) * math.prod(self.step) * self.sub_plane(shape[0]) + 128 * self.tail
+        return round_up(shape[1], 32) * math.prod(self.step) * self.sub_plane(shape[0]) + 128 * self.tail
 
     def offsets(self, shape: Shape) -> list[np.ndarray]:
         self.elements(shape)
@@ -89,7 +93,7 @@ class Bands(Layout):
     its neighbours that it reads, so only the host packs this order.
     """
 
-    sweep: Sweep
+    sweep: PixelOrder
     step: tuple[int, int]
     lead: tuple[int, int]
     blocks: int
@@ -106,7 +110,7 @@ class Bands(Layout):
     def elements(self, shape: Shape) -> int:
         self._require_rank(shape, 4)
         positions = math.prod(self.step) * self.sub_plane(shape[0])
-        return 4 * up(shape[1], 32 * self.blocks) * positions + 128 * self.tail
+        return 4 * round_up(shape[1], 32 * self.blocks) * positions + 128 * self.tail
 
     def _sources(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
         """The pixel row at `[ry][row][band]` and the column at `[rx][pitch]`; -1 outside the image."""
@@ -140,7 +144,7 @@ class Strips:
     step: int
     lead: int
     sideways: bool = False
-    """As in `Sweep`. A pool then combines whole words, and moves lanes only for its results."""
+    """As in `PixelOrder`. A pool then combines whole words, and moves lanes only for its results."""
 
     def rows(self, extent: int) -> np.ndarray:
         starts = self.step * np.arange(self.count) - self.lead
@@ -152,7 +156,7 @@ class Patches(Layout):
     """A convolution's input unfolded by the host: a row for each output pixel, of `[C][kh][kw]` elements."""
 
     entries: Entry
-    sweep: Sweep
+    sweep: PixelOrder
     ys: tuple[int, int, int, int, int]
     """Kernel size, stride, dilation, leading padding and the number of outputs."""
     xs: tuple[int, int, int, int, int]
@@ -207,17 +211,17 @@ class Filters(Layout):
 
     @property
     def key(self) -> str:
-        grouped = f":{self.bundled}of{self.groups}" * (self.groups > 1)
-        return f"filters:{self.gn}x{self.blocks}" + ":t" * self.transposed + grouped
+        grouped = f":{self.bundled}of{self.groups}" if self.groups > 1 else ""
+        return f"filters:{self.gn}x{self.blocks}" + (":t" if self.transposed else "") + grouped
 
     def _bundle(self, shape: Shape) -> tuple[int, int]:
         """A bundle's padded columns and depth."""
         self._require_rank(shape, 4)
         columns, depth = (shape[0] // self.groups, shape[1])[:: -1 if self.transposed else 1]
-        return up(self.bundled * columns, 4 * self.gn), up(self.bundled * depth, 32 * self.blocks)
+        return round_up(self.bundled * columns, 4 * self.gn), round_up(self.bundled * depth, 32 * self.blocks)
 
     def elements(self, shape: Shape) -> int:
-        return -(-self.groups // self.bundled) * math.prod(self._bundle(shape)) * shape[2] * shape[3]
+        return ceil_div(self.groups, self.bundled) * math.prod(self._bundle(shape)) * shape[2] * shape[3]
 
     def _tables(self, shape: Shape) -> list[np.ndarray]:
         """Offsets within a bundle, along its O, C, kh and kw."""
@@ -267,11 +271,15 @@ class PhaseFilters(Layout):
 
     def elements(self, shape: Shape) -> int:
         self._require_rank(shape, 4)
-        return up(shape[0], 32 * self.blocks) * up(shape[1], 4) * math.prod(map(math.prod, self._counts()))
+        return (
+            round_up(shape[0], 32 * self.blocks)
+            * round_up(shape[1], 4)
+            * math.prod(map(math.prod, self._counts()))
+        )
 
     def offsets(self, shape: Shape) -> list[np.ndarray]:
         (shifts_y, phases_y), (shifts_x, phases_x) = self._counts()
-        phase = 32 * self.blocks * up(shape[1], 4)
+        phase = 32 * self.blocks * round_up(shape[1], 4)
         page = phase * phases_y * phases_x
         ys, xs = np.array(self.ys).T, np.array(self.xs).T
         return [
@@ -289,7 +297,7 @@ class Swept(Layout):
     The phases of a gradient lie side by side. One without taps is zero and takes no room.
     """
 
-    sweep: Sweep
+    sweep: PixelOrder
     groups: int
     """Groups of four rows in each phase, waste included."""
     gn: int
@@ -303,19 +311,21 @@ class Swept(Layout):
     @property
     def key(self) -> str:
         phases = f":{'f' if self.fused else 'p'}{len(self.phases[0])}x{len(self.phases[1])}"
-        bands = f":b{self.sweep.band}" * bool(self.sweep.band)
-        return f"swept:{self.sweep.pitch}{bands}:{self.groups}x{self.gn}" + phases * (self.stride != (1, 1))
+        bands = f":b{self.sweep.band}" if self.sweep.band else ""
+        return f"swept:{self.sweep.pitch}{bands}:{self.groups}x{self.gn}" + (
+            "" if self.stride == (1, 1) else phases
+        )
 
     def _column_elements(self) -> int:
         return 4 * self.groups * len(self.phases[0]) * len(self.phases[1])
 
     def elements(self, shape: Shape) -> int:
         self._require_rank(shape, 4)
-        return -(-shape[1] // self.bundle) * up(self.bundle, 4 * self.gn) * self._column_elements()
+        return ceil_div(shape[1], self.bundle) * round_up(self.bundle, 4 * self.gn) * self._column_elements()
 
     def offsets(self, shape: Shape) -> list[np.ndarray]:
         self._require_rank(shape, 4)
-        counts = [-(-size // stride) for size, stride in zip(shape[2:], self.stride, strict=True)]
+        counts = [ceil_div(size, stride) for size, stride in zip(shape[2:], self.stride, strict=True)]
         group = 16 * self.gn * (len(self.phases[0]) * len(self.phases[1]) if self.fused else 1)
         images, *axes = (
             numbers // 4 * group + numbers % 4 * 4 for numbers in self.sweep.numbers(shape[0], *counts)
@@ -329,4 +339,4 @@ class Swept(Layout):
         column = self._column_elements()
         bundle, channel = np.divmod(np.arange(shape[1]), self.bundle)
         within = digits(self.bundle, (4, 1), (self.gn, 16), top=4 * self.gn * column)
-        return [images, bundle * up(self.bundle, 4 * self.gn) * column + within[channel], *axes]
+        return [images, bundle * round_up(self.bundle, 4 * self.gn) * column + within[channel], *axes]

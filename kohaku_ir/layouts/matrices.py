@@ -5,8 +5,9 @@ import math
 import attrs
 import numpy as np
 
+from kohaku_ir.ir.layout import Layout, LayoutError, Shape, as_shape, digits, row_major, to_fp16
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.base import Layout, LayoutError, Shape, as_shape, digits, row_major, to_fp16, up
+from kohaku_ir.support.integers import ceil_div, round_up
 
 
 @record
@@ -25,7 +26,7 @@ class Entry(Layout):
 
     def padded(self, shape: Shape) -> tuple[int, int]:
         self._require_rank(shape, 2)
-        return up(shape[0], 4 * self.groups), up(shape[1], 32 * self.blocks)
+        return round_up(shape[0], 4 * self.groups), round_up(shape[1], 32 * self.blocks)
 
     def elements(self, shape: Shape) -> int:
         return math.prod(self.padded(shape))
@@ -102,7 +103,7 @@ class ChannelBias(Layout):
 
     def padded(self, shape: Shape) -> tuple[int]:
         self._require_rank(shape, 1)
-        return (up(shape[0], 4 * self.gn),)
+        return (round_up(shape[0], 4 * self.gn),)
 
     def elements(self, shape: Shape) -> int:
         return 4 * self.padded(shape)[0]
@@ -150,7 +151,9 @@ class Lanes(Layout):
     def _grid(self, shape: Shape) -> Shape:
         if not all(axis is None or 0 <= axis < len(shape) for axis in (self.high, self.low)):
             raise LayoutError(f"{self.key} names an axis that {tuple(shape)} does not have")
-        return tuple(-(-size // 4 ** (self.high, self.low).count(axis)) for axis, size in enumerate(shape))
+        return tuple(
+            ceil_div(size, 4 ** (self.high, self.low).count(axis)) for axis, size in enumerate(shape)
+        )
 
     def elements(self, shape: Shape) -> int:
         return 16 * math.prod(self._grid(shape))
@@ -160,8 +163,8 @@ class Lanes(Layout):
         return [
             digits(
                 size,
-                *[(4, 1)] * (axis == self.low),
-                *[(4, 4)] * (axis == self.high),
+                *([(4, 1)] if axis == self.low else []),
+                *([(4, 4)] if axis == self.high else []),
                 top=16 * math.prod(grid[axis + 1 :]),
             )
             for axis, size in enumerate(shape)

@@ -8,9 +8,10 @@ from typing import Literal
 import attrs
 import numpy as np
 
-from kohaku_ir import mxfp7
+from kohaku_ir.ir.layout import ABSENT, Layout, LayoutError, Shape, Storage, as_shape, row_major
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.base import ABSENT, Layout, LayoutError, Shape, Storage, as_shape, row_major, up
+from kohaku_ir.machine import mxfp7
+from kohaku_ir.support.integers import round_up
 
 
 @attrs.frozen
@@ -114,7 +115,7 @@ class Reshaped(Wrapper):
         start = int(merged[0]) + sum(int(table[0]) for table in inner)
         if start and not tables:
             raise LayoutError(f"a scalar cannot stand at offset {start}")
-        return [table + start * (axis == 0) for axis, table in enumerate(tables)]
+        return [table + start if axis == 0 else table for axis, table in enumerate(tables)]
 
     def _split(self, grid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if grid.shape[1] == 1:
@@ -143,7 +144,7 @@ class Stacked(Wrapper):
         return f"{self.inner.key}:stack"
 
     def stride(self, shape: Shape) -> int:
-        return up(self.inner.elements(shape[-2:]), 16)
+        return round_up(self.inner.elements(shape[-2:]), 16)
 
     def elements(self, shape: Shape) -> int:
         return math.prod(shape[:-2]) * self.stride(shape)
@@ -182,7 +183,7 @@ def merged_pitches(batch_and_rows: Shape) -> list[int]:
     """The rows of a `Merged` matrix, and then how many lie between neighbours along each axis."""
     pitches = [1]
     for size in reversed(batch_and_rows):
-        pitches.insert(0, pitches[0] * size if pitches[0] > 1 or size == 1 else up(size, 4))
+        pitches.insert(0, pitches[0] * size if pitches[0] > 1 or size == 1 else round_up(size, 4))
     return pitches
 
 
@@ -201,7 +202,7 @@ class Quantised(Wrapper):
         return "mxfp7"
 
     def elements(self, shape: Shape) -> int:
-        return up(self.inner.elements(shape), 128) // 2
+        return round_up(self.inner.elements(shape), 128) // 2
 
     def pack(self, array: np.ndarray) -> bytes:
         raw = self.inner.pack(array)

@@ -1,14 +1,11 @@
 """What a pass is given beside the module."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.machine import Machine
-
-if TYPE_CHECKING:
-    from kohaku_ir.manager.running import Instrument
+from kohaku_ir.module import Module
 
 T = TypeVar("T")
 
@@ -16,7 +13,7 @@ T = TypeVar("T")
 class Context:
     """The rewriter, the machine and the analyses of one run of a pipeline."""
 
-    def __init__(self, module: Module, machine: Machine, instruments: Sequence["Instrument"] = ()) -> None:
+    def __init__(self, module: Module, machine: Machine, instruments: Sequence[Any] = ()) -> None:
         self.rewriter = Rewriter(module)
         self.machine = machine
         self.instruments = instruments

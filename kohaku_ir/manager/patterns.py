@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 
 import attrs
 
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.diagnostics import describe
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op, op_class
 from kohaku_ir.ir.signature import Boundary
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Pass
+from kohaku_ir.module import Module
+from kohaku_ir.support.errors import KohakuError, unknown
 
 _FIRINGS_PER_OP = 20
 

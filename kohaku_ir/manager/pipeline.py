@@ -5,14 +5,14 @@ from typing import Any
 
 import attrs
 
-from kohaku_ir.errors import unknown
-from kohaku_ir.ir.module import Module
-from kohaku_ir.ir.verifier import verify
-from kohaku_ir.limits import limits
 from kohaku_ir.machine import Machine, resolve_machine
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Pass, PassLike, make_pass, registered_passes
 from kohaku_ir.manager.running import Instrument, PassError, run_pass
+from kohaku_ir.module import Module
+from kohaku_ir.safety.verification import verify
+from kohaku_ir.support.errors import unknown
+from kohaku_ir.support.limits import limits
 from kohaku_ir.text.tokens import END, Tokens
 from kohaku_ir.text.values import ValueReader, construct, look_up, separator
 
@@ -107,7 +107,7 @@ class FixedPoint(Pass):
         )
 
     def __str__(self) -> str:
-        options = f"{{limit={self.limit}}}" * (self.limit != _ROUNDS)
+        options = f"{{limit={self.limit}}}" if self.limit != _ROUNDS else ""
         return f"{self.name}{options}({Pipeline(self.passes)})"
 
 

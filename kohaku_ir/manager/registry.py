@@ -6,12 +6,12 @@ from typing import Any, ClassVar, dataclass_transform
 
 import attrs
 
-from kohaku_ir.errors import KohakuError, unknown
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import fields_of, mistyped_field, register
 from kohaku_ir.manager.context import Context
-from kohaku_ir.plugins import BUILT_IN, load_plugins
+from kohaku_ir.module import Module
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.plugins import BUILT_IN, load_plugins
 from kohaku_ir.text.printer import Printer
 
 _PASSES: dict[str, type["Pass"]] = {}
@@ -48,7 +48,7 @@ class Pass:
 
     def __str__(self) -> str:
         options = Printer({}).fields(self, fields_of(self.__class__))
-        return self.name + f"{{{', '.join(options)}}}" * bool(options)
+        return self.name + (f"{{{', '.join(options)}}}" if options else "")
 
 
 PassLike = Pass | type[Pass] | str | Callable[[Module, Context], None]

@@ -1,13 +1,13 @@
 """Running one pass: its needs are checked before it, the module after it, and instruments watch."""
 
-from kohaku_ir.errors import KohakuError, describe_exception
 from kohaku_ir.ir.diagnostics import VerifyError, describe
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
-from kohaku_ir.ir.verifier import verify
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Pass
+from kohaku_ir.module import Module
+from kohaku_ir.safety.verification import verify
+from kohaku_ir.support.errors import KohakuError, describe_exception
 
 
 class PassError(KohakuError):

@@ -66,7 +66,7 @@ def in_sharing(first: list[Invocation], second: list[Invocation]) -> Iterator[tu
     def described(pattern: list[int], use: int) -> str:
         at, number = places[pattern.index(pattern[use])]
         back = places[use][0] - at
-        where = f" of the call {back} before" * (back > 0)
+        where = f" of the call {back} before" if back > 0 else ""
         return (
             "a tensor of its own" if (at, number) == places[use] else f"the same as tensors[{number}]{where}"
         )

@@ -8,19 +8,19 @@ import attrs
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import Invocation
-from kohaku_ir.repetition.runs import Run, numbered, runs_in
+from kohaku_ir.repetition.runs import PeriodicRun, numbered, runs_in
 
 _MOST_MULTIPLES = 64
 
 
 @attrs.frozen(order=True)
-class Loop:
+class CallLoop:
     """`count` units of `period` calls each. The loops in `inner` are those of the first unit."""
 
     start: int
     period: int
     count: int
-    inner: tuple["Loop", ...] = ()
+    inner: tuple["CallLoop", ...] = ()
 
     @property
     def stop(self) -> int:
@@ -61,30 +61,30 @@ class Calls:
         pairs = zip(self.calls[at].bindings, self.calls[at + period].bindings, strict=True)
         return tuple(later - base for (_, base), (_, later) in pairs)
 
-    def loops(self, least: int = 2) -> tuple[Loop, ...]:
+    def loops(self, least: int = 2) -> tuple[CallLoop, ...]:
         """Loops of at least that many iterations, in order. Those that save most calls are chosen first."""
         return self._loops(0, self.keys, least)
 
-    def _loops(self, origin: int, keys: Sequence[Hashable], least: int) -> tuple[Loop, ...]:
+    def _loops(self, origin: int, keys: Sequence[Hashable], least: int) -> tuple[CallLoop, ...]:
         # An entry's saving is an upper bound until its bindings have been looked at.
-        queue: list[tuple[int, bool, int, int, Run]] = []
+        queue: list[tuple[int, bool, int, int, PeriodicRun]] = []
         taken = bytearray(len(keys))
         chosen = []
 
-        def offer(run: Run, sound: bool) -> None:
+        def offer(run: PeriodicRun, sound: bool) -> None:
             count = (run.stop - run.start) // run.period
             if count >= least:
                 live = self._live[run.start + run.period]
                 heapq.heappush(queue, ((1 - count) * run.period, sound, run.period, live, run))
 
         for start, stop, period in runs_in(keys):
-            offer(Run(origin + start, origin + stop, period), False)
+            offer(PeriodicRun(origin + start, origin + stop, period), False)
         while queue:
             _, sound, period, _, run = heapq.heappop(queue)
             start, stop = run.start - origin, run.stop - origin
             if taken.find(1, start, stop) >= 0:
                 for free_start, free_stop in _free(taken, start, stop):
-                    offer(Run(origin + free_start, origin + free_stop, period), False)
+                    offer(PeriodicRun(origin + free_start, origin + free_stop, period), False)
             elif not sound:
                 for part in self._sound_parts(run):
                     offer(part, True)
@@ -93,10 +93,10 @@ class Calls:
                 # An inner loop must step its bases alike in every iteration of this one.
                 unit = [(keys[start + at], self.steps(run.start + at, period)) for at in range(period)]
                 inner = self._loops(run.start, unit, least)  # at most log2(calls) deep
-                chosen.append(Loop(run.start, period, (stop - start) // period, inner))
+                chosen.append(CallLoop(run.start, period, (stop - start) // period, inner))
         return tuple(sorted(chosen))
 
-    def _sound_parts(self, run: Run) -> Iterator[Run]:
+    def _sound_parts(self, run: PeriodicRun) -> Iterator[PeriodicRun]:
         """Whole units that share tensors alike and step their bases evenly. That may take a longer unit."""
         length = run.stop - run.start
         for period in range(run.period, min(length // 2, _MOST_MULTIPLES * run.period) + 1, run.period):
@@ -107,10 +107,10 @@ class Calls:
             for start in dict.fromkeys((best, run.start)):
                 parts = list(self._even_units(start, length // period, period))
                 yield from parts
-                if parts == [Run(start, start + length // period * period, period)]:
+                if parts == [PeriodicRun(start, start + length // period * period, period)]:
                     return
 
-    def _even_units(self, start: int, count: int, period: int) -> Iterator[Run]:
+    def _even_units(self, start: int, count: int, period: int) -> Iterator[PeriodicRun]:
         starts = range(start, start + count * period, period)
         patterns = [self.sharing(at, period) for at in starts]
         links = [
@@ -120,7 +120,7 @@ class Calls:
         for steps, group in itertools.groupby(links):
             stop = start + period * len(list(group))
             if steps is not None:
-                yield Run(start, stop + period, period)
+                yield PeriodicRun(start, stop + period, period)
             start = stop
 
 

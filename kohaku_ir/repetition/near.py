@@ -10,12 +10,12 @@ import attrs
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.canonical import form_digest, form_of
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
-from kohaku_ir.ir.verifier import verify, without_proofs
+from kohaku_ir.ir.verifier import check_form
+from kohaku_ir.module import Module
 from kohaku_ir.repetition import differences
 from kohaku_ir.repetition.differences import Difference
-from kohaku_ir.repetition.loops import Calls, Loop
+from kohaku_ir.repetition.loops import CallLoop, Calls
 from kohaku_ir.repetition.runs import numbered
 
 _LONGEST_VALUE = 100
@@ -38,17 +38,16 @@ class NearRepeat:
 
     def __str__(self) -> str:
         first, second = (
-            f"call {at}" + f" ({origin})" * bool(origin)
+            f"call {at}" + (f" ({origin})" if origin else "")
             for at, origin in zip(self.calls, self.origins, strict=True)
         )
-        a, b = (text[:_LONGEST_VALUE] + "…" * (len(text) > _LONGEST_VALUE) for text in self.values)
+        a, b = (text[:_LONGEST_VALUE] + ("…" if len(text) > _LONGEST_VALUE else "") for text in self.values)
         return f"{first} and {second} differ in {self.field} of {self.op.name}: {a} against {b}"
 
 
 def near_repeats(module: Module) -> list[NearRepeat]:
     """The first difference in each run of a choreography that nearly rolls. It may be rolled already."""
-    with without_proofs():
-        verify(module)
+    check_form(module)
     search = _Search(module)
     misses = {(first, second): difference for first, second, difference in search.misses()}
     return [
@@ -82,7 +81,7 @@ class _Search:
             for start, stop in zip(edges[::2], edges[1::2], strict=True):
                 yield from self._among(keys, start, stop)
 
-    def _beside(self, loop: Loop, start: int, stop: int) -> Iterator[Miss]:
+    def _beside(self, loop: CallLoop, start: int, stop: int) -> Iterator[Miss]:
         """Of the differences from a unit that is half alike or more, the one nearest to the loop."""
         period = loop.period
         inside = [(keys, set(keys[loop.start : loop.start + period])) for keys in self.likenesses]

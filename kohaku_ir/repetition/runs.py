@@ -7,7 +7,7 @@ from typing import NamedTuple
 _WIDTH = array.array("I").itemsize
 
 
-class Run(NamedTuple):
+class PeriodicRun(NamedTuple):
     """From `start` up to `stop`, items that are `period` apart are equal. It spans two periods or more."""
 
     start: int
@@ -21,7 +21,7 @@ def numbered(items: Iterable[Hashable]) -> list[int]:
     return [numbers.setdefault(item, len(numbers)) for item in items]
 
 
-def runs_in(items: Iterable[Hashable]) -> list[Run]:
+def runs_in(items: Iterable[Hashable]) -> list[PeriodicRun]:
     """Every run that cannot be extended, with its shortest period.
 
     A run holds a multiple of its period in each period, so n log n places are all that need a look.
@@ -38,7 +38,7 @@ def runs_in(items: Iterable[Hashable]) -> list[Run]:
                 start = at - _agreement(backward, size - at - period, size - at)
                 if known - start >= period:
                     periods.setdefault((start, known + period), period)
-    return [Run(start, stop, period) for (start, stop), period in sorted(periods.items())]
+    return [PeriodicRun(start, stop, period) for (start, stop), period in sorted(periods.items())]
 
 
 def _agreement(keys: bytes, first: int, second: int) -> int:

@@ -4,8 +4,8 @@ import functools
 
 from kohaku_ir.dialects.choreo.canonical import shape_of
 from kohaku_ir.dialects.choreo.sections import invocations
-from kohaku_ir.ir.module import Module
-from kohaku_ir.ir.verifier import verify, without_proofs
+from kohaku_ir.ir.verifier import check_form
+from kohaku_ir.module import Module
 
 
 def section_shapes(module: Module) -> list[int]:
@@ -13,8 +13,7 @@ def section_shapes(module: Module) -> list[int]:
 
     It keeps ops, counts, buffer sizes and access patterns. It forgets names, tensors and placement.
     """
-    with without_proofs():
-        verify(module)
+    check_form(module)
     shape = functools.cache(shape_of)
     return [shape(invocation.section) for invocation in invocations(module)]
 

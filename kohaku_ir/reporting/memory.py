@@ -5,9 +5,9 @@ from typing import Any
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.draw.sheet import type_text
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import WORD_BYTES
+from kohaku_ir.module import Module
 from kohaku_ir.text.printer import name_ops
 
 

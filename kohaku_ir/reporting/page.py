@@ -10,10 +10,11 @@ from typing import Any
 
 from kohaku_ir.debug.watching import PassStatistics, text_diff
 from kohaku_ir.draw import rendering, to_dot
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.module import Module
-from kohaku_ir.reporting import summary, timeline
+from kohaku_ir.module import Module
+from kohaku_ir.reporting import timeline
 from kohaku_ir.reporting.memory import memory_map
+from kohaku_ir.runtime import summary
+from kohaku_ir.support.errors import KohakuError
 
 _MOST_LINES = 5000
 
@@ -63,7 +64,9 @@ def _steps(
 
 def _shortened(lines: list[str]) -> list[str]:
     rest = len(lines) - _MOST_LINES
-    return lines[:_MOST_LINES] + [f"… and {rest:,} more lines, which `kohaku-ir opt` prints"] * (rest > 0)
+    return lines[:_MOST_LINES] + (
+        [f"… and {rest:,} more lines, which `kohaku-ir opt` prints"] if rest > 0 else []
+    )
 
 
 def _picture(module: Module) -> dict[str, str]:

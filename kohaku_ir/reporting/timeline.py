@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from kohaku_ir.support.integers import ceil_div
+
 Lanes = dict[tuple[str, str], np.ndarray]
 """By resource and kind of work, rows of (start, end) that are in order and do not overlap."""
 
@@ -30,7 +32,7 @@ def lanes_of(spans: Iterable[Any], resources: Iterable[str]) -> Lanes:
 
 def thinned(rows: np.ndarray, total: int) -> list[int]:
     """Start, end and busy cycles of each span, flat. Where there are too many, neighbours are joined."""
-    cell = 1 if len(rows) <= _SPANS_IN_A_LANE else -(-total // _SPANS_IN_A_LANE)
+    cell = 1 if len(rows) <= _SPANS_IN_A_LANE else ceil_div(total, _SPANS_IN_A_LANE)
     firsts = np.flatnonzero(np.diff(rows[:, 0] // cell, prepend=-1))
     ends = np.maximum.reduceat(rows[:, 1], firsts)
     busy = np.add.reduceat(rows[:, 1] - rows[:, 0], firsts)

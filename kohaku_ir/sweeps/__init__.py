@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from kohaku_ir.compiler import default_pipeline
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.executable import Progress
 from kohaku_ir.machine import MachineLike, require_programmable, resolve_machine
 from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.runtime.compiler import default_pipeline
+from kohaku_ir.runtime.executable import Progress
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.sweeps.journal import Journal
 from kohaku_ir.sweeps.models import Model, modules_of
-from kohaku_ir.sweeps.results import Sweep, SweepPoint
+from kohaku_ir.sweeps.points import SweepPoint
+from kohaku_ir.sweeps.results import Sweep
 from kohaku_ir.sweeps.workers import Parcel, Task, finished_tasks
 
 if TYPE_CHECKING:

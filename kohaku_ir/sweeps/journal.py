@@ -6,8 +6,8 @@ import json
 import os
 from pathlib import Path
 
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import read_text, require_writable, write_files
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import read_text, require_writable, write_files
 from kohaku_ir.sweeps.workers import FIGURES, Figures, Task
 
 VERSION = 1

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from kohaku_ir.autodiff import grad
-from kohaku_ir.errors import KohakuError, describe_exception
+from kohaku_ir.frontends.loading import load
 from kohaku_ir.frontends.sizes import ShapesAtBatch
-from kohaku_ir.ir.module import Module
-from kohaku_ir.loading import load
+from kohaku_ir.module import Module
+from kohaku_ir.support.errors import KohakuError, describe_exception
 from kohaku_ir.sweeps.workers import Parcel
 
 Model = Module | str | os.PathLike[str] | Callable[[int], Module]

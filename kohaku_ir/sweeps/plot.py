@@ -1,7 +1,7 @@
 """A sweep as bars: a group for each machine, and a colour for each batch size and pipeline."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
-from kohaku_ir.sweeps.results import Sweep, SweepPoint
+from kohaku_ir.sweeps.points import SweepPoint
 
 # Names are plain text, and the same sweep gives the same bytes.
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "sweep", "font.size": 9}
@@ -18,14 +18,14 @@ _HATCH = "////"
 _BAR_INCHES, _MOST_INCHES = 0.2, 200
 
 
-def plot(sweep: Sweep, kind: str) -> bytes:
+def plot(sweep: Sequence[SweepPoint], kind: str) -> bytes:
     with matplotlib.rc_context(_STYLE):
         raw = io.BytesIO()
         _figure(sweep).savefig(raw, format=kind, dpi=120, metadata=_NO_DATE.get(kind))
     return raw.getvalue()
 
 
-def _figure(sweep: Sweep) -> Figure:
+def _figure(sweep: Sequence[SweepPoint]) -> Figure:
     def numbered(label: Callable[[SweepPoint], str]) -> dict[str, int]:
         return {name: number for number, name in enumerate(dict.fromkeys(map(label, sweep)))}
 
@@ -35,7 +35,10 @@ def _figure(sweep: Sweep) -> Figure:
     several_pipelines = len(numbered(lambda point: point.pipeline)) > 1
 
     def series_of(point: SweepPoint) -> str:
-        return ", ".join([f"batch {point.batch}"] * bool(point.batch) + [point.pipeline] * several_pipelines)
+        return ", ".join(
+            ([f"batch {point.batch}"] if point.batch else [])
+            + ([point.pipeline] if several_pipelines else [])
+        )
 
     groups, series = numbered(group_of), numbered(series_of)
     pitch = len(series) + 0.8
@@ -54,7 +57,7 @@ def _figure(sweep: Sweep) -> Figure:
     axes.set_ylim(len(groups) * pitch - 0.9, -0.9)
     axes.set_xlim(0, 1.15 * max(point.cycles_per_sample or 1 for point in sweep))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.set_xlabel("estimated cycles" + " per sample" * any(point.batch for point in sweep))
+    axes.set_xlabel("estimated cycles" + (" per sample" if any(point.batch for point in sweep) else ""))
     axes.spines[["top", "right"]].set_visible(False)
     keys = [Patch(color=colours(n % colours.N), label=name) for name, n in series.items() if name]
     if any(point.extrapolated for point in sweep):

@@ -1,4 +1,4 @@
-"""A sweep's points, and their table."""
+"""A sweep's results, and their table."""
 
 import csv
 import io
@@ -9,9 +9,10 @@ from pathlib import Path
 
 import attrs
 
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import require_writable, write_files
-from kohaku_ir.reporting.summary import html_lines, html_table
+from kohaku_ir.runtime.summary import html_lines, html_table
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import require_writable, write_files
+from kohaku_ir.sweeps.points import SweepPoint
 
 HEADINGS = (
     "machine",
@@ -26,28 +27,6 @@ HEADINGS = (
 )
 ALIGN = "<>><>>>><"
 _SUFFIXES = (".csv", ".json", ".svg", ".png", ".pdf")
-
-
-@attrs.frozen
-class SweepPoint:
-    """One combination, with its figures or its `error`."""
-
-    machine: str
-    dram_latency: int
-    batch: int | None
-    """None if the sweep left the model's shapes as they were."""
-    pipeline: str
-    extrapolated: bool
-    """The cycle model was never compared with the RTL on this machine."""
-    total_cycles: int | None = None
-    share_of_peak: float | None = None
-    rounds: int | None = None
-    host_waits: int | None = None
-    error: str | None = None
-
-    @property
-    def cycles_per_sample(self) -> float | None:
-        return None if self.total_cycles is None else self.total_cycles / (self.batch or 1)
 
 
 @attrs.frozen
@@ -85,7 +64,7 @@ class Sweep:
 
     def _notes(self) -> list[str]:
         notes = [
-            f"failed: {p.machine}, latency {p.dram_latency}{f', batch {p.batch}' * bool(p.batch)}, "
+            f"failed: {p.machine}, latency {p.dram_latency}{f', batch {p.batch}' if p.batch else ''}, "
             f"pipeline {p.pipeline}: {p.error}"
             for p in self.failures
         ]
@@ -99,7 +78,11 @@ def _cells(point: SweepPoint) -> tuple[str, ...]:
     if point.error is not None:
         return (*place, "-", "-", "-", "-", "failed")
     cycles = (f"{point.total_cycles:,}", f"{point.cycles_per_sample:,.0f}")
-    rest = (f"{point.share_of_peak:.1%}", f"{point.host_waits:,}", "extrapolated" * point.extrapolated)
+    rest = (
+        f"{point.share_of_peak:.1%}",
+        f"{point.host_waits:,}",
+        ("extrapolated" if point.extrapolated else ""),
+    )
     return (*place, *cycles, *rest)
 
 
@@ -122,4 +105,4 @@ def rendered(sweep: Sweep, suffix: str) -> bytes:
         return text.getvalue().encode(errors="replace")
     from kohaku_ir.sweeps.plot import plot
 
-    return plot(sweep, suffix.removeprefix("."))
+    return plot(sweep.points, suffix.removeprefix("."))

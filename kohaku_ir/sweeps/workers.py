@@ -9,12 +9,12 @@ from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kohaku_ir.compiler import compile
-from kohaku_ir.errors import KohakuError, describe_exception
-from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
-from kohaku_ir.plugins import load_file, loaded_files
+from kohaku_ir.module import Module
+from kohaku_ir.runtime.compiler import compile
+from kohaku_ir.support.errors import KohakuError, describe_exception
+from kohaku_ir.support.plugins import load_file, loaded_files
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

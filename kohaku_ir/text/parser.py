@@ -1,4 +1,4 @@
-"""Text as a module."""
+"""Text as ops."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -6,22 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import OPS, Op
 from kohaku_ir.ir.types import TensorType
-from kohaku_ir.limits import limits
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.limits import limits
 from kohaku_ir.text.printer import VERSION
 from kohaku_ir.text.tokens import END, Tokens
 from kohaku_ir.text.values import ValueReader, construct, look_up
 
 
-def parse(text: str, constants: Mapping[str, np.ndarray] | None = None, *, source: str = "<text>") -> Module:
-    """The module that the text describes. It is not verified yet.
-
-    Large constants come from `constants`, by digest, or else from the modules that this process
-    printed and still holds. `source` is the file name in errors and in each op's location.
-    """
+def parse_ops(text: str, constants: Mapping[str, np.ndarray] | None, source: str) -> list[Op]:
+    """The top-level ops of the text, in no module yet."""
     if not isinstance(text, str):
         raise KohakuError(f"parse takes the text of a module, not {text!r:.80}; kir.load reads a file")
     lines = _lines(text, source)
@@ -45,10 +40,12 @@ def _lines(text: str, source: str) -> Iterator[Tokens]:
 
 def _read_header(tokens: Tokens) -> None:
     if not tokens.accept("kir"):
-        raise tokens.error(f"this is not the text of a module, which starts with the line 'kir {VERSION}'")
-    if tokens.peek().isdecimal() and tokens.peek() != str(VERSION):
-        raise tokens.error(f"this kohaku_ir reads version {VERSION} of the text form; upgrade it")
-    tokens.expect(str(VERSION))
+        raise tokens.error("this is not the text of a module, which starts with a line such as 'kir 1'")
+    if not tokens.peek().isdecimal():
+        raise tokens.expected("a version")
+    if tokens.peek() not in map(str, range(1, VERSION + 1)):
+        raise tokens.error(f"this kohaku_ir reads versions 1 to {VERSION} of the text form; upgrade it")
+    tokens.take("a version")
     tokens.expect(END)
 
 
@@ -89,11 +86,11 @@ class _OpReader:
         except KohakuError as error:
             raise tokens.error(error, 0) from None
 
-    def finish(self) -> Module:
+    def finish(self) -> list[Op]:
         if self._open:
             tokens = self._open[-1][1]
             raise tokens.error("this body is never closed; is the text cut short?", len(tokens.items) - 2)
-        return Module(self._top)
+        return self._top
 
     def _close(self, tokens: Tokens) -> None:
         if not self._open:

@@ -13,22 +13,25 @@ import numpy as np
 
 from kohaku_ir.ir.affine import Affine
 from kohaku_ir.ir.data import Data
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op, flatten
+from kohaku_ir.ir.records import stored_name
 from kohaku_ir.ir.signature import ModuleOutput
 from kohaku_ir.ir.types import TensorType
 
-VERSION = 1
+VERSION = 2
+"""The newest. A module is written in the oldest version that has all its ops, so its text never changes."""
 EMBEDDED = "base64:"
 _INLINE_ELEMENTS = 16
 
 
-def print_module(module: Module, *, embed: bool = False) -> str:
+def print_module(module: BaseModule, *, embed: bool = False) -> str:
     """The text. With `embed` it holds large constants too, and so stands alone."""
-    return "\n".join([f"kir {VERSION}", *Printer(name_ops(module), embed).lines(module.body), ""])
+    version = max((op.since for op in module.walk()), default=1)
+    return "\n".join([f"kir {version}", *Printer(name_ops(module), embed).lines(module.body), ""])
 
 
-def large_constants(module: Module) -> dict[str, np.ndarray]:
+def large_constants(module: BaseModule) -> dict[str, np.ndarray]:
     """The arrays that the text names by digest."""
     printer = Printer({})
     for op in module.walk():
@@ -36,7 +39,7 @@ def large_constants(module: Module) -> dict[str, np.ndarray]:
     return printer.constants
 
 
-def name_ops(module: Module) -> dict[Op, str]:
+def name_ops(module: BaseModule) -> dict[Op, str]:
     """What the text calls each value. Numbers start afresh in each top-level op's body."""
     names: dict[Op, str] = {}
     outer: Counter[str] = Counter()
@@ -58,7 +61,7 @@ def _number(ops: Iterable[Op], counts: Counter[str], names: dict[Op, str]) -> No
 @functools.cache
 def _stem(prefix: str) -> str:
     stem = re.sub(r"\W", "_", prefix, flags=re.ASCII)
-    return stem + "_" * stem[-1:].isdigit()
+    return stem + ("_" if stem[-1:].isdigit() else "")
 
 
 class Printer:
@@ -74,7 +77,7 @@ class Printer:
         while stack:
             indent = "  " * (len(stack) - 1)
             for op in stack[-1]:
-                yield indent + self.line(op) + " {" * op.has_body
+                yield indent + self.line(op) + (" {" if op.has_body else "")
                 if op.has_body:
                     stack.append(iter(op.body))
                     break
@@ -122,7 +125,7 @@ class Printer:
             return self._data(value)
         if attrs.has(type(value)):
             names = [field.name for field in value.__attrs_attrs__ if field.init]
-            return f"{type(value).__name__}({', '.join(self.fields(value, names))})"
+            return f"{stored_name(type(value))}({', '.join(self.fields(value, names))})"
         # The verifier refuses such a value, but a broken module must still print.
         return repr(value)
 

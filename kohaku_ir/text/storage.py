@@ -10,15 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from kohaku_ir.archives import npz_bytes, read_npz
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import read_text, write_files
-from kohaku_ir.ir.module import Module
-from kohaku_ir.text.parser import parse
-from kohaku_ir.text.printer import large_constants
+from kohaku_ir.ir.module import BaseModule
+from kohaku_ir.support.archives import npz_bytes, read_npz
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import write_files
+from kohaku_ir.text.printer import large_constants, print_module
 
 
-def save_module(module: Module, path: str | os.PathLike[str]) -> None:
+def save_module(module: BaseModule, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     if path.suffix.lower() != ".kir":
         raise KohakuError(f"a module is saved as a .kir file, not as {str(path)!r}")
@@ -26,7 +25,7 @@ def save_module(module: Module, path: str | os.PathLike[str]) -> None:
     if constants:
         _refuse_to_overwrite_others(path.with_suffix(".npz"))
     beside = {path.with_suffix(".npz"): npz_bytes(constants)} if constants else {}
-    write_files(beside | {path: str(module).encode()})
+    write_files(beside | {path: print_module(module).encode()})
 
 
 def _refuse_to_overwrite_others(path: Path) -> None:
@@ -38,11 +37,7 @@ def _refuse_to_overwrite_others(path: Path) -> None:
             )
 
 
-def load_module(path: Path) -> Module:
-    return parse(read_text(path), _ConstantsBeside(path), source=str(path))
-
-
-class _ConstantsBeside(Mapping[str, np.ndarray]):
+class ConstantsBeside(Mapping[str, np.ndarray]):
     """The constants of a `.kir` file. The `.npz` is opened only if the text names one."""
 
     def __init__(self, path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError
 
 _TOKEN = re.compile(
     r"""[A-Za-z_][\w.]*+(?:-\w++)*+                      # a word, an op's name or a pass's

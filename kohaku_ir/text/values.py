@@ -10,14 +10,14 @@ from typing import Any
 import attrs
 import numpy as np
 
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.ir.affine import Affine
 from kohaku_ir.ir.data import Data
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import RECORDS, fields_of, mistyped_field
 from kohaku_ir.ir.types import TensorType, as_shape
-from kohaku_ir.limits import limits
-from kohaku_ir.plugins import load_plugins
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.limits import limits
+from kohaku_ir.support.plugins import load_plugins
 from kohaku_ir.text.printer import EMBEDDED
 from kohaku_ir.text.tokens import ParseError, Tokens
 

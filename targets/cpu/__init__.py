@@ -4,12 +4,12 @@ import numbers
 
 import attrs
 
-from kohaku_ir.compiler import Target, register_target
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.executable import Executable
-from kohaku_ir.ir.module import Module
 from kohaku_ir.manager.pipeline import Pipeline
-from kohaku_ir.passes import TENSOR_PASSES
+from kohaku_ir.module import Module
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
+from kohaku_ir.runtime.compiler import Target, register_target
+from kohaku_ir.runtime.executable import Executable
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.cpu.costs import MAX_THREADS
 
 

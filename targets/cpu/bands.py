@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.cpu import costs
 from kohaku_ir.targets.cpu.correlation import Correlation
-from kohaku_ir.targets.cpu.memory import ceil_div
 
 
 class Box(NamedTuple):

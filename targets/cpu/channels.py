@@ -14,11 +14,12 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from kohaku_ir.support.integers import ceil_div, round_up
 from kohaku_ir.targets.cpu import costs
 from kohaku_ir.targets.cpu.bands import Box, every_combination, fit, spans, whole_box
 from kohaku_ir.targets.cpu.correlation import Axis, Correlation, ImageStrides, Taps
 from kohaku_ir.targets.cpu.host import Host
-from kohaku_ir.targets.cpu.memory import LINE, ceil_div, round_up
+from kohaku_ir.targets.cpu.memory import LINE
 from kohaku_ir.targets.cpu.weights import Packing
 
 MAX_PIXELS = 8
@@ -27,7 +28,7 @@ MAX_TAP_PAIRS = 1 << 18
 """Near a border each pixel has its own list of taps, so tables grow with the square of a kernel."""
 
 
-class Run(NamedTuple):
+class PositionRun(NamedTuple):
     """Consecutive positions of one phase that use the same taps, counted from their window's origins."""
 
     taps: Taps
@@ -43,7 +44,7 @@ class Window(NamedTuple):
     sources: int
     target: int
     targets: int
-    runs: tuple[Run, ...]
+    runs: tuple[PositionRun, ...]
 
 
 @functools.lru_cache(maxsize=64)
@@ -61,7 +62,7 @@ def _windows(axis: Axis, size: int) -> list[Window]:
             for begin, cut in itertools.pairwise(cuts):
                 used = tuple(tap for tap, span in zip(taps, inside, strict=True) if begin in span)
                 target = (begin - start) * axis.step + first
-                runs.append(Run(used, begin * axis.reach - low, target, cut - begin))
+                runs.append(PositionRun(used, begin * axis.reach - low, target, cut - begin))
         targets = min(stop * axis.step, axis.extent) - start * axis.step
         windows.append(Window(low, high - low, start * axis.step, targets, tuple(runs)))
     return windows
@@ -176,7 +177,7 @@ class Channels:
         x_taps, columns, x_times = _run_sizes(problem.x, chunk.columns)
         panel = self.packing.panel_floats
         each = costs.FAR_FLOAT if panel > self.host.cache_floats else costs.NEAR_FLOAT
-        streaming = self.width * each * (panel > costs.NEAREST_FLOATS)
+        streaming = self.width * each if panel > costs.NEAREST_FLOATS else 0
         steps = np.array(
             [max(self._step(max(h, self.heights[0])), streaming) for h in range(self.pixels + 1)]
         )
@@ -246,7 +247,7 @@ class Channels:
         table[:, 2] = (table[:, 2] * len(kinds[1]) + table[:, 7]) * len(kinds[2]) + table[:, 12]
         return [np.delete(table, [7, 12], 1), np.array(ranges), np.concatenate(jobs), np.array(tap_rows)]
 
-    def _jobs(self, images: int, y: Run, x: Run, taps: range) -> np.ndarray:
+    def _jobs(self, images: int, y: PositionRun, x: PositionRun, taps: range) -> np.ndarray:
         """Rows of a height, a range of taps, and each pixel's source and target. Spare pixels repeat one."""
         total = images * y.length * x.length
         count = ceil_div(total, self.pixels)
@@ -266,7 +267,7 @@ class Channels:
 def _channels_last(box: tuple[int, int, int], depth: int) -> ImageStrides:
     _, rows, columns = box
     # Pixels a large power of two apart would fall into the same cache sets.
-    pitch = depth + LINE * (depth % (8 * LINE) == 0)
+    pitch = depth + LINE if depth % (8 * LINE) == 0 else depth
     return ImageStrides(rows * columns * pitch, 0, 1, columns * pitch, pitch)
 
 

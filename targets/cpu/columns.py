@@ -13,11 +13,12 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from kohaku_ir.support.integers import ceil_div, round_up
 from kohaku_ir.targets.cpu import costs
 from kohaku_ir.targets.cpu.bands import Box, every_combination, fit, spans, whole_box
 from kohaku_ir.targets.cpu.correlation import Axis, Correlation
 from kohaku_ir.targets.cpu.host import Host
-from kohaku_ir.targets.cpu.memory import LINE, ceil_div, round_up
+from kohaku_ir.targets.cpu.memory import LINE
 from kohaku_ir.targets.cpu.weights import Packing
 
 MAX_TERMS = 320
@@ -170,7 +171,7 @@ class Columns:
             loads = len(strip.body) * vectors * load + terms
             step = longest * costs.reduction_step(terms * vectors / max(longest, 1), loads / max(longest, 1))
             if footprint > costs.NEAREST_FLOATS:
-                fetched = len(strip.body) * self.span if self.shifted else self.span + LINE * bool(x.halo)
+                fetched = len(strip.body) * self.span if self.shifted else self.span + (LINE if x.halo else 0)
                 step = max(step, self.down * max(fetched, LINE) * costs.NEAR_FLOAT * 1.5) * 1.05
             row += len(strip.starts) * (problem.depth * (step + 0.3) + costs.TAP)
         block = sum(map(len, problem.y.phases)) * row
@@ -191,7 +192,7 @@ class Columns:
         chunks = whole.tasks(chunk._replace(units=whole.units))
         fills = chunks * max(problem.groups, ceil_div(whole.units, chunk.units))
         total += fills * (self.tile_floats * costs.copied_float(run, chunk.columns, along_rows) + costs.JOB)
-        cleared = self.tile_floats * (len(problem.y.offsets) * len(problem.x.offsets) > 1)
+        cleared = self.tile_floats if len(problem.y.offsets) * len(problem.x.offsets) > 1 else 0
         return float(total + whole.tasks(chunk) * (costs.TASK + cleared * costs.NEAR_FLOAT))
 
     def tables(self) -> list[np.ndarray]:

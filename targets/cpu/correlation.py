@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import attrs
 
-from kohaku_ir.targets.cpu.memory import ceil_div
+from kohaku_ir.support.integers import ceil_div
 
 Taps = tuple[tuple[int, int], ...]
 """Pairs of a kernel index and a source offset."""

@@ -9,11 +9,12 @@ from llvmlite import ir
 
 from kohaku_ir.dialects.tensor import Elementwise, dtype_of
 from kohaku_ir.formula import Formula
+from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.cpu import costs
 from kohaku_ir.targets.cpu.emitter import F32, I8, I32, Code, Pointer, TaskCode, Value, zeros
 from kohaku_ir.targets.cpu.host import Host
 from kohaku_ir.targets.cpu.kernel import Kernel, compiled
-from kohaku_ir.targets.cpu.memory import Blank, Strides, ceil_div, dense, order_of
+from kohaku_ir.targets.cpu.memory import Blank, Strides, dense, order_of
 from kohaku_ir.targets.cpu.steps import Setting, Step, like
 
 PIECE = 1 << 14
@@ -24,7 +25,7 @@ _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "log2": "log2", "log": "log", "pow
 
 
 @attrs.frozen
-class Loop:
+class ElementLoop:
     host: Host
     formula: Formula
     dtypes: tuple[str, ...]
@@ -65,7 +66,7 @@ def elementwise_step(op: Elementwise, strides: Sequence[Strides], setting: Setti
         axes.append((size, steps))
     dtypes = tuple(map(dtype_of, (*op.operands, op)))
     formula = op.formula.expanded(keep=_INTRINSICS)
-    loop = Loop(setting.host, formula, dtypes, tuple(axes) or ((1, (0,) * len(dtypes)),))
+    loop = ElementLoop(setting.host, formula, dtypes, tuple(axes) or ((1, (0,) * len(dtypes)),))
     cycles = op.tensor_type.size * (len(dtypes) * costs.FAR_FLOAT + len(loop.formula.steps) / 16)
     tasks = ceil_div(loop.rows, loop.rows_in_task) * loop.pieces
     threads = costs.worthwhile_threads(cycles, setting.threads)
@@ -80,7 +81,7 @@ def elementwise_step(op: Elementwise, strides: Sequence[Strides], setting: Setti
     return Step(run, order)
 
 
-def _emit(loop: Loop) -> ir.Module:
+def _emit(loop: ElementLoop) -> ir.Module:
     code = TaskCode(loop.host)
     length, steps = loop.axes[-1]
     lanes = min(loop.host.lanes, 1 << length.bit_length() - 1)

@@ -6,10 +6,10 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor import Movement, dtype_of
 from kohaku_ir.dialects.tensor.evaluation import require_tensor_ops
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.executable import Arrays, Executable, Progress, Result
 from kohaku_ir.ir.diagnostics import describe
-from kohaku_ir.ir.module import Module
+from kohaku_ir.module import Module
+from kohaku_ir.runtime.executable import Arrays, Executable, Progress, Result
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.cpu.host import Host, compiling, physical_bytes, this_host
 from kohaku_ir.targets.cpu.memory import Strides, dense, strides_of
 from kohaku_ir.targets.cpu.program import Program

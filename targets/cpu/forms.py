@@ -29,7 +29,9 @@ def candidates(host: Host, problem: Correlation) -> list[Form]:
 def cheapest(host: Host, problem: Correlation, packs_each_run: bool) -> tuple[Form, float]:
     """The form decides the order of each sum, so the number of threads has no say in it."""
     found = candidates(host, problem)
-    priced = [(form, form.cycles() + packs_each_run * (form.packing.cycles + costs.CALL)) for form in found]
+    priced = [
+        (form, form.cycles() + (form.packing.cycles + costs.CALL if packs_each_run else 0)) for form in found
+    ]
     if packs_each_run:
         packing = [attrs.evolve(form, packs_weights=True) for form in found if isinstance(form, Channels)]
         priced += [(form, form.cycles()) for form in packing]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from kohaku_ir.support.integers import round_up
 from kohaku_ir.targets.cpu import memory
 from kohaku_ir.targets.cpu.costs import CYCLES_BETWEEN_SIGNALS
 from kohaku_ir.targets.cpu.host import Host, MachineCode
@@ -32,7 +33,7 @@ class Kernel:
         tables: Sequence[np.ndarray] = (),
     ) -> None:
         self.threads = min(threads, tasks)
-        self.scratch_bytes = memory.round_up(4 * scratch_floats, 2 * memory.LINE_BYTES)
+        self.scratch_bytes = round_up(4 * scratch_floats, 2 * memory.LINE_BYTES)
         self._code, self._task, self._pool = code, code.addresses["task"], shared_pool()
         self._tables = [np.ascontiguousarray(table, np.int64) for table in tables]
         self._table_addresses = [memory.address(table) for table in self._tables]

@@ -73,11 +73,3 @@ def order_of(strides: Strides) -> list[int]:
     """The axes from outermost to innermost. Those that do not move keep their places."""
     moving = iter(sorted((axis for axis, s in enumerate(strides) if s), key=lambda axis: -abs(strides[axis])))
     return [next(moving) if stride else axis for axis, stride in enumerate(strides)]
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b

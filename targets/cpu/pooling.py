@@ -8,7 +8,8 @@ import numpy as np
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import Shape, Window
 from kohaku_ir.dialects.tensor.pooling import pool_divisors
-from kohaku_ir.targets.cpu.memory import Blank, Strides, ceil_div
+from kohaku_ir.support.integers import ceil_div
+from kohaku_ir.targets.cpu.memory import Blank, Strides
 from kohaku_ir.targets.cpu.steps import Step, like
 
 PoolOp = tensor.MaxPool | tensor.MaxPoolArgmax | tensor.AvgPool | tensor.MaxPoolGrad | tensor.AvgPoolGrad

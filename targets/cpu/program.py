@@ -7,11 +7,11 @@ import numpy as np
 
 from kohaku_ir.dialects.phase import Interleave
 from kohaku_ir.dialects.tensor import Constant, Elementwise, Input, Matmul, Output, TensorOp, dtype_of
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.executable import Arrays, Progress
 from kohaku_ir.ir.diagnostics import describe
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
+from kohaku_ir.module import Module
+from kohaku_ir.runtime.executable import Arrays, Progress
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.cpu.contractions import Convolution, convolution_step, matmul_step, runs_as_one
 from kohaku_ir.targets.cpu.elementwise import computes_in_floats, elementwise_step
 from kohaku_ir.targets.cpu.memory import CHANNELS_LAST, Strides, dense

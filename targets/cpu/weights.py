@@ -4,13 +4,14 @@ import attrs
 import numpy as np
 from llvmlite import ir
 
+from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.cpu import costs, memory
 from kohaku_ir.targets.cpu.copies import Walk, emit_clear, emit_copy
 from kohaku_ir.targets.cpu.correlation import Correlation, WeightStrides
 from kohaku_ir.targets.cpu.emitter import I32, Code, Int, Pointer, TaskCode, zeros
 from kohaku_ir.targets.cpu.host import Host
 from kohaku_ir.targets.cpu.kernel import Kernel, compiled
-from kohaku_ir.targets.cpu.memory import LINE, ceil_div
+from kohaku_ir.targets.cpu.memory import LINE
 
 
 @attrs.frozen
@@ -37,7 +38,7 @@ class Packing:
     def tap_floats(self) -> int:
         floats = self.depth * self.width
         # Packing writes all taps side by side; a large power of two apart, they would share cache sets.
-        return floats + LINE * (floats % (16 * LINE) == 0 and self.kernel != (1, 1))
+        return floats + LINE if floats % (16 * LINE) == 0 and self.kernel != (1, 1) else floats
 
     @property
     def panel_floats(self) -> int:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from kohaku_ir.arguments import Values, looked_up, trip_rounds
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import walk
 from kohaku_ir.dialects.choreo.control import sweep
 from kohaku_ir.dialects.choreo.sections import Invocation
 from kohaku_ir.ir.affine import value_at
 from kohaku_ir.ir.op import Op
+from kohaku_ir.runtime.arguments import Values, looked_up, trip_rounds
 
 
 class Arguments:

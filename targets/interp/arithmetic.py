@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kohaku_ir import mxfp7
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import walk
 from kohaku_ir.formula import LANES
+from kohaku_ir.machine import mxfp7
 
 _SIGNIFICANT_BITS = {"fp22": 15, "e8m15": 16}
 FP16_MAX = 65504.0

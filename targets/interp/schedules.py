@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.support.errors import KohakuError, unknown
 
 SCHEDULERS = ("round-robin", "reverse", "seeded", "movement-first", "compute-first")
 TRANSFERS = ("early", "late", "seeded")

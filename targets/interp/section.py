@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.affine import value_at
 from kohaku_ir.ir.diagnostics import refuse
-from kohaku_ir.proof.faults import fault, title
-from kohaku_ir.proof.stalls import Stall, explain
+from kohaku_ir.safety.proof.faults import fault, title
+from kohaku_ir.safety.proof.stalls import Stall, explain
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.interp import arithmetic
 from kohaku_ir.targets.interp.arguments import Arguments
 from kohaku_ir.targets.interp.schedules import Schedule

@@ -5,20 +5,20 @@ import warnings
 import attrs
 import numpy as np
 
-from kohaku_ir import host
-from kohaku_ir.arguments import Values
-from kohaku_ir.compiler import Target, register_target
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.dialects.tensor import Input, Output
-from kohaku_ir.errors import KohakuError, KohakuWarning
-from kohaku_ir.executable import Arrays, Executable, Progress, Result
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.diagnostics import describe
-from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import WORD_BYTES, Machine, resolve_machine
 from kohaku_ir.manager.pipeline import Pipeline
-from kohaku_ir.passes import CHOREOGRAPHY_PASSES
+from kohaku_ir.module import Module
+from kohaku_ir.passes.pipelines import CHOREOGRAPHY_PASSES
+from kohaku_ir.runtime import packing
+from kohaku_ir.runtime.arguments import Values
+from kohaku_ir.runtime.compiler import Target, register_target
+from kohaku_ir.runtime.executable import Arrays, Executable, Progress, Result
+from kohaku_ir.support.errors import KohakuError, KohakuWarning
 from kohaku_ir.targets.interp.arguments import Arguments
 from kohaku_ir.targets.interp.schedules import Schedule
 from kohaku_ir.targets.interp.section import SectionRun
@@ -67,19 +67,19 @@ class InterpExecutable(Executable):
         return InterpExecutable(self.module, Schedule(scheduler, transfers, seed))
 
     def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
-        values, scale = host.known_values(self.module, inputs), host.gradient_scale(self.module, inputs)
+        values, scale = packing.known_values(self.module, inputs), packing.gradient_scale(self.module, inputs)
         calls = [Arguments(invocation, values) for invocation in invocations(self.module)]
         memory, saturated = self._run(calls, values, scale, progress)
-        for _ in range(_MOST_RERUNS if host.gradient_peak(self.module, inputs) else 0):
+        for _ in range(_MOST_RERUNS if packing.gradient_peak(self.module, inputs) else 0):
             if saturated:
-                scale /= host.GRADIENT_PEAK
+                scale /= packing.GRADIENT_PEAK
                 memory, saturated = self._run(calls, values, scale, progress)
         if saturated:
             message = f"results of {describe(saturated[0])} saturated at FP16's 65504"
             warnings.warn(message, KohakuWarning, stacklevel=3)
         self._kept |= {tensor: words.tobytes() for tensor, words in memory.items() if tensor.role == "state"}
         outputs = (op for op in self.module.body if isinstance(op, choreo.Output))
-        return Result({op.key: host.unpack(op, memory[op.tensor].tobytes(), scale) for op in outputs})
+        return Result({op.key: packing.unpack(op, memory[op.tensor].tobytes(), scale) for op in outputs})
 
     def _run(
         self, calls: list[Arguments], values: Values, scale: float, progress: Progress | None
@@ -88,7 +88,7 @@ class InterpExecutable(Executable):
         memory = _allocate([op for op in self.module.body if isinstance(op, choreo.Tensor)])
         for tensor, words in memory.items():
             if tensor.role != "activation" and tensor.words:
-                raw = self._kept.get(tensor) or host.pack(tensor, values, scale)
+                raw = self._kept.get(tensor) or packing.pack(tensor, values, scale)
                 if tensor.role == "constant":
                     self._kept[tensor] = raw
                 words.reshape(-1).view(np.uint8)[:] = np.frombuffer(raw.ljust(words.nbytes, b"\0"), np.uint8)
@@ -97,7 +97,8 @@ class InterpExecutable(Executable):
         for done, arguments in enumerate(calls, 1):
             section = SectionRun(arguments, memory, self.schedule)
             section.run()
-            saturated += [arguments.section] * section.saturated
+            if section.saturated:
+                saturated.append(arguments.section)
             if progress is not None:
                 progress(done, len(calls))
         return memory, saturated

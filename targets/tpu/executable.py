@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
-from kohaku_ir import host
-from kohaku_ir.arguments import Values
 from kohaku_ir.dialects import choreo
-from kohaku_ir.executable import Arrays, Executable, Progress, Result
-from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import WORD_BYTES, Machine
+from kohaku_ir.module import Module
+from kohaku_ir.runtime import packing
+from kohaku_ir.runtime.arguments import Values
+from kohaku_ir.runtime.executable import Arrays, Executable, Progress, Result
 from kohaku_ir.targets.tpu import cases, sampling, scaling
 from kohaku_ir.targets.tpu.codegen.code import Code
 from kohaku_ir.targets.tpu.codegen.program import Program, Stage
@@ -73,14 +73,14 @@ class TpuExecutable(Executable):
         _, _, report, written = self._run(inputs, progress)
         self._kept |= {tensor: written[tensor] for tensor in self._states}
         return Result(
-            {op.key: host.unpack(op, written[op.tensor], report.scale) for op in self._outputs}, report
+            {op.key: packing.unpack(op, written[op.tensor], report.scale) for op in self._outputs}, report
         )
 
     def _run(self, inputs: Arrays, progress: Progress | None) -> _Outcome:
-        values = host.known_values(self.module, inputs)
+        values = packing.known_values(self.module, inputs)
         stages = self._program.stages(values)
         self._program.check_lookups(stages, values)
-        scale: float | None = host.gradient_scale(self.module, inputs)
+        scale: float | None = packing.gradient_scale(self.module, inputs)
         reruns, ceiling = -1, math.inf
         while scale is not None and reruns < scaling.MOST_RERUNS:
             reruns += 1
@@ -91,7 +91,7 @@ class TpuExecutable(Executable):
                 if any(layer.scaled and layer.saturated for layer in report.layers)
                 else ceiling
             )
-            scale = scaling.better_scale(report, host.gradient_peak(self.module, inputs), ceiling)
+            scale = scaling.better_scale(report, packing.gradient_peak(self.module, inputs), ceiling)
         scaling.warn_of_losses(report)
         return outcome._replace(report=report)
 
@@ -117,8 +117,8 @@ class TpuExecutable(Executable):
     def _memory(self, values: Values, scale: float) -> Iterator[tuple[int, bytes]]:
         for tensor in self._filled:
             if tensor.role == "constant" and tensor not in self._kept:
-                self._kept[tensor] = host.pack(tensor, values)
-            yield _byte_address(tensor), self._kept.get(tensor) or host.pack(tensor, values, scale)
+                self._kept[tensor] = packing.pack(tensor, values)
+            yield _byte_address(tensor), self._kept.get(tensor) or packing.pack(tensor, values, scale)
         code = self._program.code
         if code.constants:
             yield code.constants_address * WORD_BYTES, code.constants

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from kohaku_ir.reporting import summary
+from kohaku_ir.runtime import summary
 from kohaku_ir.targets.tpu.codegen.program import Stage
 from kohaku_ir.targets.tpu.sim.report import Report
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import Invocation
-from kohaku_ir.errors import KohakuWarning
+from kohaku_ir.support.errors import KohakuWarning
 from kohaku_ir.targets.tpu.report import Layer, RunReport
 
 MOST_RERUNS = 4
@@ -52,7 +52,7 @@ def warn_of_losses(report: RunReport) -> None:
                 f"{n:,} in {layer.name or 'an unnamed op'!r}"
                 for layer, n in zip(layers[:_NAMED], counts, strict=False)
             )
-            more = f" and more in {len(layers) - _NAMED} other layers" * (len(layers) > _NAMED)
+            more = f" and more in {len(layers) - _NAMED} other layers" if len(layers) > _NAMED else ""
             warnings.warn(f"{what}: {named}{more}", KohakuWarning, stacklevel=5)
 
     saturated = [layer for layer in report.layers if layer.saturated]

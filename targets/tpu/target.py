@@ -6,12 +6,12 @@ from typing import Any
 
 import attrs
 
-from kohaku_ir.compiler import Target, register_target
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.ir.module import Module
 from kohaku_ir.machine import Machine, MachineLike, require_programmable, resolve_machine
 from kohaku_ir.manager.pipeline import Pipeline
-from kohaku_ir.passes import CHOREOGRAPHY_PASSES
+from kohaku_ir.module import Module
+from kohaku_ir.passes.pipelines import CHOREOGRAPHY_PASSES
+from kohaku_ir.runtime.compiler import Target, register_target
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu import cases
 from kohaku_ir.targets.tpu.codegen.code import Code
 from kohaku_ir.targets.tpu.executable import TpuExecutable

@@ -13,7 +13,7 @@ from support.mutants import mutate, verdict
 from support.small_programs import random_program
 
 import kohaku_ir as kir
-from kohaku_ir.certificate import CertificateError, program_digest
+from kohaku_ir.safety.certificate import CertificateError, program_digest
 
 SAMPLES = Path(__file__).parents[1] / "data" / "formats"
 BUILDS = [lambda: double_buffered_matmul.build(3, 40), multicast_matmul.build, variable_length.build]
@@ -96,6 +96,6 @@ def test_a_damaged_file_is_refused(damage, message, tmp_path):
 
 
 def test_the_recheck_imports_nothing_of_the_prover():
-    for path in Path(kir.certificate.__file__).parent.glob("*.py"):
+    for path in Path(kir.safety.certificate.__file__).parent.glob("*.py"):
         imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
         assert imports and not [node for node in imports if ".proof" in node.module]

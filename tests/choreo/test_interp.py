@@ -7,8 +7,8 @@ from support.mutants import inputs_for, run_everywhere
 from support.small_programs import load, running_totals, store, word
 
 import kohaku_ir as kir
-from kohaku_ir import mxfp7
 from kohaku_ir.layouts import Flat
+from kohaku_ir.machine import mxfp7
 
 
 def quantised(matrix):

@@ -18,8 +18,8 @@ from kohaku_ir.dialects.choreo import Bound, Lookup, Pattern, Trip
 from kohaku_ir.dialects.choreo.access import bits, walk
 from kohaku_ir.dialects.choreo.builder import read
 from kohaku_ir.layouts import Flat
-from kohaku_ir.proof import periods, sections
-from kohaku_ir.proof.words import Words, reach_of, words_of
+from kohaku_ir.safety.proof import periods, sections
+from kohaku_ir.safety.proof.words import Words, reach_of, words_of
 
 
 def refusal(module):

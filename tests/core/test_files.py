@@ -9,7 +9,7 @@ import pytest
 from support import toy
 
 import kohaku_ir as kir
-from kohaku_ir.archives import npz_bytes, read_npy, read_npz
+from kohaku_ir.support.archives import npz_bytes, read_npy, read_npz
 from kohaku_ir.text.printer import print_module
 
 SAMPLES = Path(__file__).parents[1] / "data" / "formats"

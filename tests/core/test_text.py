@@ -42,8 +42,8 @@ def test_text_as_people_edit_it_reads_as_the_clean_text(edit, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "line", "column", "message"),
     [
-        ("kir 1", "kir 2", 1, 5, "upgrade"),
-        ("kir 1", "hello", 1, 1, "starts with the line 'kir 1'"),
+        ("kir 1", "kir 3", 1, 5, "upgrade"),
+        ("kir 1", "hello", 1, 1, "starts with a line such as 'kir 1'"),
         ("toy.add", "toy.ad", 4, 9, "did you mean 'toy.add'"),
         ("a=%input0", "a=%nothing", 4, 19, "%nothing is not defined"),
         ("a=%input0", "aa=%input0", 4, 17, "did you mean 'a'"),

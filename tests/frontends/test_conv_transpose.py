@@ -9,7 +9,7 @@ from support.conv_transpose_cases import CASES, case_model, counting
 from support.onnx_models import load_model, make_model, run_onnxruntime
 
 import kohaku_ir as kir
-from kohaku_ir.passes import TENSOR_PASSES
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
 
 @pytest.mark.parametrize("pipeline", [(), ("conv-grad-to-phases",), (*TENSOR_PASSES, "conv-grad-to-phases")])

@@ -13,7 +13,7 @@ from support.onnx_models import load_model, make_model
 
 import kohaku_ir as kir
 from kohaku_ir.frontends.onnx import register_converter, registry
-from kohaku_ir.passes import TENSOR_PASSES
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
 X = np.float32([-1, 2])
 W = np.float32([10, 20])

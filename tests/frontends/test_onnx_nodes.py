@@ -6,7 +6,7 @@ from onnx import helper
 from support.onnx_models import has_plain_dtypes, load_model, load_node_case, node_cases
 
 import kohaku_ir as kir
-from kohaku_ir.passes import TENSOR_PASSES
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
 # These cases were rounded to a narrow float at every step, and we round to none.
 ROUNDING = {"float16": 4e-3, "bfloat16": 3e-2}

@@ -10,7 +10,7 @@ from support.onnx_models import run_onnxruntime
 from support.random_graphs import relative_error
 
 import kohaku_ir as kir
-from kohaku_ir.passes import TENSOR_PASSES
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
 
 def pretrained(kind, repository):

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import kohaku_ir as kir
 from kohaku_ir.frontends.torch import register_converter, registry
-from kohaku_ir.passes import TENSOR_PASSES
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
 
 class Call(nn.Module):

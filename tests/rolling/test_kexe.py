@@ -12,9 +12,9 @@ from support.shell import kohaku_ir
 from support.stacks import arrays_for, bits, residual_mlp
 
 import kohaku_ir as kir
-from kohaku_ir.archives import npz_bytes, read_npz
 from kohaku_ir.dialects import choreo
 from kohaku_ir.machine import resolve_machine
+from kohaku_ir.support.archives import npz_bytes, read_npz
 from kohaku_ir.targets.tpu.codegen import program
 
 SAMPLES = Path(__file__).parents[1] / "data" / "formats"

@@ -5,9 +5,9 @@ import warnings
 import numpy as np
 
 import kohaku_ir as kir
-from kohaku_ir.compiler import make_target
 from kohaku_ir.debug import compare_layers
 from kohaku_ir.dialects import tensor
+from kohaku_ir.runtime.compiler import make_target
 from support.random_graphs import random_graph, relative_error
 
 PRODUCTS = ("tensor.matmul", "tensor.conv2d", "tensor.conv2d_input_grad", "phase.interleave")

@@ -7,7 +7,7 @@ import kohaku_ir as kir
 from kohaku_ir.autodiff import gradient
 from kohaku_ir.dialects import tensor
 from kohaku_ir.ir.op import Op, op, operand
-from kohaku_ir.passes import TENSOR_PASSES
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
 
 def test_ops_know_their_line_and_layer():

@@ -4,9 +4,9 @@ import pytest
 import kohaku_ir as kir
 from kohaku_ir.dialects.tensor import Unary
 from kohaku_ir.formula import PRIMITIVES, Formula, Term, argument
-from kohaku_ir.functions import FUNCTIONS
+from kohaku_ir.formula.functions import FUNCTIONS
 from kohaku_ir.ir.op import op
-from kohaku_ir.passes import TENSOR_PASSES
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
 SIZES = (
     np.concatenate([np.linspace(0, 8, 801), np.geomspace(1e-6, 65504, 300)]).astype(np.float16).astype(float)

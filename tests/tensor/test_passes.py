@@ -7,8 +7,8 @@ from support.random_graphs import relative_error
 import kohaku_ir as kir
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor.known import index_values
-from kohaku_ir.passes import TENSOR_PASSES
-from kohaku_ir.passes.fuse_elementwise import FuseElementwise
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
+from kohaku_ir.passes.tensor.fuse_elementwise import FuseElementwise
 
 
 def normal(*shape):

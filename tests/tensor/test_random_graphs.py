@@ -5,7 +5,7 @@ from support.random_graphs import random_graph, relative_error
 import kohaku_ir as kir
 from kohaku_ir.dialects import tensor
 from kohaku_ir.ir.rewriter import Rewriter
-from kohaku_ir.passes import TENSOR_PASSES
+from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
 
 def with_gradient(seed):

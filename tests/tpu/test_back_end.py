@@ -7,7 +7,7 @@ from support.lowered import error_of, exported_rounds, model, residual_block, ru
 import kohaku_ir as kir
 from kohaku_ir.dialects.relayout import Relayout
 from kohaku_ir.layouts import Entry
-from kohaku_ir.passes.assign_layouts import hosted_values
+from kohaku_ir.passes.plan.assign_layouts import hosted_values
 from kohaku_ir.targets.tpu import cases
 
 

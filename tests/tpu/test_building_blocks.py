@@ -8,8 +8,8 @@ from support.lowered import model
 
 import kohaku_ir as kir
 from kohaku_ir.formula import Formula, argument
-from kohaku_ir.passes.maps.lanes import gather
-from kohaku_ir.passes.progressions import progressions
+from kohaku_ir.passes.lowering.progressions import progressions
+from kohaku_ir.passes.lowering.vector.lanes import gather
 
 
 @pytest.mark.parametrize("seed", range(30))

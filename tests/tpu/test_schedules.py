@@ -11,8 +11,8 @@ from support.lowered import error_of, model, residual_block, runs_in_dirty_memor
 
 import kohaku_ir as kir
 from kohaku_ir.machine import resolve_machine
-from kohaku_ir.passes.products import search
-from kohaku_ir.passes.products.schedule import Scheduled
+from kohaku_ir.passes.lowering.gemm.schedule import Scheduled
+from kohaku_ir.passes.plan import autotune
 
 
 def stem(b, weights, x):
@@ -54,12 +54,12 @@ def any_schedule(monkeypatch):
 
     def use(seed):
         pick = random.Random(seed)
-        monkeypatch.setattr(search, "_best", lambda choices, *_: pick.choice(choices)._replace(cycles=0))
-        monkeypatch.setattr(search, "_MAP_OVERHEAD", 1e3 if seed % 3 else 0)
-        search.best_schedule.cache_clear()
+        monkeypatch.setattr(autotune, "_best", lambda choices, *_: pick.choice(choices)._replace(cycles=0))
+        monkeypatch.setattr(autotune, "_MAP_OVERHEAD", 1e3 if seed % 3 else 0)
+        autotune.best_schedule.cache_clear()
 
     yield use
-    search.best_schedule.cache_clear()
+    autotune.best_schedule.cache_clear()
 
 
 @pytest.mark.parametrize("seed", range(6))

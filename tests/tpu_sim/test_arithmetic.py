@@ -5,7 +5,7 @@ import pytest
 from support import tpu_arithmetic as plain
 from support.tpu_programs import AGENT, gemm, kick, program, round_of, run, wait, walk
 
-from kohaku_ir import mxfp7
+from kohaku_ir.machine import mxfp7
 from kohaku_ir.targets.tpu import Simulator
 from kohaku_ir.targets.tpu.isa import cluster, core
 from kohaku_ir.targets.tpu.isa import vector as v

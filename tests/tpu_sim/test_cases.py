@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from support.tpu_programs import kick, round_of
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.machine import resolve_machine
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu import cases
 from kohaku_ir.targets.tpu.isa.cluster import DRAIN
 

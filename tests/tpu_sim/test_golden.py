@@ -7,7 +7,7 @@ from kohaku_ir.targets.tpu import SimulationError, Simulator, cases
 
 PATHS = sorted((Path(__file__).parents[1] / "data/golden").glob("*.json"))
 each_case = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
-pytestmark = pytest.mark.filterwarnings("ignore::kohaku_ir.errors.KohakuWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::kohaku_ir.support.errors.KohakuWarning")
 
 
 def test_the_cases_are_there():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu.isa import EncodingError, cluster, core, mover, vector
 
 FORMATS = [
@@ -61,5 +61,5 @@ def test_core_flits_and_mover_writes():
 
 
 def test_encodings_do_not_import_numba():
-    code = "import sys, kohaku_ir.targets.tpu.isa, kohaku_ir.mxfp7; sys.exit('numba' in sys.modules)"
+    code = "import sys, kohaku_ir.targets.tpu.isa, kohaku_ir.machine.mxfp7; sys.exit('numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

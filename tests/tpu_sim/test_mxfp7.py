@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kohaku_ir import mxfp7
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.machine import mxfp7
+from kohaku_ir.support.errors import KohakuError
 
 RECORDED = np.load(Path(__file__).parents[1] / "data/golden/quant.npz")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.tpu_programs import command, gemm, kick, program, round_of, run, walk
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu import Simulator
 from kohaku_ir.targets.tpu.isa import core, mover
 from kohaku_ir.targets.tpu.isa import vector as v

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.tpu_programs import AGENT, command, copy, gemm, kick, program, round_of, run, wait, walk
 
-from kohaku_ir.errors import KohakuWarning
+from kohaku_ir.support.errors import KohakuWarning
 from kohaku_ir.targets.tpu import SimulationError, Simulator
 from kohaku_ir.targets.tpu.isa import cluster, core, mover
 from kohaku_ir.targets.tpu.isa import vector as v

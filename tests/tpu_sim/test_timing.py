@@ -6,8 +6,8 @@ import attrs
 import pytest
 from support.tpu_programs import command, copy, gemm, kick, program, round_of, run, wait, walk
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.machine import Machine, resolve_machine
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu import SimulationError, Simulator
 from kohaku_ir.targets.tpu.isa import core, mover
 from kohaku_ir.targets.tpu.isa import vector as v

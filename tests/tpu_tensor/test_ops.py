@@ -9,7 +9,7 @@ from support.random_graphs import relative_error
 import kohaku_ir as kir
 from kohaku_ir.debug import compare_layers
 
-pytestmark = pytest.mark.filterwarnings("error::kohaku_ir.errors.KohakuWarning")
+pytestmark = pytest.mark.filterwarnings("error::kohaku_ir.support.errors.KohakuWarning")
 
 
 def normal(*shape):

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from kohaku_ir.dialects.choreo.resources import Fifo, Param
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.affine import Index, value_at
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import record
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.integers import ceil_div
 
 Dims = tuple[tuple[int, int], ...]
 """Pairs (count, stride), the outermost first."""
@@ -99,7 +100,7 @@ class Trip:
             raise KohakuError(f"a trip runs at least once, but the value {self.least} gives no round")
 
     def rounds(self, value: int) -> int:
-        return -(-(value + self.bias) // self.per)
+        return ceil_div(value + self.bias, self.per)
 
 
 @record

@@ -3,9 +3,9 @@
 import math
 
 from kohaku_ir.dialects.choreo.access import Dims
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import Formula
 from kohaku_ir.ir.records import record
+from kohaku_ir.support.errors import KohakuError
 
 
 @record

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from kohaku_ir.dialects.choreo.access import Dims, Pattern, Trip, span
 from kohaku_ir.dialects.choreo.resources import Fifo, Group, Param, Semaphore
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.affine import Affine, Index
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.op import Op, op, op_family, operand
+from kohaku_ir.support.errors import KohakuError
 
 
 @op_family

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.data import Data
+from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.signature import ModuleInput, ModuleOutput
-from kohaku_ir.layouts.base import Layout
 from kohaku_ir.machine import WORD_BYTES
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.integers import ceil_div
 
 
 def is_choreography(op: Op) -> bool:
@@ -53,7 +54,7 @@ class Tensor(Op):
 
     @property
     def words(self) -> int:
-        return 0 if self.is_index else -(-self.layout.nbytes(self.shape) // WORD_BYTES)
+        return 0 if self.is_index else ceil_div(self.layout.nbytes(self.shape), WORD_BYTES)
 
     def check(self) -> None:
         if self.parent is not None:

@@ -1,11 +1,11 @@
 """A loop over calls, and the tensors that change from one of its iterations to the next."""
 
 from kohaku_ir.dialects.choreo.memory import Tensor
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.affine import Affine
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.op import Op, op, op_family, operand
-from kohaku_ir.limits import limits
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.limits import limits
 
 
 @op("choreo.repeat")

@@ -4,9 +4,9 @@ from typing import ClassVar, Literal
 
 import attrs
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.op import Op, op, op_family, operand
-from kohaku_ir.limits import limits
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.limits import limits
 
 HOST = "host"
 MOVER = "mover"

@@ -12,12 +12,12 @@ from kohaku_ir.dialects.choreo.memory import Tensor
 from kohaku_ir.dialects.choreo.repeats import Repeat, Slot, first_tensor
 from kohaku_ir.dialects.choreo.resources import Declaration, Param
 from kohaku_ir.dialects.choreo.steps import WriteTiles
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.affine import Affine, Index, value_at
 from kohaku_ir.ir.diagnostics import refuse
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op, op, operand
-from kohaku_ir.limits import limits
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.limits import limits
 
 
 @op("choreo.engine")
@@ -157,7 +157,7 @@ class Invocation(NamedTuple):
     """The counter of each repeat around the call, the outermost first."""
 
 
-def invocations(module: Module) -> Iterator[Invocation]:
+def invocations(module: BaseModule) -> Iterator[Invocation]:
     """Every run of a section, in order. Repeats are unrolled as they are reached."""
     counters: dict[Op, int] = {}
     numbers: dict[Op | None, int] = {None: 0}

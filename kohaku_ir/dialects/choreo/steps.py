@@ -1,17 +1,17 @@
 """The ops of an engine's program. Only `reserve`, `wait`, `sem_wait` and `barrier` block.
 
-Each checks what can be seen from where it stands. What takes a run to see is left to `kohaku_ir.proof`.
+Each checks what can be seen from where it stands. What takes a run to see is left to the prover.
 """
 
 from kohaku_ir.dialects.choreo.access import Dims, Pattern, View, span
 from kohaku_ir.dialects.choreo.bodies import Gemm, Kernel
 from kohaku_ir.dialects.choreo.control import Step, extremes
 from kohaku_ir.dialects.choreo.resources import Fifo, Group, Param, Semaphore
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.affine import Index
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.op import op, op_family, operand
-from kohaku_ir.limits import limits
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.limits import limits
 
 
 @op_family

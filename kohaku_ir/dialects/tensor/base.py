@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.data import Data
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.signature import ModuleInput, ModuleOutput
 from kohaku_ir.ir.types import TensorType
+from kohaku_ir.support.errors import KohakuError
 
 Shape = tuple[int, ...]
 
@@ -70,6 +70,13 @@ class TensorOp(Op):
 @op("tensor.input")
 class Input(ModuleInput):
     """An array that each run is given: `Input("x", type=TensorType(shape))`."""
+
+    seed: bool = False
+    """It is the gradient of an output. `kir.grad` marks these, and the host may scale them together."""
+
+    @property
+    def since(self) -> int:  # type: ignore[override]
+        return 2 if self.seed else 1
 
 
 @op("tensor.constant")

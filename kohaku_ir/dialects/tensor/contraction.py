@@ -6,9 +6,9 @@ import attrs
 import numpy as np
 
 from kohaku_ir.dialects.tensor.base import Shape, TensorOp, broadcast_shapes, ints, require_float
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.types import TensorType
+from kohaku_ir.support.errors import KohakuError
 
 
 def conv_output_shape(

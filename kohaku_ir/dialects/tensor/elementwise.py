@@ -8,10 +8,10 @@ import attrs
 import numpy as np
 
 from kohaku_ir.dialects.tensor.base import TensorOp, broadcast_shapes, dtype_of
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.formula import Formula, Term, argument
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.types import DTYPES, TensorType
+from kohaku_ir.support.errors import KohakuError, unknown
 
 
 @op_family

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from kohaku_ir.dialects.tensor.base import Constant, Input, Output, TensorOp
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import describe
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
 
 
-def require_tensor_ops(module: Module, target: str) -> None:
+def require_tensor_ops(module: BaseModule, target: str) -> None:
     for op in module.body:
         if not isinstance(op, Input | Output | TensorOp):
             raise KohakuError(
@@ -21,7 +21,7 @@ def require_tensor_ops(module: Module, target: str) -> None:
 
 
 def exact_values(
-    module: Module, inputs: Mapping[str, np.ndarray], stand_ins: Mapping[Op, np.ndarray] | None = None
+    module: BaseModule, inputs: Mapping[str, np.ndarray], stand_ins: Mapping[Op, np.ndarray] | None = None
 ) -> Iterator[tuple[Op, np.ndarray]]:
     """Every op in order, with its value. The users of an op in `stand_ins` see that array in its place."""
     last_users = {used: op for op in module.body for used in op.operands}

@@ -8,10 +8,10 @@ import attrs
 import numpy as np
 
 from kohaku_ir.dialects.tensor.base import Shape, TensorOp, ints, require_float
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.records import record
 from kohaku_ir.ir.types import TensorType
+from kohaku_ir.support.errors import KohakuError
 
 
 @record

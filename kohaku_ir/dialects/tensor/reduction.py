@@ -6,9 +6,9 @@ import attrs
 import numpy as np
 
 from kohaku_ir.dialects.tensor.base import Shape, TensorOp, dtype_of, ints
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.types import TensorType
+from kohaku_ir.support.errors import KohakuError
 
 
 @op_family

@@ -7,10 +7,10 @@ from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.dialects.tensor.elementwise import widest_dtype
 from kohaku_ir.dialects.tensor.known import scalar_of
-from kohaku_ir.errors import unknown
 from kohaku_ir.formula import Formula, Term, argument
 from kohaku_ir.frontends.builder.core import Axes, CoreBuilder, Operand, axes_of, dtype_name
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import unknown
 
 
 def _unary(kind: type[tensor.Unary]) -> Callable[["ArithmeticBuilder", Operand], Op]:

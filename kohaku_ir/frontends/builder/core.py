@@ -9,12 +9,12 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor import Input, Output, Shape, constant
 from kohaku_ir.dialects.tensor.base import ints
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.ir.diagnostics import caller_location
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
-from kohaku_ir.ir.verifier import verify
+from kohaku_ir.module import Module
+from kohaku_ir.safety.verification import verify
+from kohaku_ir.support.errors import KohakuError
 
 Operand = Any
 """An op of this builder, or an array, tensor, list or number that becomes a constant."""

@@ -8,10 +8,11 @@ import numpy as np
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import Shape, Window, dtype_of
 from kohaku_ir.dialects.tensor.base import ints
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.frontends.builder.core import Operand, whole
 from kohaku_ir.frontends.builder.shapes import ShapeBuilder
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.integers import ceil_div
 
 Sizes = int | Sequence[int]
 """One number for all spatial axes, or one each. Padding may also be all befores, then all afters."""
@@ -36,7 +37,7 @@ class LayerBuilder(ShapeBuilder):
         is_row, is_column = len(a.shape) == 1, len(b.shape) == 1
         left, right = self.unsqueeze(a, 0) if is_row else a, self.unsqueeze(b, 1) if is_column else b
         product = self.emit(tensor.Matmul(left, right))
-        return self.squeeze(product, [-2] * is_row + [-1] * is_column)
+        return self.squeeze(product, ([-2] if is_row else []) + ([-1] if is_column else []))
 
     def linear(self, x: Operand, weight: Operand, bias: Operand = None) -> Op:
         weight = self._float(weight)
@@ -62,7 +63,8 @@ class LayerBuilder(ShapeBuilder):
             if padding == "same" and stride != (1, 1):
                 raise KohakuError('padding="same" needs stride 1; give (top, left, bottom, right) instead')
             totals = [
-                e * (k - 1) * (padding == "same") for e, k in zip(dilation, weight.shape[2:], strict=False)
+                e * (k - 1) if padding == "same" else 0
+                for e, k in zip(dilation, weight.shape[2:], strict=False)
             ]
             padding = [total // 2 for total in totals] + [total - total // 2 for total in totals]
         conv = tensor.Conv2d(x, weight, stride, _pads(padding, 2), dilation, whole(groups, "groups"))
@@ -191,7 +193,8 @@ class LayerBuilder(ShapeBuilder):
         for axis, count in zip((-2, -1), counts, strict=True):
             extent = x.shape[axis]
             bins = [
-                self.slice(x, axis, i * extent // count, -(-(i + 1) * extent // count)) for i in range(count)
+                self.slice(x, axis, i * extent // count, ceil_div((i + 1) * extent, count))
+                for i in range(count)
             ]
             x = self.cat([self.mean(part, axis, True) for part in bins], axis)
         return x

@@ -11,10 +11,10 @@ from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.dialects.tensor.base import ints
 from kohaku_ir.dialects.tensor.elementwise import widest_dtype
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.frontends.builder.arithmetic import ArithmeticBuilder
 from kohaku_ir.frontends.builder.core import Axes, Operand, axes_of, axis_of, whole
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError, unknown
 
 _NUMPY_PAD_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

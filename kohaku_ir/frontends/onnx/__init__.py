@@ -7,7 +7,7 @@ from typing import Any
 
 from kohaku_ir.frontends.onnx import arithmetic, attention, layers, movement, resize  # noqa: F401
 from kohaku_ir.frontends.onnx.registry import register_converter, supported_ops
-from kohaku_ir.ir.module import Module
+from kohaku_ir.module import Module
 
 __all__ = ["load_onnx", "register_converter", "supported_ops"]
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import Term
 from kohaku_ir.frontends.builder.core import Operand, axis_of
 from kohaku_ir.frontends.onnx.registry import (
@@ -19,6 +18,7 @@ from kohaku_ir.frontends.onnx.registry import (
     register_converter,
 )
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
 
 B = OnnxBuilder
 

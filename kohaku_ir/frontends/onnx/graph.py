@@ -11,15 +11,15 @@ import onnx
 from onnx import inliner
 
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.importing import MALFORMED, missing_ops_error
 from kohaku_ir.frontends.onnx import reading
 from kohaku_ir.frontends.onnx.narrow import narrow_result, wrapped
 from kohaku_ir.frontends.onnx.registry import CONVERTERS, WIDENED_DTYPES, OnnxBuilder, plain_domain
 from kohaku_ir.frontends.sizes import bind_shapes
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
-from kohaku_ir.plugins import load_plugins
+from kohaku_ir.module import Module
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.plugins import load_plugins
 
 # The converters follow the specification between these opsets. Outside them, unchanged ops still load.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from kohaku_ir.dialects import tensor
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.frontends.builder.core import axis_of
 from kohaku_ir.frontends.builder.layers import pool_windows
 from kohaku_ir.frontends.onnx.registry import OnnxBuilder as B
 from kohaku_ir.frontends.onnx.registry import register_converter
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.integers import ceil_div
 
 Ints = Sequence[int] | None
 
@@ -52,7 +53,7 @@ class _Sliding:
 
     def forward_pads(self) -> Sequence[int]:
         axes = zip(self.plane, self.strides, self.spans, strict=True)
-        totals = [max((-(-size // stride) - 1) * stride + span - size, 0) for size, stride, span in axes]
+        totals = [max((ceil_div(size, stride) - 1) * stride + span - size, 0) for size, stride, span in axes]
         return self.split(totals) if self.is_same else self.pads
 
 

@@ -7,12 +7,13 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor import broadcast_shapes, dtype_of
 from kohaku_ir.dialects.tensor.known import scalar_of
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.frontends.builder.core import Operand, axes_of, axis_of
 from kohaku_ir.frontends.onnx.registry import OnnxBuilder as B
 from kohaku_ir.frontends.onnx.registry import register_converter
 from kohaku_ir.ir.op import Op
-from kohaku_ir.limits import limits
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.integers import ceil_div
+from kohaku_ir.support.limits import limits
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
@@ -130,7 +131,7 @@ def _split(b: B, x: Op, split: Operand = None, *, axis: int = 0, num_outputs: in
     extent, count = x.shape[axis_of(axis, len(x.shape))], b.output_count
     if num_outputs not in (None, count) or (num_outputs is None and extent % count):
         raise KohakuError(f"cannot split an axis of {extent} into its {count} outputs")
-    size = -(-extent // count)
+    size = ceil_div(extent, count)
     return [b.slice(x, axis, at * size, (at + 1) * size) for at in range(count)]
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.onnx.registry import INTEGER_RANGES, WIDENED_DTYPES, OnnxBuilder
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
 
 _UINT32 = 12
 # These are right as they stand, because they make no new numbers of the type.

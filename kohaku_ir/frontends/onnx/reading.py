@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import require_readable
 from kohaku_ir.frontends.onnx.registry import DTYPES, WIDENED_DTYPES
 from kohaku_ir.frontends.sizes import Dims
-from kohaku_ir.limits import limits
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import require_readable
+from kohaku_ir.support.limits import limits
 
 
 def read_model(path: Path) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.importing import ImportBuilder
+from kohaku_ir.support.errors import KohakuError
 
 ConverterT = TypeVar("ConverterT", bound=Callable[..., Any])
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kohaku_ir.errors import KohakuError, unknown
 from kohaku_ir.frontends.builder.core import axis_of
 from kohaku_ir.frontends.onnx.registry import OnnxBuilder, register_converter
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError, unknown
 
 # Where each output position `i` lies in an input of `n` elements that is scaled by `s`.
 _COORDINATES: dict[str, Callable[[np.ndarray, int, float], np.ndarray]] = {

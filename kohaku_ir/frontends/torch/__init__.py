@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.torch import arithmetic, layers, movement  # noqa: F401
 from kohaku_ir.frontends.torch.registry import register_converter, supported_ops
-from kohaku_ir.ir.module import Module
+from kohaku_ir.module import Module
+from kohaku_ir.support.errors import KohakuError
 
 __all__ = ["from_torch", "load_pt2", "register_converter", "supported_ops"]
 

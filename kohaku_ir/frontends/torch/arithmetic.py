@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.builder.core import Operand
 from kohaku_ir.frontends.importing import ImportBuilder as B
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
 
 
 def _scaled(b: B, x: Operand, alpha: float) -> Operand:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import require_readable
 from kohaku_ir.frontends.torch.registry import converter_for
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import require_readable
 
 
 def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Any:

@@ -10,14 +10,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.importing import MALFORMED, ImportBuilder, missing_ops_error
 from kohaku_ir.frontends.sizes import bind_shapes
 from kohaku_ir.frontends.torch.exporting import decomposed
 from kohaku_ir.frontends.torch.registry import converter_for
-from kohaku_ir.ir.module import Module
 from kohaku_ir.ir.op import Op
-from kohaku_ir.plugins import load_plugins
+from kohaku_ir.module import Module
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.plugins import load_plugins
 
 # Where a tensor lives and how it is strided mean nothing here; its dtype is taken from the node's result.
 _STORAGE_KEYWORDS = ("device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory")
@@ -80,7 +80,7 @@ def _outputs(program: Any) -> dict[str, Any]:
     for path, source in zip(_leaf_paths(program.call_spec.out_spec), sources, strict=True):
         if source is not None:
             name = "_".join(map(str, path if path and isinstance(path[0], str) else ["output", *path]))
-            outputs[name + "_" * (name in outputs)] = source
+            outputs[name + ("_" if name in outputs else "")] = source
     if not outputs:
         raise KohakuError("the model returns no tensor")
     return outputs

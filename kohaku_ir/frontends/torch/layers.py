@@ -7,11 +7,11 @@ import numpy as np
 
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor.pooling import pool_divisors
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.builder.layers import pool_windows
 from kohaku_ir.frontends.importing import ImportBuilder as B
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
 
 Ints = Sequence[int]
 

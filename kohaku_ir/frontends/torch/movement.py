@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.frontends.importing import ImportBuilder as B
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
 
 
 def _expand(b: B, x: Op, size: Sequence[int], *, implicit: bool = False) -> Op:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError
 
 ConverterT = TypeVar("ConverterT", bound=Callable[..., Any])
 

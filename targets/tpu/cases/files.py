@@ -9,10 +9,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from kohaku_ir.archives import npz_bytes, read_npz
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import write_files
 from kohaku_ir.machine import Machine, resolve_machine
+from kohaku_ir.support.archives import npz_bytes, read_npz
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import write_files
 from kohaku_ir.targets.tpu.sim import rounds as parsing
 from kohaku_ir.targets.tpu.sim.report import Report
 from kohaku_ir.targets.tpu.sim.rounds import Round

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import simplest
+from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.tpu.codegen.actions import (
     SCRATCH,
     Action,
@@ -112,7 +113,7 @@ class Clusters:
             stream.wait_for(core)
             to_core = cluster.sent_to(stream.units[core], cluster.TO_CORE_L1, self._machine.agent)
             flit: Flit = cluster.DRAIN(n=action.tiles, addr=32 * word, **to_core)
-            stream.send({site: [*self._closing(site), flit]}, (core, -(-action.tiles // _BURST_WORDS)))
+            stream.send({site: [*self._closing(site), flit]}, (core, ceil_div(action.tiles, _BURST_WORDS)))
         else:
             to = self._destination(action)
             flit = addressed(cluster.DRAIN(n=action.tiles), _ADDRESS, to.base, to.start)
@@ -170,7 +171,7 @@ class Clusters:
         while heap and heap[0].is_early and site in self._feeders and self._can_prefetch(heap[0], sources):
             due.append(heapq.heappop(heap))
         while heap and self._idle[site] >= _LEAST_PREFETCH and self._can_prefetch(heap[0], sources):
-            count = -(-self._idle[site] // self._entry_cycles(heap[0]))
+            count = ceil_div(self._idle[site], self._entry_cycles(heap[0]))
             due.append(heap[0].cut(count) if 3 * count < 2 * heap[0].count else heapq.heappop(heap))
             self._idle[site] -= due[-1].count * self._entry_cycles(due[-1])
         return due

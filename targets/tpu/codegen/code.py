@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.ir.module import Module
+from kohaku_ir.module import Module
 from kohaku_ir.targets.tpu.codegen.actions import CONSTANTS, Base, Indirection
 from kohaku_ir.targets.tpu.codegen.rounds import Round
 from kohaku_ir.targets.tpu.codegen.stream import Flit, Relocated

@@ -18,7 +18,7 @@ Descriptors = Sequence[tuple[int, Walk]]
 """The first word of L1 and the walk for descriptors 0, 1, ..."""
 
 
-class Transfer(NamedTuple):
+class CoreTransfer(NamedTuple):
     """One FILL or DRAIN."""
 
     is_fill: bool
@@ -45,7 +45,7 @@ def walks_of(dims: Dims, most: int) -> list[tuple[int, int, Walk]]:
     walks, offset = [], 0
     for start in walk(tuple(outer)).tolist():
         for first, count, stride in parts:
-            steps = (*inner, *[(count, stride * WORD_BYTES)] * (count > 1))
+            steps = (*inner, *([(count, stride * WORD_BYTES)] if count > 1 else []))
             walks.append((offset, start + first * stride, steps))
             offset += count * size
     return walks
@@ -71,7 +71,11 @@ class CoreState:
         return flits
 
     def run(
-        self, transfers: Sequence[Transfer | None], body: tuple[int, ...], descriptors: Descriptors, kept: int
+        self,
+        transfers: Sequence[CoreTransfer | None],
+        body: tuple[int, ...],
+        descriptors: Descriptors,
+        kept: int,
     ) -> list[Flit]:
         """The flits of one RUN, those that other cores may share last. A transfer of None is a BAR.
 

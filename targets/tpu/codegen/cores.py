@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import LANES, Formula
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu.codegen.actions import (
     CONSTANTS,
     Action,
@@ -21,7 +21,7 @@ from kohaku_ir.targets.tpu.codegen.actions import (
     Words,
     inexpressible,
 )
-from kohaku_ir.targets.tpu.codegen.core_state import CoreState, Descriptors, Transfer, walks_of
+from kohaku_ir.targets.tpu.codegen.core_state import CoreState, CoreTransfer, Descriptors, walks_of
 from kohaku_ir.targets.tpu.codegen.kernels import Body, assemble
 from kohaku_ir.targets.tpu.codegen.stream import Stream
 
@@ -46,7 +46,7 @@ class Cores:
         """What each slot was last loaded with, by first tile."""
         self._pending: defaultdict[str, list[Load]] = defaultdict(list)
         self._arriving: set[str] = set()
-        self._stores: defaultdict[str, list[tuple[choreo.Fifo, Transfer]]] = defaultdict(list)
+        self._stores: defaultdict[str, list[tuple[choreo.Fifo, CoreTransfer]]] = defaultdict(list)
         self._free: defaultdict[str, int] = defaultdict(int)
         """The first word of each core's L1 that no buffer takes."""
         for buffer, start in starts.items():
@@ -172,10 +172,10 @@ class Cores:
                 return count
         return 0
 
-    def _take(self, site: str, places: Sequence[Place] | None) -> list[Transfer]:
+    def _take(self, site: str, places: Sequence[Place] | None) -> list[CoreTransfer]:
         pending = self._pending[site]
         count = len(pending) if places is None else self._waits(site, places)
-        transfers: list[Transfer] = []
+        transfers: list[CoreTransfer] = []
         for load in pending[:count]:
             self._stream.before_read(site, load.words)
             words = load.words or Words(CONSTANTS, self._pool(((0.0,) * LANES,)), ((load.tiles, 0),))
@@ -189,7 +189,7 @@ class Cores:
             self.constants += constants
         return self._pooled[constants]
 
-    def _constants(self, action: Compute, body: Body, needed: list[Transfer]) -> int:
+    def _constants(self, action: Compute, body: Body, needed: list[CoreTransfer]) -> int:
         """Where the body's constants are in L1. If they are not there yet, their FILL joins `needed`."""
         held, count = self._resident[action.site], len(body.constants)
         if body.constants not in held:
@@ -215,19 +215,19 @@ class Cores:
         is_fill: bool,
         first: int,
         words: Words,
-    ) -> list[Transfer]:
+    ) -> list[CoreTransfer]:
         if words.bounds:
             raise inexpressible(op, "only the mover keeps within bounds")
         return [
-            Transfer(is_fill, first + offset, words.base, words.start + start, steps)
+            CoreTransfer(is_fill, first + offset, words.base, words.start + start, steps)
             for offset, start, steps in walks_of(words.dims, self._machine.walk_words)
         ]
 
     def _run(
         self,
         site: str,
-        needed: Sequence[Transfer] = (),
-        ahead: Sequence[Transfer] = (),
+        needed: Sequence[CoreTransfer] = (),
+        ahead: Sequence[CoreTransfer] = (),
         body: tuple[int, ...] = (),
         descriptors: Descriptors = (),
     ) -> None:
@@ -246,7 +246,7 @@ class Cores:
         for first in range(0, early, max(room, 1)):
             some = transfers[first : min(first + max(room, 1), early)]
             self._stream.send({site: state.run(some, (), (), kept)})
-        head: list[Transfer | None] = list(transfers[early:])
+        head: list[CoreTransfer | None] = list(transfers[early:])
         if body and needed and early < len(stores) + len(needed):
             head.insert(len(stores) + len(needed) - early, None)
         self._stream.send({site: state.run(head, body, descriptors, kept)})

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.formula import LANES, Formula
 from kohaku_ir.machine import Machine
-from kohaku_ir.registers import CHUNKS, register_block
-from kohaku_ir.targets.tpu.codegen.lowering import lower
-from kohaku_ir.targets.tpu.codegen.scheduling import Operation, schedule
+from kohaku_ir.machine.registers import CHUNKS, register_block
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.targets.tpu.codegen.vector_schedule import Operation, schedule
+from kohaku_ir.targets.tpu.codegen.vector_select import lower
 from kohaku_ir.targets.tpu.isa import vector
 
 FRAME_WORDS = 9

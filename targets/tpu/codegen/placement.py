@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.errors import KohakuWarning
 from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.machine import Coord, Machine
+from kohaku_ir.support.errors import KohakuWarning
 from kohaku_ir.targets.tpu.codegen.actions import Action, Compute, inexpressible
 
 Memory = tuple[str, str]
@@ -26,7 +26,7 @@ def _kind(site: str) -> str:
 
 
 def check_sites(section: choreo.Section, machine: Machine) -> None:
-    sites = [*units_of(machine), choreo.HOST, *[choreo.MOVER] * machine.mover]
+    sites = [*units_of(machine), choreo.HOST, *([choreo.MOVER] if machine.mover else [])]
     spaces = {"cluster": ("a", "b", "virtual"), "core": ("local",), "mover": ("virtual",), "host": ()}
     for op in section.body:
         if isinstance(op, choreo.Engine | choreo.Fifo) and op.site not in sites:

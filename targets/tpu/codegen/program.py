@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kohaku_ir.arguments import Values, looked_up, trip_rounds
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.memory import is_choreography
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.dialects.tensor import TensorOp
 from kohaku_ir.ir.diagnostics import refuse
-from kohaku_ir.ir.module import Module
+from kohaku_ir.ir.layout import to_fp16
 from kohaku_ir.ir.op import Op
-from kohaku_ir.layouts.base import to_fp16, up
 from kohaku_ir.machine import WORD_BYTES, Machine
-from kohaku_ir.passes.plan_memory import ALIGNMENT, require_room
+from kohaku_ir.module import Module
+from kohaku_ir.passes.choreo.plan_memory import ALIGNMENT, require_room
+from kohaku_ir.runtime.arguments import Values, looked_up, trip_rounds
+from kohaku_ir.support.integers import round_up
 from kohaku_ir.targets.tpu.codegen.actions import CONSTANTS, SCRATCH, Base
 from kohaku_ir.targets.tpu.codegen.code import Code, Routine, Use
 from kohaku_ir.targets.tpu.codegen.fences import needed_fences
@@ -40,7 +41,7 @@ class Program:
     def __init__(self, module: Module, machine: Machine, code: Code | None = None) -> None:
         """Generates what `code` lacks. A section with trips needs a routine for each count, made when met."""
         self.machine, self._module = machine, module
-        scratch = up(max(map(_end_of, module.body), default=0), ALIGNMENT)
+        scratch = round_up(max(map(_end_of, module.body), default=0), ALIGNMENT)
         self.code = code or Code(scratch, scratch + scratch_words(machine))
         self._trips = {op: op.trips for op in module.body if isinstance(op, choreo.Section)}
         self._longest = self._stages({})

@@ -163,7 +163,7 @@ class _Draft:
         self._step(AwaitMover())
         for unit in list(self._owed):
             self._step(Await(unit))
-        seed = [("seed", max(CREDITS, self._sent))] * bool(self._slots)
+        seed = [("seed", max(CREDITS, self._sent))] if self._slots else []
         return Round(self._slots, [*seed, *_with_common_ends(self.steps)])
 
     def _step(self, item: Item) -> None:

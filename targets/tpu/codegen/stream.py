@@ -8,8 +8,8 @@ import numpy as np
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import walk
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.machine import Coord, Machine
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu.codegen.actions import SCRATCH, Base, Tick, Words
 from kohaku_ir.targets.tpu.codegen.placement import units_of
 from kohaku_ir.targets.tpu.isa import Field, cluster

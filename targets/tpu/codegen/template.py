@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.garbage import without_collections
 from kohaku_ir.machine import Coord, Machine
+from kohaku_ir.support.garbage import without_collections
 from kohaku_ir.targets.tpu.codegen.actions import (
     Action,
     Compute,
@@ -19,9 +19,9 @@ from kohaku_ir.targets.tpu.codegen.actions import (
 )
 from kohaku_ir.targets.tpu.codegen.clusters import Clusters
 from kohaku_ir.targets.tpu.codegen.cores import Cores
+from kohaku_ir.targets.tpu.codegen.linearize import Linearizer
 from kohaku_ir.targets.tpu.codegen.mover import move
 from kohaku_ir.targets.tpu.codegen.placement import check_sites, fitted_depths, place_buffers
-from kohaku_ir.targets.tpu.codegen.playback import Playback
 from kohaku_ir.targets.tpu.codegen.rounds import Round, rounds_of
 from kohaku_ir.targets.tpu.codegen.stream import Stream
 
@@ -43,7 +43,7 @@ def template_of(
     check_sites(section, machine)
     section.require_unrollable()
     depths = fitted_depths(section, machine)
-    actions = _handovers_last(Playback(section, depths, trips).run())
+    actions = _handovers_last(Linearizer(section, depths, trips).run())
     starts = place_buffers(depths, actions, machine)
     stream = Stream(section, machine, aliases)
     clusters, cores = Clusters(stream, actions, starts), Cores(stream, actions, starts, depths)

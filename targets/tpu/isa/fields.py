@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import attrs
 
-from kohaku_ir.errors import KohakuError, unknown
+from kohaku_ir.support.errors import KohakuError, unknown
 
 
 class EncodingError(KohakuError):

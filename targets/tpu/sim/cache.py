@@ -20,9 +20,9 @@ import numpy as np
 from numba.core import compiler, serialize
 from numba.core.caching import NullCache
 
-from kohaku_ir import mxfp7
-from kohaku_ir.errors import KohakuError
-from kohaku_ir.files import write_files
+from kohaku_ir.machine import mxfp7
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import write_files
 from kohaku_ir.targets.tpu import isa
 from kohaku_ir.targets.tpu.sim.jit import entry_point
 

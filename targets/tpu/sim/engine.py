@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.machine import WORD_BYTES, Machine
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.tpu.isa import node_byte, vector
 from kohaku_ir.targets.tpu.sim import rounds
 from kohaku_ir.targets.tpu.sim import state as st
@@ -73,7 +74,7 @@ class Engine:
         _check(machine)
         self.machine = machine
         self._indices = rounds.unit_indices(machine)
-        words = -(-machine.dram_bytes // WORD_BYTES)
+        words = ceil_div(machine.dram_bytes, WORD_BYTES)
         self.dram = st.lazy_zeros(np.uint8, WORD_BYTES * words if with_data else 1)
         self.last_writes, self._last_reads = (
             st.lazy_zeros(np.int64, words if strict else 1) for _ in range(2)
@@ -205,5 +206,5 @@ class Engine:
         else:
             instruction = rounds.step_text(machine, step)
             unit = step[1] if unit < 0 else unit
-            place = f"{'mover, ' * (names[unit] == 'mover')}step {index} ({instruction})"
+            place = f"{'mover, ' if names[unit] == 'mover' else ''}step {index} ({instruction})"
         return SimulationError(f"round {number}, {place}: {problem}", number, names[unit], instruction)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba.extending import intrinsic
 
-from kohaku_ir import mxfp7
+from kohaku_ir.machine import mxfp7
 from kohaku_ir.targets.tpu.sim.jit import compiled
 from kohaku_ir.targets.tpu.sim.simd import (
     F32,

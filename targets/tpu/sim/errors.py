@@ -1,6 +1,6 @@
 """The simulator's error, apart from the compiled code so that catching it loads none."""
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError
 
 
 class SimulationError(KohakuError):

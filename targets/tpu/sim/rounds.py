@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kohaku_ir.errors import KohakuError
 from kohaku_ir.machine import Machine
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu.isa import cluster, core, mover
 
 Round = Mapping[str, Any]

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from kohaku_ir.errors import KohakuError, KohakuWarning
 from kohaku_ir.machine import WORD_BYTES, Machine, resolve_machine
+from kohaku_ir.support.errors import KohakuError, KohakuWarning
+from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.tpu.sim.engine import Engine
 from kohaku_ir.targets.tpu.sim.errors import SimulationError
 from kohaku_ir.targets.tpu.sim.ordering import CONTESTED
@@ -44,14 +45,14 @@ class Simulator:
         start, stop = self._span(addr, len(data))
         self._engine.dram[start:stop] = data
         if self._engine.state["contested"]:
-            writes = self._engine.last_writes[-(-start // WORD_BYTES) : stop // WORD_BYTES]
+            writes = self._engine.last_writes[ceil_div(start, WORD_BYTES) : stop // WORD_BYTES]
             writes[np.flatnonzero(writes & CONTESTED)] = 0
 
     def read(self, addr: int, nbytes: int) -> bytes:
         start, stop = self._span(addr, nbytes)
         if self._engine.state["contested"] and nbytes:
             first = start // WORD_BYTES
-            raced = np.flatnonzero(self._engine.last_writes[first : -(-stop // WORD_BYTES)] & CONTESTED)
+            raced = np.flatnonzero(self._engine.last_writes[first : ceil_div(stop, WORD_BYTES)] & CONTESTED)
             if len(raced):
                 raise SimulationError(self._engine.contest(first + int(raced[0])))
         return self._engine.dram[start:stop].tobytes()

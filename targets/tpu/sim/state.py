@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kohaku_ir.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu.isa import Field, cluster, core, mover, vector
 from kohaku_ir.targets.tpu.sim.jit import viewer
 

@@ -1,0 +1,149 @@
+"""A formula as a list of steps: how it is written, expanded and evaluated."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kohaku_ir.formula.functions import FUNCTIONS
+from kohaku_ir.formula.terms import LANES, Term, as_term
+from kohaku_ir.ir.records import record
+from kohaku_ir.support.errors import KohakuError
+
+# What each primitive means. A comparison gives 1 or 0, and `select` takes its second argument where
+# the first is not 0. `rotate` and `lanes` see the last axis as the 16 lanes of a word.
+PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
+    "add": (2, np.add),
+    "sub": (2, np.subtract),
+    "mul": (2, np.multiply),
+    "div": (2, np.divide),
+    "neg": (1, np.negative),
+    "abs": (1, np.abs),
+    "max": (2, np.maximum),
+    "min": (2, np.minimum),
+    "lt": (2, lambda a, b: np.less(a, b).astype(np.result_type(a, b))),
+    "eq": (2, lambda a, b: np.equal(a, b).astype(np.result_type(a, b))),
+    "select": (3, lambda test, a, b: np.where(np.not_equal(test, 0), a, b)),
+    "exp2": (1, np.exp2),
+    "log2": (1, np.log2),
+    "rsqrt": (1, lambda a: 1 / np.sqrt(a)),
+}
+# A formula may also use `FUNCTIONS`, which `Formula.expanded` spells out in primitives.
+_MEANINGS = PRIMITIVES | {name: (function.arity, function.meaning) for name, function in FUNCTIONS.items()}
+# These take numbers too: (terms, numbers).
+_WITH_NUMBERS = {"arg": (0, 1), "const": (0, 1), "lanes": (0, LANES), "rotate": (1, 1)}
+
+
+class Step(NamedTuple):
+    """One primitive, applied to the results of earlier steps."""
+
+    kind: str
+    args: tuple[int, ...] = ()
+    numbers: tuple[float, ...] = ()
+
+
+@record
+class Formula:
+    """Steps such as `t0=arg(0); t1=const(0); t2=max(t0,t1); t2`: the last part lists the results."""
+
+    text: str
+
+    def __attrs_post_init__(self) -> None:
+        _parse(self.text)
+
+    @staticmethod
+    def of(*results: Term | float) -> "Formula":
+        """The formula that computes these terms, each distinct step once."""
+        terms = [as_term(result) for result in results]
+        steps: dict[str, str] = {}
+        names: dict[Term, str] = {}
+        stack = terms[::-1]
+        while stack:
+            term = stack[-1]
+            missing = [arg for arg in term.args if arg not in names]
+            if missing:
+                stack.extend(reversed(missing))
+                continue
+            parts = [names[arg] for arg in term.args] + [repr(n).removesuffix(".0") for n in term.numbers]
+            names[stack.pop()] = steps.setdefault(f"{term.kind}({','.join(parts)})", f"t{len(steps)}")
+        lines = [f"{name}={step}" for step, name in steps.items()]
+        return Formula("; ".join([*lines, ",".join(names[term] for term in terms)]))
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return _parse(self.text)[0]
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return _parse(self.text)[1]
+
+    @property
+    def arity(self) -> int:
+        return 1 + max((int(step.numbers[0]) for step in self.steps if step.kind == "arg"), default=-1)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return not any(step.kind in ("lanes", "rotate") for step in self.steps)
+
+    def apply(self, *args: Term) -> list[Term]:
+        """Trace the formula into a larger one."""
+        terms: list[Term] = []
+        for kind, uses, numbers in self.steps:
+            used = [terms[use] for use in uses]
+            terms.append(args[int(numbers[0])] if kind == "arg" else Term(kind, *used, numbers=numbers))
+        return [terms[result] for result in self.results]
+
+    def expanded(self, keep: Container[str] = ()) -> "Formula":
+        """The same in `PRIMITIVES`, which every back end provides, and the functions in `keep` alone."""
+        terms: list[Term] = []
+        for kind, uses, numbers in self.steps:
+            used = [terms[use] for use in uses]
+            function = None if kind in keep else FUNCTIONS.get(kind)
+            terms.append(function.expansion(*used) if function else Term(kind, *used, numbers=numbers))
+        return Formula.of(*(terms[result] for result in self.results))
+
+    def evaluate(self, *args: np.ndarray) -> list[Any]:
+        """The results on numpy arrays, in their precision."""
+        values: list[Any] = []
+        with np.errstate(all="ignore"):
+            for kind, uses, numbers in self.steps:
+                used = [values[use] for use in uses]
+                if kind == "arg":
+                    values.append(args[int(numbers[0])])
+                elif kind == "const":
+                    values.append(numbers[0])
+                elif kind == "lanes":
+                    values.append(np.array(numbers))
+                elif kind == "rotate":
+                    values.append(np.roll(used[0], -int(numbers[0]), -1) if np.ndim(used[0]) else used[0])
+                else:
+                    values.append(_MEANINGS[kind][1](*used))
+        return [values[result] for result in self.results]
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(text: str) -> tuple[tuple[Step, ...], tuple[int, ...]]:
+    *lines, last = (line.strip() for line in str(text).split(";"))
+    names: dict[str, int] = {}
+    steps: list[Step] = []
+    line = last
+    try:
+        for line in lines:
+            match = re.fullmatch(r"(\w+)\s*=\s*(\w+)\((.*)\)", line)
+            if match is None:
+                raise ValueError
+            name, kind, parts = match[1], match[2], [part.strip() for part in match[3].split(",")]
+            terms, count = _WITH_NUMBERS.get(kind) or (_MEANINGS[kind][0], 0)
+            numbers = tuple(map(float, parts[terms:]))
+            whole = all(math.isfinite(n) and n >= 0 and n == int(n) for n in numbers)
+            if len(parts) != terms + count or (kind in ("arg", "rotate") and not whole):
+                raise ValueError
+            steps.append(Step(kind, tuple(names[part] for part in parts[:terms]), numbers))
+            names[name] = len(steps) - 1
+        line = last
+        return tuple(steps), tuple(names[name.strip()] for name in last.split(","))
+    except (KeyError, ValueError):
+        raise KohakuError(f"cannot read {line!r:.80} in a formula") from None

@@ -1,0 +1,83 @@
+"""The functions that a formula may use beyond the machine's primitives: their meanings and expansions.
+
+Each expansion is good to a few units in the last place of float32, and stays finite and accurate in
+floats with a 16-bit significand. They take `exp2` as exact or saturating for every argument.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kohaku_ir.formula.terms import Term
+
+LOG2_E = 1 / math.log(2)
+
+# A minimax fit: sigmoid(x * P(x^2)) is within 3e-8 of the normal distribution function. P is
+# positive everywhere, so x needs no clamp.
+_NORMAL_LOGIT = (
+    1.59576988,
+    0.0726661691,
+    -6.51898979e-5,
+    -1.10612415e-4,
+    7.92949489e-6,
+    -2.64527268e-7,
+    3.51236171e-9,
+)
+
+
+class Function(NamedTuple):
+    arity: int
+    meaning: Callable[..., Any]
+    expansion: Callable[..., Term]
+
+
+def _normal_logit(x: Term, inner: float, outer: float) -> Term:
+    """`outer` times the logit of the normal distribution function at `inner * x`."""
+    *rest, last = (outer * c * inner ** (2 * k + 1) for k, c in enumerate(_NORMAL_LOGIT))
+    square = x * x
+    total = square * last
+    for coefficient in rest[:0:-1]:
+        total = (total + coefficient) * square
+    return (total + rest[0]) * x
+
+
+def _tanh(x: Term) -> Term:
+    # The quotient cancels near zero, where the series takes over.
+    square = x * x
+    series = x * (square * (square * (2 / 15) - 1 / 3) + 1)
+    return (square < 1 / 64).select(series, 1 - 2 / ((x * (2 * LOG2_E)).exp2() + 1))
+
+
+def _power(base: Term, exponent: Term) -> Term:
+    # Folding about even numbers keeps the parity of exponents up to 2048, beyond which FP16 has no odd ones.
+    folded = abs(exponent)
+    for bit in range(10, 0, -1):
+        folded = abs(folded - 2**bit)
+    size = exponent.equals(0).select(1, (exponent * abs(base).log2()).exp2())
+    return ((base < 0) * folded.equals(1)).select(-size, size)
+
+
+def _each(function: Callable[[float], float]) -> Callable[[Any], Any]:
+    def apply(x: Any) -> Any:
+        x = np.asarray(x)
+        return np.fromiter(map(function, x.ravel().tolist()), np.result_type(x, 1.0)).reshape(x.shape)
+
+    return apply
+
+
+_erfc = _each(math.erfc)
+
+FUNCTIONS: dict[str, Function] = {
+    "exp": Function(1, np.exp, lambda x: (x * LOG2_E).exp2()),
+    "log": Function(1, np.log, lambda x: x.log2() * math.log(2)),
+    "sqrt": Function(1, np.sqrt, lambda x: 1 / x.rsqrt()),
+    "pow": Function(2, lambda a, b: np.power(a * 1.0, b), _power),
+    "sigmoid": Function(1, lambda x: 1 / (1 + np.exp(-x)), lambda x: 1 / ((x * -LOG2_E).exp2() + 1)),
+    "tanh": Function(1, np.tanh, _tanh),
+    "erf": Function(1, _each(math.erf), lambda x: _tanh(_normal_logit(x, math.sqrt(2), 0.5))),
+    "normal_cdf": Function(
+        1, lambda x: _erfc(x / -math.sqrt(2)) / 2, lambda x: 1 / (_normal_logit(x, 1, -LOG2_E).exp2() + 1)
+    ),
+}

@@ -1,0 +1,88 @@
+"""Machines described in TOML."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from kohaku_ir.machine.hardware import RANGES, Machine, mesh, range_fault
+from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.files import read_text
+from kohaku_ir.support.integers import ceil_div
+from kohaku_ir.text.tokens import ParseError
+
+VERSION = 1
+_COORDINATE = "an instruction gives a unit's x and y with 4 bits each"
+_MOST_IN_A_ROW = 15
+_MESH = {
+    "rows": (1, 14, _COORDINATE),
+    "clusters": (1, 14 * _MOST_IN_A_ROW, _COORDINATE),
+    "cores": (1, 2 * _MOST_IN_A_ROW, _COORDINATE),
+}
+_NUMBERS = _MESH | RANGES | {"version": (1, VERSION, "upgrade kohaku_ir to read this file")}
+
+
+def load_machine(path: str | os.PathLike[str]) -> Machine:
+    """Read a machine's file. What it leaves out is as on "6+4", but for rows, which hold two clusters."""
+    if not isinstance(path, str | os.PathLike):
+        raise KohakuError(f"load_machine takes the path of a .toml file, not {path!r:.80}")
+    file = _File(Path(path).expanduser())
+    given = file.table()
+    for key, value in given.items():
+        if fault := _fault(key, value):
+            raise file.error_at(key, fault)
+    if not given.keys() - {"name", "version"}:
+        raise KohakuError(f"{path} describes no machine; give at least clusters and cores")
+    rows, clusters = given.get("rows"), given.get("clusters")
+    clusters = clusters or 2 * (rows or 3)
+    rows = rows or min(ceil_div(clusters, 2), _MESH["rows"][1])
+    if clusters < rows:
+        message = f"clusters counts those of all rows, and each of the {rows} needs one to fence its writes"
+        raise file.error_at("clusters", message)
+    if clusters > rows * _MOST_IN_A_ROW:
+        raise file.error_at("clusters", f"a row holds at most {_MOST_IN_A_ROW} clusters: {_COORDINATE}")
+    machine = mesh(given.get("name", file.path.stem), rows, clusters, given.get("cores", 4))
+    return attrs.evolve(machine, **{key: given[key] for key in (*RANGES, "mover") if key in given})
+
+
+def _fault(key: str, value: object) -> str | None:
+    if key == "name":
+        is_name = isinstance(value, str) and value.strip() and value.isprintable()
+        return None if is_name else f"name must be one line of text in quotes, not {value!r:.40}"
+    if key == "mover":
+        return None if isinstance(value, bool) else f"mover must be true or false, not {value!r:.40}"
+    if key in _NUMBERS:
+        return range_fault(key, value, *_NUMBERS[key])
+    if isinstance(value, dict):
+        return f"a machine's file has no tables such as {key!r:.40}; write each key at the top"
+    return str(unknown("key", key, [*_NUMBERS, "name", "mover"]))
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines = re.split(r"\r\n|\r|\n", read_text(path))
+
+    def table(self) -> dict[str, Any]:
+        try:
+            return tomllib.loads("\n".join(self._lines))
+        except tomllib.TOMLDecodeError as error:
+            # Before Python 3.14 the place is only in the message.
+            message, _, place = str(error).rpartition(" (at ")
+            numbers = [*map(int, re.findall(r"\d+", place))] or [len(self._lines), len(self._lines[-1]) + 1]
+            raise self._error(f"not valid TOML: {message:.200}", *numbers) from None
+        except (RecursionError, ValueError):
+            raise KohakuError(f"{self.path} holds a value that is too deep or too long to read") from None
+
+    def error_at(self, key: str, message: str) -> KohakuError:
+        pattern = re.compile(rf"""[ \t\[]*+(["']?{re.escape(key)}["']?)[ \t]*[=.\]]""")
+        for number, line in enumerate(self._lines, 1):
+            if match := pattern.match(line):
+                return self._error(message, number, match.start(1) + 1)
+        return KohakuError(f"{self.path}: {message}")
+
+    def _error(self, message: str, line: int, column: int) -> ParseError:
+        return ParseError(message, str(self.path), line, column, self._lines[line - 1])

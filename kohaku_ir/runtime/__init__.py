@@ -1,0 +1,1 @@
+"""Compiling for a target, and running and saving what comes of it."""

@@ -1,0 +1,88 @@
+"""Finds inputs that the host may scale by a power of two, because all that depends on them is linear."""
+
+import itertools
+from collections.abc import Collection
+
+from kohaku_ir.dialects import phase, tensor
+from kohaku_ir.dialects.relayout import Relayout
+from kohaku_ir.formula import Formula
+from kohaku_ir.ir.op import Op
+from kohaku_ir.module import Module
+
+_BILINEAR = (tensor.Matmul, tensor.Conv2d, tensor.Conv2dInputGrad, phase.Job)
+_LINEAR_IN_ALL = (
+    tensor.Output,
+    Relayout,
+    tensor.Reshape,
+    tensor.Transpose,
+    tensor.BroadcastTo,
+    tensor.Slice,
+    tensor.Pad,
+    tensor.Concat,
+    tensor.ReduceSum,
+    tensor.ReduceMean,
+    tensor.AvgPool,
+    tensor.AvgPoolGrad,
+    phase.Interleave,
+)
+_LINEAR_IN_FIRST = (tensor.MaxPoolGrad, tensor.Gather)
+_MOST_TRIED = 4
+
+
+def scaled_values(module: Module) -> dict[Op, None]:
+    """The seeds of a gradient, or else the first input that will do, and everything that follows from it."""
+    inputs = [op for op in module.body if isinstance(op, tensor.Input) and op.tensor_type.dtype == "float32"]
+    # Version 1 of the text has no mark. There the seeds are the inputs that `grad` put after the outputs.
+    backward = itertools.dropwhile(lambda op: not isinstance(op, tensor.Output), module.body)
+    seeds = [op for op in inputs if op.seed] or [op for op in backward if op in inputs]
+    for group in [seeds, *([op] for op in inputs[:_MOST_TRIED])]:
+        scaled = _linear_in(module, group)
+        if any(isinstance(op, tensor.Output) for op in scaled):
+            return scaled
+    return {}
+
+
+def _linear_in(module: Module, inputs: Collection[Op]) -> dict[Op, None]:
+    scaled = dict.fromkeys(inputs)
+    for op in module.body:
+        flags = [value in scaled for value in op.operands]
+        if any(flags):
+            if not _stays_linear(op, flags):
+                return {}
+            scaled[op] = None
+    return scaled
+
+
+def _stays_linear(op: Op, flags: list[bool]) -> bool:
+    if isinstance(op, _BILINEAR):
+        return sum(flags) == 1
+    if isinstance(op, _LINEAR_IN_ALL):
+        return all(flag or _is_zero(value) for flag, value in zip(flags, op.operands, strict=True))
+    if isinstance(op, tensor.Elementwise):
+        return op.tensor_type.dtype == "float32" and _formula_is_linear(op.formula, flags)
+    return isinstance(op, _LINEAR_IN_FIRST) and not any(flags[1:])
+
+
+def _is_zero(value: Op) -> bool:
+    return isinstance(value, tensor.Constant) and not value.data.array.any()
+
+
+def _formula_is_linear(formula: Formula, flags: list[bool]) -> bool:
+    """Each step is "linear", "fixed" (the scale does not touch it) or "zero" (both at once)."""
+    kinds: list[str] = []
+    for kind, uses, numbers in formula.steps:
+        used = [kinds[use] for use in uses]
+        if kind == "arg":
+            kinds.append("linear" if flags[int(numbers[0])] else "fixed")
+        elif "linear" not in used:
+            kinds.append("zero" if kind == "const" and numbers[0] == 0 else "fixed")
+        elif (
+            (kind in ("add", "sub", "neg") and "fixed" not in used)
+            or (kind == "mul" and used.count("linear") == 1)
+            or (kind == "div" and used[1] != "linear")
+            or (kind == "select" and used[0] != "linear" and "fixed" not in used[1:])
+        ):
+            kinds.append("linear")
+        else:
+            return False
+    return all(kinds[result] != "fixed" for result in formula.results)

@@ -1,0 +1,1 @@
+"""Matrix contractions and convolutions on the clusters: their mappings, schedules and programs."""

@@ -1,0 +1,235 @@
+"""Chooses how many groups one run of a core takes, and which core takes which."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from kohaku_ir.formula import Formula
+from kohaku_ir.machine import WORD_BYTES, Machine
+from kohaku_ir.machine.registers import CHUNKS, register_block
+from kohaku_ir.passes.lowering.vector.nests import (
+    MASK_WORDS,
+    LoopNest,
+    NestLoop,
+    Task,
+    program_room,
+    program_words,
+)
+from kohaku_ir.passes.lowering.vector.pages import Footprint
+from kohaku_ir.support.integers import ceil_div
+
+LONGEST_STRIDE = 131071 // WORD_BYTES
+_MOST_GROUPS = 64
+_MOST_TRIED = 200
+_RUN_CYCLES = 250
+_WALK_CYCLES = 100
+_PROGRAM_WORD_CYCLES = 26
+_LANE_DRAIN_CYCLES = 74
+
+
+class Batching(NamedTuple):
+    """A nest, and the groups along each of its loops that make one batch."""
+
+    nest: LoopNest
+    batch: tuple[int, ...]
+    footprints: dict[int, Footprint]
+    """By tensor: the sources that it reads, and the result, which is last."""
+    cycles: float
+
+    @property
+    def counts(self) -> list[int]:
+        return [loop.count // size for loop, size in zip(self.nest.loops, self.batch, strict=True)]
+
+
+def evenly_divisible(task: Task, reduced: Sequence[int]) -> Iterator[Task]:
+    """Splits off the end of each loop whose count would leave registers mostly empty."""
+    alone = sum(loop.count > 1 for loop in task.nest.loops) == 1
+    cuts = [_cuts(loop.count, alone) for loop in task.nest.loops]
+    for chosen in itertools.product(*cuts):
+        steps = []
+        for nest in task.accumulate:
+            kept = iter(chosen)
+            own = [_cuts(loop.count) if loop.axis in reduced else [next(kept)] for loop in nest.loops]
+            steps += [_restricted(nest, ranges) for ranges in itertools.product(*own)]
+        yield Task(_restricted(task.nest, chosen), tuple(steps))
+
+
+def _cuts(count: int, alone: bool = False) -> list[range]:
+    """A short loop is left whole if another one can help to fill a register."""
+    if count <= (CHUNKS if alone else 2 * CHUNKS) or any(
+        count % size == 0 for size in range(CHUNKS // 2, CHUNKS + 1)
+    ):
+        return [range(count)]
+    return [range(count - count % CHUNKS), range(count - count % CHUNKS, count)]
+
+
+def _restricted(nest: LoopNest, ranges: Sequence[range]) -> LoopNest:
+    start = tuple(
+        first + sum(part.start * loop.strides[k] for loop, part in zip(nest.loops, ranges, strict=True))
+        for k, first in enumerate(nest.start)
+    )
+    loops = tuple(loop._replace(count=len(part)) for loop, part in zip(nest.loops, ranges, strict=True))
+    return nest._replace(start=start, loops=loops)
+
+
+def _lane_cycles(formula: Formula, chunks: int) -> int:
+    """For one register of groups."""
+    costs = {"const": 0, "arg": 5 + 4 * chunks, "lanes": 5 + 4 * chunks, "rotate": 5 + 3 * chunks}
+    rotations = sum(step.kind == "rotate" for step in formula.steps)
+    stalls = 1 + min(rotations, 1 + rotations // 6)
+    work = sum(costs.get(step.kind, 10 + chunks) for step in formula.steps)
+    return work + (5 + 3 * chunks) * len(formula.results) + _LANE_DRAIN_CYCLES * stalls
+
+
+class Batcher:
+    """Batches the nests of one vector op so that the largest page of every tensor fits a core at once."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        nests: Sequence[LoopNest],
+        cores: int,
+        held: dict[int, int],
+        single: int | None,
+    ) -> None:
+        """`held` gives the words of tensors already in L1. Tensor `single` is read a group at a time."""
+        self._machine, self._cores, self._held, self._single = machine, cores, held, single
+        self.pages: dict[int, int] = {}
+        self._programs: set[Hashable] = set()
+        for nest in nests:
+            self._claim(self._footprints(nest), (1,) * len(nest.loops))
+        self._room = machine.core_l1_words - MASK_WORDS - sum(held.values())
+        self.depth = 2 if 2 * sum(self.pages.values()) <= self._room else 1
+        self.fits = sum(self.pages.values()) <= self._room
+
+    def batch(
+        self, nest: LoopNest, fixed: dict[int, int] | None = None, most_points: int | None = None
+    ) -> Batching:
+        """The loops in `fixed` have their batch decided; the others are then unrolled in the formula."""
+        footprints = self._footprints(nest)
+        sizes = [
+            [fixed[k]] if fixed and k in fixed else self._sizes(loop) for k, loop in enumerate(nest.loops)
+        ]
+
+        def cycles(batch: tuple[int, ...]) -> float:
+            if most_points is not None and math.prod(batch) > most_points:
+                return math.inf
+            return self._cycles(nest, footprints, batch, None if fixed is None else [batch[k] for k in fixed])
+
+        # Few batches are all tried. Among many, it descends two loops at a time.
+        few = math.prod(map(len, sizes)) <= _MOST_TRIED
+        known = {
+            batch: cycles(batch) for batch in itertools.islice(itertools.product(*sizes), None if few else 1)
+        }
+        best = min(known, key=known.__getitem__)
+        while not few:
+            previous = best
+            for pair in itertools.combinations_with_replacement(range(len(sizes)), 2):
+                for first, second in itertools.product(sizes[pair[0]], sizes[pair[1]]):
+                    batch = tuple(
+                        first if k == pair[0] else second if k == pair[1] else size
+                        for k, size in enumerate(best)
+                    )
+                    if batch not in known and math.prod(batch) <= 4 * _MOST_GROUPS:
+                        known[batch] = cycles(batch)
+                        best = batch if known[batch] < known[best] else best
+            if best == previous:
+                break
+        self._claim(footprints, best)
+        self._programs.add(_program_of(nest, best))
+        return Batching(nest, best, footprints, known[best])
+
+    def _sizes(self, loop: NestLoop) -> list[int]:
+        if self._single is not None and loop.strides[self._single]:
+            return [1]
+        return [size for size in range(1, min(loop.count, _MOST_GROUPS) + 1) if loop.count % size == 0]
+
+    def _footprints(self, nest: LoopNest) -> dict[int, Footprint]:
+        words: dict[int, list[tuple[int, ...]]] = {}
+        for source, word in nest.loads:
+            if source not in self._held:
+                words.setdefault(source, []).append(word)
+        footprints = {
+            source: Footprint(some, nest.loops, source, overlap=True)
+            for source, some in sorted(words.items())
+        }
+        if nest.stores:
+            footprints[len(nest.start) - 1] = Footprint(nest.stores, nest.loops, -1, overlap=False)
+        return footprints
+
+    def _claim(self, footprints: dict[int, Footprint], batch: Sequence[int]) -> None:
+        for tensor, footprint in footprints.items():
+            self.pages[tensor] = max(self.pages.get(tensor, 0), footprint.cost(batch, LONGEST_STRIDE)[0])
+
+    def _cycles(
+        self,
+        nest: LoopNest,
+        footprints: dict[int, Footprint],
+        batch: tuple[int, ...],
+        space: list[int] | None,
+    ) -> float:
+        machine = self._machine
+        chunks = math.prod(register_block(batch) if space is None else space)
+        passes = math.prod(batch) // chunks
+        length = passes * program_words(nest.formula)
+        # Nests that take turns, for each tile or each sum, should be in the core together.
+        if passes > 1 and length > program_room(machine) * (0.5 if self._held or space else 0.9):
+            return math.inf
+        # The kernel's constants take one more.
+        descriptors = len(self._held) + sum(footprint.shapes for footprint in footprints.values())
+        if chunks > 1 and descriptors >= machine.core_descriptors:
+            return math.inf
+        costs = {tensor: footprint.cost(batch, LONGEST_STRIDE) for tensor, footprint in footprints.items()}
+        words = sum(max(size, costs.get(tensor, (0, 0))[0]) for tensor, size in self.pages.items())
+        if self.depth * words > self._room:
+            return math.inf
+        written = costs.get(len(nest.start) - 1, (0, 0))[0]
+        read = sum(size * _reloaded(nest, batch, tensor) for tensor, (size, _) in costs.items()) - written
+        sharing = ceil_div(len(machine.cores), len({machine.port_of(core) for core in machine.cores}))
+        port = sharing * (read * machine.core_read_cycles + written * machine.burst_write_cycles(1))
+        lanes = passes * _lane_cycles(nest.formula, chunks)
+        each = (
+            max(port, lanes)
+            + min(port, lanes) / 5
+            + _RUN_CYCLES
+            + _WALK_CYCLES * sum(w for _, w in costs.values())
+        )
+        batches = math.prod(loop.count for loop in nest.loops) // math.prod(batch)
+        loading = 0 if _program_of(nest, batch) in self._programs else _PROGRAM_WORD_CYCLES * length
+        return (ceil_div(batches, self._cores) + 0.3) * each + loading
+
+
+def _program_of(nest: LoopNest, batch: Sequence[int]) -> Hashable:
+    """Equal for batches that the same program serves."""
+    return nest.formula, tuple(
+        (loop.axis, size) for loop, size in zip(nest.loops, batch, strict=True) if size > 1
+    )
+
+
+def _reloaded(nest: LoopNest, batch: Sequence[int], tensor: int) -> float:
+    """The share of batches that move the tensor's page. One that stays the same is not read again."""
+    same = 1
+    for loop, size in reversed(list(zip(nest.loops, batch, strict=True))):
+        if loop.strides[tensor] and loop.count > size:
+            break
+        same *= loop.count // size
+    return 1 if tensor == len(nest.start) - 1 else min(1, 2 / same)
+
+
+def shares(counts: Sequence[int], cores: int) -> list[list[range]]:
+    """A loop nest cut into at most `cores` nests, the largest as small as can be."""
+    splits = (
+        parts
+        for parts in itertools.product(*(range(1, min(count, cores) + 1) for count in counts))
+        if math.prod(parts) <= cores
+    )
+    best = min(
+        splits,
+        key=lambda parts: math.prod(ceil_div(count, part) for count, part in zip(counts, parts, strict=True)),
+    )
+    cuts = [
+        [range(k * count // part, (k + 1) * count // part) for k in range(part)]
+        for count, part in zip(counts, best, strict=True)
+    ]
+    return [list(ranges) for ranges in itertools.product(*cuts)]

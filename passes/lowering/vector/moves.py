@@ -1,0 +1,103 @@
+"""Work for the memory mover, which copies or zeroes whole words many times faster than the cores."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kohaku_ir.dialects import choreo, tensor
+from kohaku_ir.dialects.choreo.access import MAX_DIMS, simplest
+from kohaku_ir.dialects.choreo.builder import SectionBuilder, read
+from kohaku_ir.formula import Formula, argument
+from kohaku_ir.machine import Machine
+from kohaku_ir.passes.lowering.progressions import dot
+from kohaku_ir.passes.lowering.vector.nests import word_by_word
+from kohaku_ir.passes.lowering.vector.ops import COPIES, VectorOp
+
+_MOVEMENTS = (*COPIES, tensor.Slice, tensor.Pad, tensor.Concat)
+_MOST_WORDS = 65535
+_MOST_MOVES = 64
+
+
+class Move(NamedTuple):
+    """Words from a source, or zeros, to the result. Loops are (count, from stride, to stride)."""
+
+    source: int | None
+    start: int
+    to: int
+    loops: tuple[tuple[int, int, int], ...]
+
+
+def moves_of(vector_op: VectorOp, machine: Machine) -> list[Move] | None:
+    """The whole vector op as moves, if it never splits a word."""
+    if not machine.mover or not isinstance(vector_op.op, _MOVEMENTS):
+        return None
+    moves: list[Move] = []
+    for nest in word_by_word(vector_op):
+        if len(moves) == _MOST_MOVES or nest.formula not in (Formula.of(argument(0)), Formula.of(0)):
+            return None
+        source, word = nest.loads[0] if nest.formula.arity else (None, ())
+        start = 0 if source is None else nest.start[source] + sum(word)
+        loops = [
+            (loop.count, 0 if source is None else loop.strides[source], loop.strides[-1])
+            for loop in nest.loops
+        ]
+        # Scattered reads cost more than scattered writes, so it reads in address order.
+        loops.sort(key=lambda loop: (loop[1] != 0, -abs(loop[1]), -abs(loop[2])))
+        moves.append(Move(source, start, nest.start[-1] + sum(nest.stores[0]), tuple(loops)))
+    return moves
+
+
+def write_moves(section: SectionBuilder, params: Sequence[choreo.Param], moves: Sequence[Move]) -> None:
+    """The last parameter is the result."""
+    moves = _countable(moves)
+    cuts = [_commands(move) for move in moves]
+    words = max(
+        math.prod(loop[0] for loop in move.loops[cut:]) for move, cut in zip(moves, cuts, strict=True)
+    )
+    passing = section.declare(choreo.Fifo(choreo.MOVER, 1, words, "virtual"))
+    reader, writer = (section.program(choreo.MOVER, kind) for kind in ("read", "write"))
+    for move, cut in zip(moves, cuts, strict=True):
+        outer, inner = move.loops[:cut], move.loops[cut:]
+        for program, side, start in ((reader, 1, move.start), (writer, 2, move.to)):
+            with program.loops(loop[0] for loop in outer) as counters:
+                dims = tuple((loop[0], loop[side]) for loop in inner)
+                pattern = choreo.Pattern(
+                    start + dot(counters, [loop[side] for loop in outer]), simplest(dims)
+                )
+                if program is reader:
+                    source = None if move.source is None else params[move.source]
+                    program.add(*read(source, pattern, passing), choreo.Push(passing))
+                else:
+                    store = choreo.WriteTiles(passing, params[-1], pattern)
+                    program.add(choreo.Wait(passing), store, choreo.Flush(), choreo.Pop(passing))
+    writer.add(choreo.WriteBarrier())
+
+
+def _commands(move: Move) -> int:
+    """How many of its outer loops are more than one command can count."""
+    counts = [loop[0] for loop in move.loops]
+    return next(
+        cut
+        for cut in range(len(counts) + 1)
+        if len(counts) - cut <= MAX_DIMS and math.prod(counts[cut:]) <= _MOST_WORDS
+    )
+
+
+def _countable(moves: Sequence[Move]) -> list[Move]:
+    """The same moves with no loop longer than a command can be."""
+    done, left = [], list(moves)[::-1]
+    while left:
+        move = left.pop()
+        at = next((k for k, loop in enumerate(move.loops) if loop[0] > _MOST_WORDS), None)
+        if at is None:
+            done.append(move)
+            continue
+        (count, source, to), before, after = move.loops[at], move.loops[:at], move.loops[at + 1 :]
+        blocks, rest = divmod(count, _MOST_WORDS)
+        if rest:
+            skipped = count - rest
+            loops = (*before, (rest, source, to), *after)
+            left.append(Move(move.source, move.start + skipped * source, move.to + skipped * to, loops))
+        split = ((blocks, source * _MOST_WORDS, to * _MOST_WORDS), (_MOST_WORDS, source, to))
+        left.append(move._replace(loops=(*before, *split, *after)))
+    return done

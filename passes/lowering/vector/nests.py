@@ -1,0 +1,208 @@
+"""Cuts a vector op into nests: loop nests over groups that all need the same formula.
+
+A group is the few indices of an axis that share words. Groups differ at borders and ragged ends.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kohaku_ir.formula import LANES, Formula, Term, argument
+from kohaku_ir.ir.diagnostics import refuse
+from kohaku_ir.ir.layout import ABSENT
+from kohaku_ir.machine import Machine
+from kohaku_ir.passes.lowering.progressions import Progression, Vector, progressions
+from kohaku_ir.passes.lowering.vector.ops import VectorOp, layout_of
+from kohaku_ir.passes.lowering.vector.words import Load, Word, WordGroup
+
+MASK_WORDS = 32
+"""Words of a core's L1 that are left to the back end, for the constants of a kernel."""
+_FRAMING_WORDS = 32
+"""Program words that are left to it for transfers and set-up."""
+_MOST_RUNS = 16
+"""A kernel that is too long for a core's program memory takes several runs."""
+
+
+class AxisRun(NamedTuple):
+    """Equal groups of one axis. Vectors hold a word for each source, and then one for the result."""
+
+    group: WordGroup
+    starts: Progression
+
+
+class NestLoop(NamedTuple):
+    axis: int
+    count: int  # type: ignore[assignment]  # It hides a method of tuples.
+    strides: Vector
+
+
+class LoopNest(NamedTuple):
+    formula: Formula
+    loads: tuple[Load, ...]
+    stores: tuple[tuple[int, ...], ...]
+    start: Vector
+    loops: tuple[NestLoop, ...]
+
+
+class Task(NamedTuple):
+    """A nest that stores results. In a reduction it follows nests that accumulate for each of its groups."""
+
+    nest: LoopNest
+    accumulate: tuple[LoopNest, ...] = ()
+
+
+def program_words(formula: Formula) -> int:
+    """About how long the program for one register of groups is."""
+    scalars = {(kind, numbers) for kind, _, numbers in formula.steps if kind in ("const", "rotate")}
+    costs = {"const": 0, "div": 2, "lt": 3, "eq": 3, "exp2": 3}
+    return sum(costs.get(step.kind, 1) for step in formula.steps) + len(formula.results) + 2 * len(scalars)
+
+
+def program_room(machine: Machine) -> int:
+    return machine.core_program_words - _FRAMING_WORDS
+
+
+def tasks_of(vector_op: VectorOp, machine: Machine) -> list[Task]:
+    """Groups that hold whole words of the sources if their kernels fit, else groups of one result word."""
+    axes = range(len(vector_op.shape))
+    # A group of a reduction has one accumulator, so it may be wide only along the reduced axes.
+    for merge in (() if vector_op.lookup else vector_op.reduce.axes if vector_op.reduce else axes, ()):
+        tasks = list(_tasks(vector_op, [axis_runs(vector_op, axis, axis in merge) for axis in axes]))
+        # A wide group has more values than there are registers, so some are computed twice.
+        room = program_room(machine) // 2 if merge else program_room(machine) * _MOST_RUNS
+        nests = [nest for task in tasks for nest in (task.nest, *task.accumulate)]
+        if all(
+            program_words(nest.formula) <= room
+            and sum(step.kind == "lanes" for step in nest.formula.steps) <= MASK_WORDS
+            for nest in nests
+        ):
+            return tasks
+    longest = max(program_words(nest.formula) for nest in nests)
+    raise refuse(
+        vector_op.op,
+        "too-large",
+        f"one word of it takes a vector program of about {longest} words, and the limit is {room}",
+        "split it into smaller ops, or use a smaller window",
+    )
+
+
+def word_by_word(vector_op: VectorOp) -> Iterator[LoopNest]:
+    """The nests of groups of one result word, made one at a time."""
+    runs = [axis_runs(vector_op, axis, merge=False) for axis in range(len(vector_op.shape))]
+    return (task.nest for task in _tasks(vector_op, runs))
+
+
+def axis_runs(vector_op: VectorOp, axis: int, merge: bool) -> list[AxisRun]:
+    frame, weights = vector_op.frame[axis], vector_op.weights[axis]
+    tables = [source.tables[axis] for source in vector_op.sources]
+    labels = frame // LANES
+    for table in tables if merge else ():
+        labels = _merged(labels, table)
+    by_shape: dict[bytes, tuple[WordGroup, list[Vector]]] = {}
+    for members in _indices_by_label(labels):
+        own = [table[members] for table in (*tables, frame[:, None])]
+        starts = [_first_word(table) for table in own]
+        *sources, places = (
+            np.where(t < ABSENT // 2, ABSENT, t - LANES * s) for t, s in zip(own, starts, strict=True)
+        )
+        group = WordGroup(places[:, 0], tuple(sources), weights[members])
+        key = b"".join(table.tobytes() for table in (places, *sources, group.weights))
+        starts[-1] = int(vector_op.result[axis][members].min()) // LANES
+        by_shape.setdefault(key, (group, []))[1].append(tuple(starts))
+    return [AxisRun(group, found) for group, vectors in by_shape.values() for found in progressions(vectors)]
+
+
+def _first_word(table: np.ndarray) -> int:
+    present = table[table > ABSENT // 2]
+    return int(present.min()) // LANES if present.size else 0
+
+
+def _indices_by_label(labels: np.ndarray) -> list[np.ndarray]:
+    """The indices with each label, in the order of their first."""
+    order = np.argsort(labels, kind="stable")
+    parts = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+    return sorted(parts, key=lambda part: part[0])
+
+
+def _merged(labels: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Join the groups whose middle taps read the same word, unless that makes one wider than a word."""
+    lowest = np.where(table > ABSENT // 2, table, -ABSENT).min(axis=1)
+    middle = table[:, table.shape[1] // 2]
+    anchors = np.where(middle > ABSENT // 2, middle, lowest) // LANES
+    if (table == table[0, 0]).all():
+        return labels
+    anchors = np.where(lowest == -ABSENT, ABSENT + np.arange(len(labels)), anchors)
+    joined = labels
+    for _ in range(LANES):
+        spread = _least_among(labels, _least_among(anchors, joined))
+        if (spread == joined).all():
+            return joined if np.unique(joined, return_counts=True)[1].max() <= LANES else labels
+        joined = spread
+    return labels
+
+
+def _least_among(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each index, the least value among the indices with its key."""
+    _, part = np.unique(keys, return_inverse=True)
+    least = np.full(len(keys), np.iinfo(np.int64).max)
+    np.minimum.at(least, part, values)
+    return np.asarray(least[part])
+
+
+def _tasks(vector_op: VectorOp, runs: Sequence[Sequence[AxisRun]]) -> Iterator[Task]:
+    reduce = vector_op.reduce
+    if reduce is None:
+        for chosen in itertools.product(*runs):
+            yield Task(_nest(vector_op, chosen, lambda word, _: word.padded(vector_op.trace(word), 0)))
+        return
+
+    def finish(word: Word, total: Term) -> Term:
+        return word.padded(reduce.finish(word, total), 0)
+
+    def accumulate(word: Word, total: Term) -> Term:
+        return reduce.combine(total, vector_op.trace(word))
+
+    for kept in itertools.product(
+        *(along[:1] if axis in reduce.axes else along for axis, along in enumerate(runs))
+    ):
+        choices = [runs[axis] if axis in reduce.axes else [run] for axis, run in enumerate(kept)]
+        steps = tuple(
+            _nest(vector_op, chosen, accumulate)._replace(stores=()) for chosen in itertools.product(*choices)
+        )
+        last = [_first_index(run) if axis in reduce.axes else run for axis, run in enumerate(kept)]
+        yield Task(_nest(vector_op, last, finish, layout_of(vector_op.op).repeats), steps)
+
+
+def _first_index(run: AxisRun) -> AxisRun:
+    group = run.group
+    first = WordGroup(group.frame[:1], tuple(table[:1] for table in group.sources), group.weights[:1])
+    return AxisRun(first, Progression(run.starts.start))
+
+
+def _nest(
+    vector_op: VectorOp,
+    runs: Sequence[AxisRun],
+    trace: Callable[[Word, Term], Term],
+    repeats: Sequence[int] | None = None,
+) -> LoopNest:
+    """`trace` is also given the sum so far, which starts as the argument after the loads."""
+    groups = [run.group for run in runs]
+    loads: dict[Load, int] = {}
+    source_repeats = [source.repeats for source in vector_op.sources]
+    total = Term("arg")
+    stores = []
+    terms: list[Term] = []
+    for members in itertools.product(*(_indices_by_label(group.frame // LANES) for group in groups)):
+        word = Word(groups, members, repeats or vector_op.frame_repeats, source_repeats, loads)
+        terms.append(trace(word, terms.pop() if vector_op.reduce and terms else total))
+        stores.append(
+            tuple(int(group.frame[index[0]]) // LANES for group, index in zip(groups, members, strict=True))
+        )
+    total.numbers = argument(len(loads)).numbers
+    start = tuple(
+        map(sum, zip((0,) * (len(vector_op.sources) + 1), *(run.starts.start for run in runs), strict=True))
+    )
+    loops = tuple(NestLoop(axis, *loop) for axis, run in enumerate(runs) for loop in run.starts.loops)
+    return LoopNest(Formula.of(*terms), tuple(loads), tuple(stores), start, loops)

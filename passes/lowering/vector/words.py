@@ -1,0 +1,128 @@
+"""One word of a vector op's result while its formula is traced: where each of its lanes reads from."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kohaku_ir.formula import LANES, Term, argument
+from kohaku_ir.ir.layout import ABSENT
+from kohaku_ir.passes.lowering.vector.lanes import gather, mask
+
+Tap = tuple[int, ...]
+"""An index into a window, for each axis."""
+Load = tuple[int, tuple[int, ...]]
+"""A source, and a word of it as one distance from the group's start along each axis."""
+Combine = Callable[[Term, Term], Term]
+
+
+class WordGroup(NamedTuple):
+    """What a few indices of one axis touch. Tables are [index, tap], in elements from the group's start."""
+
+    frame: np.ndarray
+    sources: tuple[np.ndarray, ...]
+    weights: np.ndarray
+
+
+class Word:
+    def __init__(
+        self,
+        groups: Sequence[WordGroup],
+        members: Sequence[np.ndarray],
+        frame_repeats: Sequence[int],
+        source_repeats: Sequence[int],
+        loads: dict[Load, int],
+    ) -> None:
+        """`members` are the indices of each axis that stand in this word. `loads` numbers the arguments."""
+        self._groups, self._source_repeats, self._loads = groups, source_repeats, loads
+        *grid, repeat = np.array(list(itertools.product(*members, frame_repeats))).T
+        self._indices = grid
+        self.lanes: list[int] = (
+            repeat + sum(c.frame[i] % LANES for c, i in zip(groups, grid, strict=True))
+        ).tolist()
+
+    @functools.cached_property
+    def taps(self) -> list[tuple[int, Tap, np.ndarray]]:
+        """The row-major number, the index and the lanes' weights of each tap that any lane has."""
+        found = []
+        for number, tap in enumerate(np.ndindex(*(group.weights.shape[1] for group in self._groups))):
+            weights = np.ones(len(self.lanes))
+            for group, index, t in zip(self._groups, self._indices, tap, strict=True):
+                weights = weights * group.weights[index, t]
+            if weights.any():
+                found.append((number, tap, weights))
+        return found
+
+    def where(self, chosen: np.ndarray, value: Term, otherwise: Term | float) -> Term:
+        return value if chosen.all() else mask(np.array(self.lanes)[chosen].tolist()).select(value, otherwise)
+
+    def padded(self, value: Term, padding: float) -> Term:
+        """The value, with `padding` in the lanes that hold no element."""
+        return value if len(self.lanes) == LANES else mask(self.lanes).select(value, padding)
+
+    def scaled(self, value: Term, weights: np.ndarray) -> Term:
+        if (weights == weights[0]).all():
+            return value if weights[0] == 1 else value * float(weights[0])
+        numbers = np.zeros(LANES)
+        numbers[self.lanes] = weights
+        return value * Term("lanes", numbers=numbers.tolist())
+
+    def fetch(self, source: int, tap: Tap = ()) -> Term | None:
+        """The source's element for each lane, zero where it is absent; None if it is in all."""
+        return self.fold(source, [tap], Term.max)
+
+    def fold(self, source: int, taps: Iterable[Tap], combine: Combine) -> Term | None:
+        """The taps combined. Those whose lanes lie alike are combined first, and so moved only once."""
+        alike: dict[tuple[tuple[int, int, int], ...], list[list[tuple[int, ...]]]] = {}
+        for tap in taps:
+            words: dict[tuple[int, ...], int] = {}
+            moves = tuple(
+                (lane, words.setdefault(word, len(words)), at) for lane, word, at in self._places(source, tap)
+            )
+            alike.setdefault(moves, []).append(list(words))
+        terms = [self._moved(source, moves, lists, combine) for moves, lists in alike.items() if moves]
+        if terms and () in alike:
+            terms.append(Term("const", numbers=[0]))
+        return functools.reduce(combine, terms) if terms else None
+
+    def _moved(
+        self,
+        source: int,
+        moves: Sequence[tuple[int, int, int]],
+        lists: list[list[tuple[int, ...]]],
+        combine: Combine,
+    ) -> Term:
+        @functools.cache
+        def word(number: int) -> Term:
+            loads = (self._loads.setdefault((source, words[number]), len(self._loads)) for words in lists)
+            return functools.reduce(combine, map(argument, loads))
+
+        moved = gather({lane: (number, at) for lane, number, at in moves}, word)
+        return moved if len(moves) == len(self.lanes) else mask(lane for lane, _, _ in moves).select(moved, 0)
+
+    def _places(self, source: int, tap: Tap) -> list[tuple[int, tuple[int, ...], int]]:
+        """For each lane whose element is present: the lane, the element's word, and its lane there."""
+        tables = [group.sources[source] for group in self._groups]
+        offsets = (
+            np.array(
+                [
+                    table[index, tap[axis] if tap and table.shape[1] > 1 else 0]
+                    for axis, (table, index) in enumerate(zip(tables, self._indices, strict=True))
+                ],
+                np.int64,
+            )
+            .reshape(len(tables), len(self.lanes))
+            .T
+        )
+        free = self._source_repeats[source]
+        return [
+            (
+                lane,
+                tuple(offset // LANES for offset in row),
+                sum(offset % LANES for offset in row) | lane & free,
+            )
+            for lane, row in zip(self.lanes, offsets.tolist(), strict=True)
+            if min(row, default=0) > ABSENT // 2
+        ]

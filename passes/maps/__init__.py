@@ -1,1 +1,0 @@
-"""Everything but products, on the vector cores: one pass over the words of a result, in any layouts."""

@@ -1,0 +1,1 @@
+"""The passes that decide what the host does, what is fused, and every schedule and layout."""

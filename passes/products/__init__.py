@@ -1,1 +1,0 @@
-"""Matrix products and convolutions on the clusters: their forms, schedules and programs."""

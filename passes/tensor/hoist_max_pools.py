@@ -1,0 +1,66 @@
+"""Pools before bias and ReLU, which then touch fewer elements and need no pass of their own."""
+
+from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.tensor.editing import replace_value
+from kohaku_ir.dialects.tensor.pooling import pooled_axes
+from kohaku_ir.formula import Formula, argument
+from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.rewriter import Rewriter
+from kohaku_ir.manager.context import Context
+from kohaku_ir.manager.registry import register_pass
+from kohaku_ir.module import Module
+
+_RELU_GRADIENT = Formula.of((argument(0) > 0).select(argument(1), 0))
+
+
+@register_pass("hoist-max-pools")
+def hoist_max_pools(module: Module, ctx: Context) -> None:
+    """Rewrite `max_pool(f(x))` as `f(max_pool(x))` where `f` never falls and is the same across a window.
+
+    In a gradient, ReLU's mask likewise moves to the pooled side: only a window's winner gets anything.
+    """
+    for mask in module.walk(tensor.Fused):
+        _mask_before_spreading(mask, ctx.rewriter)
+    for pool in module.walk(tensor.MaxPool):
+        f, x = pool.value, _pooled_operand(pool)
+        if x is not None and isinstance(f, tensor.Elementwise) and f.user_count == 1:
+            pooled = tensor.MaxPool(x, pool.windows, origin=pool.origin)
+            inputs = tuple(pooled if value is x else value for value in f.operands)
+            replace_value(ctx.rewriter, pool, tensor.Fused(inputs, f.formula, type=pool.type))
+
+
+def _pooled_operand(pool: tensor.Pool) -> Op | None:
+    """The one operand of the pool's input that varies within a window, if the input never falls with it."""
+    f = pool.value
+    if not isinstance(f, tensor.Elementwise):
+        return None
+    moving = [axis - len(f.shape) for axis in pooled_axes(pool.windows)]
+    varying = [v for v in f.operands if any(-axis <= len(v.shape) and v.shape[axis] > 1 for axis in moving)]
+    alone = len(varying) == 1 and varying[0].shape == f.shape
+    return varying[0] if alone and _never_falls(f.formula, f.operands.index(varying[0])) else None
+
+
+def _mask_before_spreading(mask: tensor.Fused, rewriter: Rewriter) -> None:
+    if mask.formula != _RELU_GRADIENT:
+        return
+    h, spread = mask.inputs
+    winners = spread.winners if isinstance(spread, tensor.MaxPoolGrad) and spread.user_count == 1 else None
+    if not isinstance(winners, tensor.MaxPoolArgmax) or winners.value is not h:
+        return
+    assert isinstance(spread, tensor.MaxPoolGrad)
+    pools = [user for user in h.users if isinstance(user, tensor.MaxPool) and user.windows == winners.windows]
+    if not pools or spread.windows != winners.windows or mask.shape != h.shape:
+        return
+    rewriter.move(pools[0], after=h)
+    d = tensor.Fused((pools[0], spread.d), _RELU_GRADIENT)
+    replace_value(rewriter, mask, spread.copy({spread.d: d}))
+
+
+def _never_falls(formula: Formula, index: int) -> bool:
+    """Whether that argument reaches the result only through sums, maxima and minima."""
+    depends: list[bool] = []
+    for kind, uses, numbers in formula.steps:
+        depends.append(numbers[0] == index if kind == "arg" else any(depends[use] for use in uses))
+        if depends[-1] and kind not in ("arg", "add", "max", "min"):
+            return False
+    return True

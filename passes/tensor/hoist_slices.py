@@ -1,0 +1,36 @@
+"""Slices before elementwise ops, so that a projection's bias and its split into heads are one pass."""
+
+from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.tensor.editing import replace_value
+from kohaku_ir.dialects.tensor.known import folded, index_values
+from kohaku_ir.ir.op import Op
+from kohaku_ir.manager.context import Context
+from kohaku_ir.manager.registry import register_pass
+from kohaku_ir.module import Module
+
+
+@register_pass("hoist-slices")
+def hoist_slices(module: Module, ctx: Context) -> None:
+    """Rewrite `slice(f(x))` as `f(slice(x))` where slices are all that is used of an elementwise `f`."""
+    on_host = index_values(module.body)
+    for f in list(module.walk(tensor.Elementwise)):
+        slices = [user for user in f.users if isinstance(user, tensor.Slice)]
+        # One slice joins the job of `f`; any other must fold away.
+        varying = [value for value in f.operands if not isinstance(value, tensor.Constant)]
+        if (
+            f not in on_host
+            and len(slices) == f.user_count
+            and sum(part.tensor_type.size for part in slices) <= f.tensor_type.size
+            and [value.shape for value in varying] == [f.shape]
+        ):
+            for part in slices:
+                operands = {value: _sliced(value, part) for value in f.operands}
+                replace_value(ctx.rewriter, part, f.copy(operands, type=part.type))
+
+
+def _sliced(value: Op, part: tensor.Slice) -> Op:
+    """What the slice needs of a value that is broadcast to its operand."""
+    axes = list(zip(part.starts, part.sizes, part.steps, strict=True))[len(part.shape) - len(value.shape) :]
+    own = [axis if size > 1 else (0, 1, 1) for axis, size in zip(axes, value.shape, strict=True)]
+    sliced = tensor.Slice(value, *(tuple(axis[field] for axis in own) for field in range(3)))
+    return folded(sliced) or sliced

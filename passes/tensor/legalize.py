@@ -1,0 +1,125 @@
+"""Rewrites the corner cases that the machine has no program for into ones that it has."""
+
+import math
+from collections.abc import Container
+
+import numpy as np
+
+from kohaku_ir.dialects import phase, tensor
+from kohaku_ir.dialects.tensor.editing import replace_value
+from kohaku_ir.dialects.tensor.known import folded
+from kohaku_ir.dialects.tensor.pooling import pooled_axes
+from kohaku_ir.formula import LANES, Formula
+from kohaku_ir.ir.op import Op
+from kohaku_ir.manager.context import Context
+from kohaku_ir.manager.registry import register_pass
+from kohaku_ir.module import Module
+from kohaku_ir.passes.plan.arrangements import host_packed_values
+
+_MOST_TAPS = 32
+_MOST_INPUTS = 16
+_MOST_NARROW_INPUTS = 6
+
+
+@register_pass("legalize")
+def legalize(module: Module, ctx: Context) -> None:
+    """Fold away empty tensors, and rewrite large pools, long concatenations and computed grouped weights."""
+    host_packed = host_packed_values(module)
+    for op in module.walk(tensor.TensorOp):
+        simpler = _simpler(op) or _ungrouped(op, host_packed)
+        if simpler is not None:
+            replace_value(ctx.rewriter, op, simpler)
+
+
+def _simpler(op: Op) -> Op | None:
+    if any(not value.tensor_type.size for value in (op, *op.operands)):
+        if isinstance(op, tensor.Concat) and op.tensor_type.size:
+            return tensor.Concat(tuple(value for value in op.inputs if value.tensor_type.size), op.axis)
+        constant = folded(op)
+        return constant or (None if isinstance(op, tensor.Constant) else _zeros(op))
+    if isinstance(op, phase.Interleave) and not op.jobs:
+        return _zeros(op)
+    if isinstance(op, tensor.MaxPool | tensor.AvgPool) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
+        return _separated(op)
+    if isinstance(op, tensor.AvgPoolGrad) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
+        return _separated_gradient(op)
+    if isinstance(op, tensor.MaxPoolGrad) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
+        return _separated_winners(op)
+    if isinstance(op, tensor.Concat):
+        return _nested(op)
+    return None
+
+
+def _nested(op: tensor.Concat) -> Op | None:
+    """A job has a descriptor for each input that meets in a word, and a page of L1 for every input."""
+    parts = op.inputs
+    while len(parts) > _MOST_INPUTS or (
+        len(parts) > _MOST_NARROW_INPUTS and min(part.shape[op.axis] for part in parts) < LANES
+    ):
+        groups = [parts[at : at + _MOST_NARROW_INPUTS] for at in range(0, len(parts), _MOST_NARROW_INPUTS)]
+        parts = tuple(tensor.Concat(group, op.axis) if group[1:] else group[0] for group in groups)
+    return None if parts is op.inputs else tensor.Concat(parts, op.axis)
+
+
+def _ungrouped(op: Op, host_packed: Container[Op]) -> Op | None:
+    """Only the host can pack grouped weights, so computed ones become one block-diagonal matrix."""
+    convs = op.jobs if isinstance(op, phase.Interleave) else [op] if isinstance(op, tensor.Conv2d) else []
+    if not convs or convs[0].groups == 1 or convs[0].w in host_packed:
+        return None
+    w, groups = convs[0].w, convs[0].groups
+    outputs, width, *kernel = w.shape
+    own = np.eye(groups).repeat(outputs // groups, 0).reshape(outputs, groups, 1, 1, 1)
+    spread = tensor.Mul(tensor.Reshape(w, (outputs, 1, width, *kernel)), tensor.constant(own))
+    dense = tensor.Reshape(spread, (outputs, groups * width, *kernel))
+    ungrouped = tuple(conv.copy(w=dense, groups=1) for conv in convs)
+    return op.copy(jobs=ungrouped) if isinstance(op, phase.Interleave) else ungrouped[0]
+
+
+def _zeros(op: Op) -> Op:
+    return tensor.Fused((), Formula.of(0), type=op.type)
+
+
+def _only(windows: tuple[tensor.Window, ...], axis: int) -> tuple[tensor.Window, ...]:
+    return tuple(window if other == axis else tensor.Window() for other, window in enumerate(windows))
+
+
+def _separated(op: tensor.MaxPool | tensor.AvgPool) -> Op | None:
+    value = op.value
+    moving = pooled_axes(op.windows)
+    whole = [a for a in moving if op.windows[a].size == value.shape[a] and not any(op.windows[a].pad)]
+    if whole:
+        reduction = tensor.ReduceMax if isinstance(op, tensor.MaxPool) else tensor.ReduceMean
+        value = reduction(value, tuple(whole), keepdims=True)
+    elif len(moving) == 1:
+        return None
+    for axis in moving:
+        if axis not in whole:
+            value = op.copy({op.value: value}, windows=_only(op.windows, axis), type=None)
+    return value
+
+
+def _separated_winners(op: tensor.MaxPoolGrad) -> Op | None:
+    """A window's first maximum is the first one in the first row that has it."""
+    moving = pooled_axes(op.windows)
+    if (
+        len(moving) == 1
+        or not isinstance(op.winners, tensor.MaxPoolArgmax)
+        or op.winners.windows != op.windows
+    ):
+        return None
+    value, d, stages = op.winners.value, op.d, []
+    for axis in reversed(moving):
+        stages.append(tensor.MaxPoolArgmax(value, _only(op.windows, axis)))
+        value = tensor.MaxPool(value, _only(op.windows, axis))
+    for winners in reversed(stages):
+        d = tensor.MaxPoolGrad(d, winners, winners.windows, winners.value.shape)
+    return d
+
+
+def _separated_gradient(op: tensor.AvgPoolGrad) -> Op | None:
+    d = op.d
+    moving = pooled_axes(op.windows)
+    for axis in moving:
+        shape = (*d.shape[:axis], op.shape[axis], *d.shape[axis + 1 :])
+        d = tensor.AvgPoolGrad(d, _only(op.windows, axis), op.count_pad, shape)
+    return d if len(moving) > 1 else None

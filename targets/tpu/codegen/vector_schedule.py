@@ -1,0 +1,163 @@
+"""Orders a kernel's nodes and gives them registers.
+
+L1 holds only FP16, so nothing is spilled: a value that loses its register is computed again.
+"""
+
+import bisect
+import functools
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.targets.tpu.codegen.vector_select import Node
+from kohaku_ir.targets.tpu.isa import vector
+
+_MOVES = (vector.LD, vector.ST, vector.SHUF)
+_LOOK_AHEAD = 64
+_MOST_GROWTH = 8
+
+
+class Operation(NamedTuple):
+    """A node whose int operands are registers."""
+
+    node: Node
+    register: int
+
+
+def schedule(
+    nodes: Sequence[Node], carried: Sequence[int | float], registers: int, pinned: int
+) -> list[Operation]:
+    """Accumulator `j` lives in register `j`, below the `pinned` ones; it ends with the value `carried[j]`."""
+    # Through copies, so that no accumulator is overwritten before all have been read.
+    nodes = [*nodes, *(Node(vector.MOV, (value,)) for value in carried if len(carried) > 1)]
+    finals = range(len(nodes) - len(carried), len(nodes)) if len(carried) > 1 else carried
+    ends = [
+        Node(vector.MOV, (value,), -1 - j)
+        for j, value in enumerate(finals)
+        if not (type(value) is int and nodes[value] == Node(None, (), j))
+    ]
+    sequence = _grouped(_within_registers([*nodes, *ends], registers - pinned), registers - pinned)
+    return _allocated(sequence, range(pinned, registers))
+
+
+def _defines(node: Node) -> bool:
+    """Whether it takes one of the free registers."""
+    return node.form not in (None, vector.ST) and not _is_end(node)
+
+
+def _is_end(node: Node) -> bool:
+    return node.form is vector.MOV and isinstance(node.detail, int) and node.detail < 0
+
+
+def _renumbered(node: Node, numbers: dict[int, int]) -> Node:
+    return node._replace(operands=tuple(numbers[v] if type(v) is int else v for v in node.operands))
+
+
+def _within_registers(nodes: Sequence[Node], room: int) -> list[Node]:
+    """The nodes that stores need, some more than once, in an order that never has too many alive."""
+    needed = {number for number, node in enumerate(nodes) if node.form is vector.ST or _is_end(node)}
+    users: defaultdict[int, list[int]] = defaultdict(list)
+    for number in reversed(range(len(nodes))):
+        for value in nodes[number].values if number in needed else ():
+            needed.add(value)
+            users[value].insert(0, number)
+    sequence: list[Node] = []
+    alive: dict[int, int] = {}
+
+    def next_use(value: int, now: int) -> int:
+        at = bisect.bisect_right(users[value], now)
+        return users[value][at] if at < len(users[value]) else len(nodes)
+
+    def dispensability(now: int, value: int) -> tuple[bool, bool, int]:
+        return next_use(value, now) == len(nodes), nodes[value].form is vector.LD, next_use(value, now)
+
+    depths: list[int] = []
+    for node in nodes:
+        depths.append(1 + max((depths[value] for value in node.values), default=0))
+    for now in sorted(number for number in needed if nodes[number].form is not vector.LD):
+        stack = [now]
+        while stack:
+            missing = [value for value in nodes[stack[-1]].values if value not in alive]
+            if missing:
+                # The longest chain first, or each of its links would hold a register meanwhile.
+                stack.append(max(missing, key=depths.__getitem__))
+                continue
+            number = stack.pop()
+            node = _renumbered(nodes[number], alive)
+            locked = {value for waiting in stack for value in nodes[waiting].values}
+            taking = [value for value in alive if _defines(nodes[value])]
+            if _defines(node) and len(taking) >= room:
+                free = [value for value in taking if value not in locked]
+                if not free or len(sequence) > _MOST_GROWTH * len(nodes):
+                    raise KohakuError(f"its formula needs more than the {room} registers that are free")
+                del alive[max(free, key=functools.partial(dispensability, now))]
+            alive[number] = len(sequence)
+            sequence.append(node)
+    return sequence
+
+
+def _grouped(sequence: list[Node], room: int) -> list[Node]:
+    """Pulls moves together and arithmetic together, since a move after arithmetic waits for the lanes."""
+    remaining = list(range(len(sequence)))
+    order: dict[int, int] = {}
+    uses = Counter(value for node in sequence for value in set(node.values))
+    last: int | None = None
+    while remaining:
+        pressures = _pressures(sequence, remaining[:_LOOK_AHEAD], uses, order)
+        moving = last is None or sequence[last].form in _MOVES
+        options = []
+        for at, number in enumerate(remaining[:_LOOK_AHEAD]):
+            node = sequence[number]
+            if (
+                (node.form in _MOVES) == moving
+                and not _is_end(node)
+                and all(value in order for value in node.values)
+            ):
+                freed = sum(uses[value] == 1 and _defines(sequence[value]) for value in set(node.values))
+                if at == 0 or pressures[at - 1] + _defines(node) - freed <= room:
+                    options.append(at)
+                    if moving or last not in node.values:
+                        options = [at]
+                        break
+        last = remaining.pop(options[0] if options else 0)
+        order[last] = len(order)
+        uses.subtract(set(sequence[last].values))
+    return [_renumbered(sequence[number], order) for number in order]
+
+
+def _pressures(
+    sequence: list[Node], coming: list[int], uses: Counter[int], done: dict[int, int]
+) -> list[int]:
+    """The most values alive at any time up to each of the coming nodes."""
+    left, alive = Counter(uses), sum(uses[number] > 0 and _defines(sequence[number]) for number in done)
+    counts = [alive]
+    for number in coming:
+        for value in set(sequence[number].values):
+            left[value] -= 1
+            alive -= not left[value] and _defines(sequence[value])
+        alive += _defines(sequence[number])
+        counts.append(alive)
+    return list(itertools.accumulate(counts, max))[1:]
+
+
+def _allocated(sequence: list[Node], registers: range) -> list[Operation]:
+    last_use = {value: number for number, node in enumerate(sequence) for value in node.values}
+    free = deque(registers)
+    where: dict[int, int] = {}
+    operations = []
+    for number, node in enumerate(sequence):
+        placed = _renumbered(node, where)
+        free += [
+            where[v] for v in dict.fromkeys(node.values) if last_use[v] == number and _defines(sequence[v])
+        ]
+        if _defines(node):
+            where[number] = free.popleft()
+            if number not in last_use:
+                free.append(where[number])
+        elif isinstance(node.detail, int):
+            where[number] = -1 - node.detail if _is_end(node) else node.detail
+        if node.form is not None:
+            operations.append(Operation(placed, where[number]))
+    return operations

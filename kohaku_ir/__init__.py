@@ -18,6 +18,7 @@ from kohaku_ir.manager.patterns import Decline, RewritePass, match, rule
 from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
 from kohaku_ir.manager.registry import Need, Pass, register_pass
 from kohaku_ir.manager.running import Instrument, PassError
+from kohaku_ir.manager.steering import candidates
 from kohaku_ir.module import Module, parse
 from kohaku_ir.repetition import NearRepeat, near_repeats, section_repeat_groups, section_shapes
 from kohaku_ir.runtime.compiler import Target, compile, default_pipeline, load_executable, register_target
@@ -56,6 +57,7 @@ __all__ = [
     "Target",
     "TensorType",
     "VerifyError",
+    "candidates",
     "certify",
     "compile",
     "default_pipeline",

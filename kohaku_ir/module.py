@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kohaku_ir.dialects import tensor
 from kohaku_ir.draw import rendering, to_dot
 from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op, flatten
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.support.files import read_text
+from kohaku_ir.support.plugins import BUILT_IN, load_plugins
 from kohaku_ir.text.parser import parse_ops
 from kohaku_ir.text.printer import large_constants, print_module
 from kohaku_ir.text.storage import ConstantsBeside, save_module
@@ -65,13 +67,28 @@ def _outer_operands(op: Op) -> list[Op]:
     return [used for inner in op.nested() for used in inner.operands]
 
 
+_UPGRADES: list[Callable[[Module], None]] = []
+
+
+def register_upgrade(upgrade: Callable[[Module], None]) -> Callable[[Module], None]:
+    """Have `parse` call it on each module with layouts, to bring an older form up to date in place."""
+    _UPGRADES.append(upgrade)
+    return upgrade
+
+
 def parse(text: str, constants: Mapping[str, np.ndarray] | None = None, *, source: str = "<text>") -> Module:
     """The module that the text describes. It is not verified yet.
 
     Large constants come from `constants`, by digest, or else from the modules that this process
     printed and still holds. `source` is the file name in errors and in each op's location.
     """
-    return Module(parse_ops(text, constants, source))
+    module = Module(parse_ops(text, constants, source))
+    # Only what was laid out can need an upgrade, and the passes that know how are slow to import.
+    if any(isinstance(op, tensor.TensorOp) and op.type and op.type.layout for op in module.body):
+        load_plugins(BUILT_IN)
+        for upgrade in _UPGRADES:
+            upgrade(module)
+    return module
 
 
 def load_module(path: Path) -> Module:

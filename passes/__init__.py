@@ -2,7 +2,18 @@
 
 from kohaku_ir.passes.choreo import canonicalize_sections, order_dispatch, plan_memory, roll_loops
 from kohaku_ir.passes.lowering import choreograph
-from kohaku_ir.passes.plan import assign_layouts, expose_values
+from kohaku_ir.passes.pipelines import CHOREOGRAPHY_PASSES, TENSOR_PASSES
+from kohaku_ir.passes.plan import (
+    assign_layouts,
+    candidates,
+    dissolve_plan,
+    expose_values,
+    form_fusions,
+    insert_relayouts,
+    outline_host,
+    scale_seeds,
+    version1,
+)
 from kohaku_ir.passes.tensor import (
     center_lm_head,
     conv_grad_to_phases,

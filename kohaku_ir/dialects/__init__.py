@@ -1,6 +1,6 @@
-"""The ops of each level: `tensor.*`, `phase.*`, and `choreo.*` with its `host.*` inputs and outputs."""
+"""The ops of each level: `tensor.*`, `phase.*`, `plan.*` and `choreo.*`, and the host's share in `host.*`."""
 
 from kohaku_ir import layouts as _layouts  # noqa: F401  (types name them, so the parser must know them)
-from kohaku_ir.dialects import choreo, phase, relayout, tensor
+from kohaku_ir.dialects import choreo, host, phase, plan, relayout, tensor
 
-__all__ = ["choreo", "phase", "relayout", "tensor"]
+__all__ = ["choreo", "host", "phase", "plan", "relayout", "tensor"]

@@ -1,10 +1,12 @@
 """A convolution's input gradient as dense jobs, one for each class of positions modulo the stride."""
 
+from collections.abc import Sequence
+
 import attrs
 import numpy as np
 
-from kohaku_ir.dialects.tensor.base import Shape, TensorOp, ints, require_float
-from kohaku_ir.dialects.tensor.contraction import mix_channels, tap_matrices
+from kohaku_ir.dialects.tensor.base import Shape, ints, require_float
+from kohaku_ir.dialects.tensor.contraction import Contraction, mix_channels, tap_matrices
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.records import record
 from kohaku_ir.ir.types import TensorType
@@ -32,7 +34,7 @@ def axis_phases(extent: int, kernel: int, stride: int, pad: int, dilation: int) 
 
 
 @op("phase.job")
-class Job(TensorOp):
+class Job(Contraction):
     """One phase's plane [N, C, y.count, x.count], from d [N,O,Ho,Wo] and all of w [O,C/groups,kh,kw]."""
 
     d: Op = operand()
@@ -62,6 +64,10 @@ class Job(TensorOp):
                 plane[:, :, rows, columns] += mix_channels(matrices, d[:, :, source_rows, source_columns])
         return plane
 
+    @property
+    def macs(self) -> int:
+        return self.tensor_type.size * self.w.shape[0] // self.groups * len(self.y.taps) * len(self.x.taps)
+
 
 def _overlap(count: int, offset: int, extent: int) -> tuple[slice, slice]:
     """The `j < count` for which `j + offset` is inside the extent, and those sums."""
@@ -71,7 +77,7 @@ def _overlap(count: int, offset: int, extent: int) -> tuple[slice, slice]:
 
 
 @op("phase.interleave")
-class Interleave(TensorOp):
+class Interleave(Contraction):
     """Each job's plane at its `first`, `stride` apart. A phase without a job is zero."""
 
     jobs: tuple[Job, ...] = operand(converter=tuple)
@@ -100,3 +106,14 @@ class Interleave(TensorOp):
         for job, plane in zip(self.jobs, arrays, strict=True):
             dx[:, :, job.y.first :: self.stride[0], job.x.first :: self.stride[1]] = plane
         return dx
+
+    @property
+    def factors(self) -> tuple[Op, Op]:
+        return self.jobs[0].factors
+
+    @property
+    def macs(self) -> int:
+        return sum(job.macs for job in self.jobs)
+
+    def is_linear(self, scaled: Sequence[bool]) -> bool:
+        return all(scaled)

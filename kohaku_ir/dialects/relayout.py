@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from kohaku_ir.dialects.tensor import TensorOp
+from kohaku_ir.dialects.tensor import Movement
+from kohaku_ir.dialects.tensor.base import IndexMap, identity_map
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.types import TensorType
 
 
 @op("tensor.relayout")
-class Relayout(TensorOp):
-    """The same elements in the layout of this op's type. The host does it for an input or a constant."""
+class Relayout(Movement):
+    """The same elements in the layout of this op's type."""
 
     value: Op = operand()
 
@@ -18,3 +19,6 @@ class Relayout(TensorOp):
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         return arrays[0]
+
+    def index_map(self, operand: int) -> IndexMap:
+        return identity_map(self.shape)

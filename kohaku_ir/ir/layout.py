@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -56,9 +56,6 @@ class Layout:
         Raises `LayoutError` for an order without such a form, which only the host can pack.
         """
         raise LayoutError(f"only the host can put an array in the order {self.key}")
-
-    def check_producer(self, op: Any) -> None:
-        """Raise `KohakuError` if that op, with the layouts of its operands, cannot give this order."""
 
     def nbytes(self, shape: Sequence[int]) -> int:
         return 2 * self.elements(tuple(shape))

@@ -75,6 +75,8 @@ class Op:
     trusted_in_fields: ClassVar[bool] = True  # an operand is verified where it stands
     since: ClassVar[int] = 1
     """The first version of the text form that has this op."""
+    wraps_lines: ClassVar[bool] = False
+    """A module that has such an op is printed with its long lines broken."""
     prefix: ClassVar[str | None] = None
     """What the text calls such values; by default the name without its dialect."""
 

@@ -33,7 +33,7 @@ def as_shape(sizes: Iterable[int]) -> tuple[int, ...]:
 
 @record
 class TensorType:
-    """A shape, an element type and, once `assign-layouts` has run, a byte order."""
+    """A shape, an element type and, for a value that is in the machine's memory, a layout."""
 
     trusted_in_fields: ClassVar[bool] = True  # it checks its own
 

@@ -65,7 +65,6 @@ def _check_meaning(op: Op) -> None:
             raise KohakuError(f"its type is {op.type}, but its operands give {inferred}")
         if op.type is not None and op.type.layout is not None:
             limits.require("tensor_elements", op.type.layout.nbytes(op.shape) // 2, "its padded layout")
-            op.type.layout.check_producer(op)
         op.check()
     except VerifyError:
         raise

@@ -27,33 +27,6 @@ class Wrapper(Layout):
         return self.inner.repeats
 
 
-@attrs.frozen
-class Alias(Wrapper):
-    """`inner` itself. A subclass adds what a pass must remember about the value."""
-
-    @property
-    def key(self) -> str:
-        return self.inner.key
-
-    def elements(self, shape: Shape) -> int:
-        return self.inner.elements(shape)
-
-    def offsets(self, shape: Shape) -> list[np.ndarray]:
-        return self.inner.offsets(shape)
-
-
-@record
-class Inline(Layout):
-    """No order at all: the value is computed inside the job of the op that uses it."""
-
-    @property
-    def key(self) -> str:
-        return "inline"
-
-    def elements(self, shape: Shape) -> int:
-        return 0
-
-
 @record
 class Permuted(Wrapper):
     """`array.transpose(perm)` in the order `inner`."""

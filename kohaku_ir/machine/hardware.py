@@ -2,12 +2,14 @@
 
 import attrs
 
+from kohaku_ir.machine.costs import Costs
 from kohaku_ir.support.errors import KohakuError
 
 Coord = tuple[int, int]
 
 WORD_BYTES = 32
 _MEASURED_LATENCIES = (2, 32)
+_COSTS = Costs()
 
 
 @attrs.frozen
@@ -47,6 +49,10 @@ class Machine:
     """What each wait of the host costs beyond an ideal host's. The schedule search weighs it."""
 
     @property
+    def costs(self) -> Costs:
+        return _COSTS
+
+    @property
     def agent(self) -> Coord:
         return self.ports[0]
 
@@ -64,6 +70,17 @@ class Machine:
     def port_of(self, unit: Coord) -> Coord:
         """The port through which a unit reaches memory: that of the nearest row."""
         return min(self.ports, key=lambda port: abs(port[1] - unit[1]))
+
+    @property
+    def core_ports(self) -> int:
+        """How many ports serve vector cores."""
+        return len({self.port_of(core) for core in self.cores})
+
+    @property
+    def cores_by_turns(self) -> list[int]:
+        """The numbers of the cores, such that neighbours use different ports."""
+        ports = [self.port_of(core) for core in self.cores]
+        return sorted(range(len(ports)), key=lambda core: ports[:core].count(ports[core]))
 
     def entry_read_cycles(self, prequantised: bool) -> int:
         return (21 if prequantised else 25) + self.dram_latency

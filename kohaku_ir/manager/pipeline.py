@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from kohaku_ir.machine import Machine, resolve_machine
-from kohaku_ir.manager.context import Context
+from kohaku_ir.manager.context import Context, CostModel
 from kohaku_ir.manager.registry import Pass, PassLike, make_pass, registered_passes
 from kohaku_ir.manager.running import Instrument, PassError, run_pass
 from kohaku_ir.module import Module
@@ -61,12 +61,17 @@ class Pipeline:
         return Pipeline(self.passes[: self._positions(name)[0] + 1])
 
     def run(
-        self, module: Module, machine: Machine | str = "6+4", *, instruments: Sequence[Instrument] = ()
+        self,
+        module: Module,
+        machine: Machine | str = "6+4",
+        *,
+        instruments: Sequence[Instrument] = (),
+        cost_model: CostModel | None = None,
     ) -> Module:
         """A copy of the module after all the passes, verified after each."""
         verify(module, machine)
         module = module.copy()
-        ctx = Context(module, resolve_machine(machine), instruments)
+        ctx = Context(module, resolve_machine(machine), instruments, cost_model)
         for instrument in instruments:
             instrument.start(module, ctx.machine)
         for step in self.passes:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from kohaku_ir.ir.records import register
 from kohaku_ir.machine import Machine, resolve_machine
+from kohaku_ir.manager.context import CostModel
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.manager.registry import PassLike, with_options
 from kohaku_ir.manager.running import Instrument
@@ -29,6 +30,10 @@ class Target:
     def hardware(self) -> Machine:
         """What the passes see as `ctx.machine`."""
         return resolve_machine("6+4")
+
+    def cost_model(self) -> CostModel | None:
+        """What times the trials of the schedule search. With None, the TPU's simulator does."""
+        return None
 
     def needs_proofs(self) -> bool:
         """False if it can safely run a choreography that may hang or race."""
@@ -90,7 +95,10 @@ def compile(
     backend = make_target(target, **options)
     passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
     with contextlib.nullcontext() if backend.needs_proofs() else without_proofs():
-        executable = backend.build(passes.run(module, backend.hardware(), instruments=instruments))
+        lowered = passes.run(
+            module, backend.hardware(), instruments=instruments, cost_model=backend.cost_model()
+        )
+        executable = backend.build(lowered)
     executable._target = target, backend
     return executable
 

@@ -32,8 +32,11 @@ def split_lines(text: str) -> list[str]:
 
 
 def _lines(text: str, source: str) -> Iterator[Tokens]:
-    for number, line in enumerate(split_lines(text), 1):
+    lines = enumerate(split_lines(text), 1)
+    for number, line in lines:
         tokens = Tokens(line, source, number)
+        while tokens.is_continued and (following := next(lines, None)):
+            tokens.extend(following[1])
         if tokens.peek() != END:
             yield tokens
 

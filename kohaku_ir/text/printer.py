@@ -18,6 +18,7 @@ from kohaku_ir.ir.op import Op, flatten
 from kohaku_ir.ir.records import stored_name
 from kohaku_ir.ir.signature import ModuleOutput
 from kohaku_ir.ir.types import TensorType
+from kohaku_ir.text.wrapping import wrapped
 
 VERSION = 2
 """The newest. A module is written in the oldest version that has all its ops, so its text never changes."""
@@ -27,8 +28,11 @@ _INLINE_ELEMENTS = 16
 
 def print_module(module: BaseModule, *, embed: bool = False) -> str:
     """The text. With `embed` it holds large constants too, and so stands alone."""
-    version = max((op.since for op in module.walk()), default=1)
-    return "\n".join([f"kir {version}", *Printer(name_ops(module), embed).lines(module.body), ""])
+    ops = flatten(module.body)
+    lines = Printer(name_ops(module), embed).lines(module.body)
+    if any(op.wraps_lines for op in ops):
+        lines = map(wrapped, lines)
+    return "\n".join([f"kir {max((op.since for op in ops), default=1)}", *lines, ""])
 
 
 def large_constants(module: BaseModule) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""One line of text as tokens, and errors that point into it."""
+"""One statement of text as tokens, and errors that point into it."""
 
 import re
 
@@ -18,6 +18,7 @@ _TOKEN = re.compile(
 )
 _COMMENT = ("//", "#")
 END = ""
+CONTINUED = "\\"
 _SHOWN_WIDTH = 120
 
 
@@ -36,17 +37,23 @@ class ParseError(KohakuError):
 
 
 class Tokens:
-    """A cursor over the tokens of a line. The last token is always `END`."""
+    """A cursor over the tokens of a line and of those that continue it. The last token is always `END`."""
 
     __slots__ = ("at", "items", "line", "source", "text")
 
     def __init__(self, text: str, source: str, line: int = 1) -> None:
         self.text, self.source, self.line = text, source, line
-        self.items: list[str] = _TOKEN.findall(text)
-        if self.items and self.items[-1].startswith(_COMMENT):
-            self.items.pop()
-        self.items.append(END)
+        self.items = [*_tokens(text), END]
         self.at = 0
+
+    @property
+    def is_continued(self) -> bool:
+        return self.items[-2:-1] == [CONTINUED]
+
+    def extend(self, line: str) -> None:
+        """Take the next line in place of the backslash that ends this one."""
+        self.items[-2:] = [*_tokens(line), END]
+        self.text += "\n" + line
 
     def peek(self) -> str:
         return self.items[self.at]
@@ -75,9 +82,22 @@ class Tokens:
 
     def error(self, message: object, at: int | None = None) -> ParseError:
         """An error at the token with index `at`, or at the cursor."""
-        starts = [match.start() for match in _TOKEN.finditer(self.text)] + [len(self.text.rstrip())]
-        column = starts[self.at if at is None else at] + 1
-        return ParseError(str(message), self.source, self.line, column, self.text)
+        lines = self.text.split("\n")
+        places = []
+        for row, line in enumerate(lines):
+            starts = [match.start() for match in _TOKEN.finditer(line)]
+            places += [
+                (row, start)
+                for start in (starts if row + 1 == len(lines) else starts[: len(_tokens(line)) - 1])
+            ]
+        places.append((len(lines) - 1, len(lines[-1].rstrip())))
+        row, start = places[self.at if at is None else at]
+        return ParseError(str(message), self.source, self.line + row, start + 1, lines[row])
+
+
+def _tokens(line: str) -> list[str]:
+    items: list[str] = _TOKEN.findall(line)
+    return items[:-1] if items and items[-1].startswith(_COMMENT) else items
 
 
 def comment_of(line: str) -> str:

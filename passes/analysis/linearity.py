@@ -1,31 +1,15 @@
 """Finds inputs that the host may scale by a power of two, because all that depends on them is linear."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from kohaku_ir.dialects import phase, tensor
-from kohaku_ir.dialects.relayout import Relayout
+from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.plan.editing import outside
 from kohaku_ir.formula import Formula
 from kohaku_ir.ir.op import Op
 from kohaku_ir.module import Module
+from kohaku_ir.passes.analysis.dataflow import CONDUITS, dataflow
 
-_BILINEAR = (tensor.Matmul, tensor.Conv2d, tensor.Conv2dInputGrad, phase.Job)
-_LINEAR_IN_ALL = (
-    tensor.Output,
-    Relayout,
-    tensor.Reshape,
-    tensor.Transpose,
-    tensor.BroadcastTo,
-    tensor.Slice,
-    tensor.Pad,
-    tensor.Concat,
-    tensor.ReduceSum,
-    tensor.ReduceMean,
-    tensor.AvgPool,
-    tensor.AvgPoolGrad,
-    phase.Interleave,
-)
-_LINEAR_IN_FIRST = (tensor.MaxPoolGrad, tensor.Gather)
 _MOST_TRIED = 4
 
 
@@ -35,17 +19,18 @@ def scaled_values(module: Module) -> dict[Op, None]:
     # Version 1 of the text has no mark. There the seeds are the inputs that `grad` put after the outputs.
     backward = itertools.dropwhile(lambda op: not isinstance(op, tensor.Output), module.body)
     seeds = [op for op in inputs if op.seed] or [op for op in backward if op in inputs]
+    sources = dataflow(module)
     for group in [seeds, *([op] for op in inputs[:_MOST_TRIED])]:
-        scaled = _linear_in(module, group)
+        scaled = _linear_in(sources, group)
         if any(isinstance(op, tensor.Output) for op in scaled):
             return scaled
     return {}
 
 
-def _linear_in(module: Module, inputs: Collection[Op]) -> dict[Op, None]:
+def _linear_in(sources: Mapping[Op, list[Op]], inputs: Collection[Op]) -> dict[Op, None]:
     scaled = dict.fromkeys(inputs)
-    for op in module.body:
-        flags = [value in scaled for value in op.operands]
+    for op, used in sources.items():
+        flags = [value in scaled for value in used]
         if any(flags):
             if not _stays_linear(op, flags):
                 return {}
@@ -54,13 +39,15 @@ def _linear_in(module: Module, inputs: Collection[Op]) -> dict[Op, None]:
 
 
 def _stays_linear(op: Op, flags: list[bool]) -> bool:
-    if isinstance(op, _BILINEAR):
-        return sum(flags) == 1
-    if isinstance(op, _LINEAR_IN_ALL):
-        return all(flag or _is_zero(value) for flag, value in zip(flags, op.operands, strict=True))
+    if isinstance(op, (*CONDUITS, tensor.Output)):
+        return True
     if isinstance(op, tensor.Elementwise):
         return op.tensor_type.dtype == "float32" and _formula_is_linear(op.formula, flags)
-    return isinstance(op, _LINEAR_IN_FIRST) and not any(flags[1:])
+    if not isinstance(op, tensor.TensorOp):
+        return False
+    # Zeros are the same at any scale, so they may count as scaled.
+    with_zeros = [flag or _is_zero(outside(value)) for flag, value in zip(flags, op.operands, strict=True)]
+    return op.is_linear(flags) or op.is_linear(with_zeros)
 
 
 def _is_zero(value: Op) -> bool:

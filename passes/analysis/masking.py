@@ -5,16 +5,15 @@ import warnings
 import numpy as np
 
 from kohaku_ir.dialects import tensor
-from kohaku_ir.dialects.relayout import Relayout
-from kohaku_ir.dialects.tensor.movement import Movement
 from kohaku_ir.formula import Formula
 from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.ir.op import Op
 from kohaku_ir.module import Module
+from kohaku_ir.passes.analysis.dataflow import CONDUITS, dataflow
+from kohaku_ir.passes.analysis.host_values import is_read_by_host
 from kohaku_ir.runtime.packing import MASKED, is_masked
 from kohaku_ir.support.errors import KohakuWarning
 
-_CARRIERS = (Movement, Relayout, tensor.ReduceMax, tensor.MaxPool)
 _FLAT_FAR_OUT = ("exp", "exp2", "sigmoid", "tanh", "erf", "normal_cdf", "lt", "eq")
 _CARRYING = ("add", "sub", "mul", "div", "neg", "max", "min", "select")
 _CLAMPING = ("add", "mul", "select")
@@ -24,23 +23,27 @@ def maskable_values(module: Module) -> set[Op]:
     """Those that reach results only through an exponential, a comparison or a floor such as ReLU's."""
     maskable: set[Op] = set()
     needed_exactly: set[Op] = set()
-    for op in reversed(list(module.body)):
+    for op, sources in reversed(dataflow(module).items()):
         if isinstance(op, tensor.Output):
             continue
         # An output beside other users only lets one look at the value.
-        if op not in needed_exactly and not all(isinstance(user, tensor.Output) for user in op.users):
+        if op not in needed_exactly and not is_read_by_host(op):
             maskable.add(op)
         if isinstance(op, tensor.Elementwise):
             exact = _exact_steps(op.formula, op in maskable)
             steps = [op.formula.steps[number] for number in exact]
             needed_exactly.update(op.operands[int(step.numbers[0])] for step in steps if step.kind == "arg")
-        elif not (isinstance(op, _CARRIERS) and op in maskable):
-            needed_exactly.update(op.operands)
+        elif op not in maskable or not _passes_masks(op):
+            needed_exactly.update(sources)
     return maskable
 
 
+def _passes_masks(op: Op) -> bool:
+    return isinstance(op, CONDUITS) or (isinstance(op, tensor.TensorOp) and op.passes_masks)
+
+
 def warn_of_clamping(op: Op, is_maskable: bool) -> None:
-    """A vector job gives the masks in its formula a value that FP16 holds, whatever they are for."""
+    """A vector kernel gives the masks in its formula a value that FP16 holds, whatever they are for."""
     if isinstance(op, tensor.Elementwise):
         steps = op.formula.steps
         for number in _exact_steps(op.formula, is_maskable):
@@ -62,6 +65,6 @@ def _exact_steps(formula: Formula, result_is_maskable: bool) -> list[int]:
             steps[u].kind == "const" and steps[u].numbers[0] > MASKED for u in uses
         )
         if kind not in _FLAT_FAR_OUT and not floored and (exact[number] or kind not in _CARRYING):
-            for use in uses[kind == "select" :]:
+            for use in uses[1:] if kind == "select" else uses:
                 exact[use] = True
     return [number for number, is_exact in enumerate(exact) if is_exact]

@@ -1,56 +1,87 @@
-"""Lowers laid-out values to calls of sections."""
+"""Lowers a plan to calls of sections."""
 
-import math
 from collections.abc import Hashable
 
-from kohaku_ir.dialects import choreo, phase, tensor
-from kohaku_ir.dialects.relayout import Relayout
-from kohaku_ir.dialects.tensor.known import index_values
+from kohaku_ir.dialects import choreo, host, plan, tensor
+from kohaku_ir.dialects.choreo.builder import SectionBuilder
+from kohaku_ir.dialects.plan.editing import outside
+from kohaku_ir.dialects.tensor.contraction import Contraction
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
+from kohaku_ir.layouts import Flat
+from kohaku_ir.machine import Machine
 from kohaku_ir.manager.context import Context
-from kohaku_ir.manager.registry import Need, register_pass
+from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
-from kohaku_ir.passes.analysis.linearity import scaled_values
+from kohaku_ir.passes.analysis.host_values import is_host_source, is_view
+from kohaku_ir.passes.analysis.layouts import unviewed
 from kohaku_ir.passes.analysis.masking import maskable_values, warn_of_clamping
 from kohaku_ir.passes.choreo.plan_memory import require_room
-from kohaku_ir.passes.lowering.gemm.schedule import Scheduled
-from kohaku_ir.passes.lowering.sections import contraction_in, is_direct, section_of, signature
-from kohaku_ir.passes.lowering.vector.ops import is_inline, layout_of
-from kohaku_ir.passes.plan.arrangements import VIEWS, host_packed_values, unviewed
+from kohaku_ir.passes.lowering.interface import chosen
+from kohaku_ir.passes.lowering.kinds import KINDS
+from kohaku_ir.passes.lowering.streams import Pair, emit_pair
+from kohaku_ir.passes.plan.assign_layouts import AssignLayouts
+from kohaku_ir.passes.plan.insert_relayouts import LAYOUTS, insert_relayouts
+from kohaku_ir.passes.plan.scale_seeds import scale_seeds
 from kohaku_ir.runtime.packing import is_masked
-
-LAYOUTS = Need(
-    "a layout for every value",
-    lambda op: not isinstance(op, tensor.Input | tensor.TensorOp) or op.tensor_type.layout is not None,
-    "assign-layouts",
-)
 
 
 @register_pass("choreograph", needs=[LAYOUTS])
 def choreograph(module: Module, ctx: Context) -> None:
-    """Replace tensor ops by tensors in global memory and a call for each job. Equal jobs share a section."""
+    """Replace a plan by tensors in global memory and a call for each fusion or group. Equal ones share a section."""
+    if not any(isinstance(op, tensor.Output) for op in module.body):
+        return
+    # Older pipelines do not name every pass of the plan. After the default pipeline these change nothing.
+    for step in (AssignLayouts().run, insert_relayouts, scale_seeds):
+        step(module, ctx)
     old = list(module.body)
-    if any(isinstance(op, tensor.Output) for op in old):
-        new = _Lowering(module, ctx).run(old)
-        for op in reversed(old):
-            ctx.rewriter.erase(op)
-        for op, source in new:
-            # Reports and warnings go by a call's origin, so it always has one.
-            origin = source.origin or source.name * isinstance(op, choreo.Call)
-            ctx.rewriter.update(ctx.rewriter.insert(op), origin=origin, location=source.location)
+    new = _Lowering(module, ctx).run(old)
+    for op in reversed(old):
+        ctx.rewriter.erase(op)
+    for op, source in new:
+        # Reports and warnings go by a call's origin, so it always has one.
+        origin = source.origin or (leading_op(source).name if isinstance(op, choreo.Call) else "")
+        ctx.rewriter.update(ctx.rewriter.insert(op), origin=origin, location=source.location)
+
+
+def leading_op(op: Op) -> Op:
+    """The tensor op that a fusion or group is named after."""
+    first = op.fusions[0] if isinstance(op, plan.Group) else op
+    return first.root if isinstance(first, plan.Fusion) else first
+
+
+def section_of(
+    region: plan.Fusion | plan.Group, machine: Machine
+) -> tuple[choreo.Section, list[plan.Argument]]:
+    """The section, and the arguments that its parameters stand for. The last parameter is the result."""
+    section = SectionBuilder()
+    if isinstance(region, plan.Fusion):
+        reads = KINDS[region.kind].emit(section, region, chosen(region), machine)
+        return section.finish(), reads
+    streams = [op for op in region.ops if isinstance(op, plan.Stream)]
+    if len(streams) != 1 or len(region.fusions) != 2 or list(region.yielded) != streams[0].users:
+        raise refuse(
+            region, "unsupported", "a group must be two fusions and one stream, and give the second's result"
+        )
+    (stream,), (producer, consumer) = streams, region.fusions
+    operand = consumer.inputs.index(stream)
+    if not KINDS[consumer.kind].can_receive(consumer, operand) or producer.kind != "gemm":
+        raise refuse(stream, "unsupported", "a stream leads from a convolution to elementwise ops or a pool")
+    if consumer.arguments[operand].type != producer.type:
+        raise refuse(
+            consumer, "unsupported", "it must read its stream in the layout of the fusion that feeds it"
+        )
+    pair = Pair(producer, chosen(producer), consumer, chosen(consumer), operand)
+    reads = emit_pair(section, pair, machine, stream.route, stream.depth)
+    return section.finish(), reads
 
 
 class _Lowering:
     def __init__(self, module: Module, ctx: Context) -> None:
         self.machine = ctx.machine
-        self.host_packed, self.indices, self.scaled = (
-            host_packed_values(module),
-            index_values(module.body),
-            scaled_values(module),
-        )
-        self.maskable = maskable_values(module)
+        self.maskable = ctx.analysis(maskable_values)
+        self.seeds = {seed for op in module.body if isinstance(op, host.Unscale) for seed in op.seeds}
         self.ops: list[tuple[Op, Op]] = []
         """Each new op, with the old one that it comes from."""
         self.on_host: dict[Op, Op] = {}
@@ -60,45 +91,32 @@ class _Lowering:
 
     def run(self, old: list[Op]) -> list[tuple[Op, Op]]:
         for op in old:
-            if op not in self.host_packed:
-                warn_of_clamping(op, op in self.maskable)
             if isinstance(op, tensor.Input):
                 plain = op.tensor_type.with_layout(None)
-                self.on_host[op] = self._add(choreo.Input(op.key, op in self.scaled, type=plain), op)
-            elif op in self.indices and not isinstance(op, Relayout):
-                self._keep_on_host(op)
+                self.on_host[op] = self._add(choreo.Input(op.key, op in self.seeds, type=plain), op)
+            elif is_host_source(op) and not isinstance(op, tensor.Constant):
+                unpinned = op.type and op.type.with_layout(None)
+                self.on_host[op] = self._add(
+                    op.copy({v: self.on_host[v] for v in op.operands}, type=unpinned), op
+                )
             elif isinstance(op, tensor.Output):
                 self._output(op)
-            elif op in self.host_packed or is_inline(op) or is_direct(op):
-                continue
-            elif isinstance(op, VIEWS):
-                self.tensors[op] = self.tensors[op.value]
-            else:
+            elif isinstance(op, plan.Fusion | plan.Group):
                 self._call(op)
+            elif not isinstance(op, tensor.Constant | host.Unscale) and not is_view(op):
+                raise refuse(op, "unsupported", "the machine has no program for this op")
         return self.ops
 
     def _add(self, op: Op, source: Op) -> Op:
         self.ops.append((op, source))
         return op
 
-    def _keep_on_host(self, op: Op) -> None:
-        operands = {}
-        for value in op.operands:
-            root = value
-            while isinstance(root, Relayout):
-                root = root.value
-            if root not in self.on_host:
-                self.on_host[root] = self._add(root.copy(), root)
-            operands[value] = self.on_host[root]
-        self.on_host[op] = self._add(op.copy(operands), op)
-
-    def _tensor(self, value: Op, user: Op, as_index: bool = False) -> choreo.Tensor:
-        if value not in self.host_packed:
+    def _tensor(self, value: Op, layout: Layout | None, user: Op) -> choreo.Tensor:
+        """Where a value is in that layout. Without one, it is indices that stay on the host."""
+        while is_view(value):
+            value, layout = value.operands[0], layout and unviewed(value, layout)
+        if value in self.tensors:
             return self.tensors[value]
-        layout = None if as_index else layout_of(value)
-        while isinstance(value, (Relayout, *VIEWS)) and value not in self.on_host:
-            layout = unviewed(value, layout) if layout and isinstance(value, VIEWS) else layout
-            value = value.value
         if (value, layout) not in self.packed:
             kind, masks = value.tensor_type.with_layout(layout), self._may_mask(value)
             made = (
@@ -117,47 +135,29 @@ class _Lowering:
 
     def _output(self, op: tensor.Output) -> None:
         if op.tensor_type.dtype not in ("float32", "bool"):
-            raise refuse(
-                op,
-                "unsupported",
-                f"{op.key!r} is an integer, which the machine cannot hold",
-                "cast it to float32",
-            )
-        kind = op.tensor_type.with_layout(_plain(layout_of(op.value)))
-        self._add(choreo.Output(op.key, self._tensor(op.value, op), op in self.scaled, type=kind), op)
+            message = f"{op.key!r} is an integer, which the machine cannot hold"
+            raise refuse(op, "unsupported", message, "cast it to float32")
+        value = op.value.value if isinstance(op.value, host.Unscale) else op.value
+        layout = value.tensor_type.layout or Flat()
+        stored, kind = self._tensor(value, layout, op), op.tensor_type.with_layout(layout)
+        self._add(choreo.Output(op.key, stored, value is not op.value, type=kind), op)
 
-    def _call(self, op: Op) -> None:
-        result = choreo.Tensor(type=op.tensor_type.with_layout(_plain(layout_of(op))))
-        require_room(op, result.layout.nbytes(op.shape), self.machine)
-        key, stored = signature(op)
-        contraction = contraction_in(op)
-        source = contraction or op
+    def _call(self, region: plan.Fusion | plan.Group) -> None:
+        result, inside = choreo.Tensor(type=region.type), region.nested()
+        require_room(region, result.layout.nbytes(region.shape), self.machine)
+        for op in inside:
+            warn_of_clamping(op, op in self.maskable)
+        key = region.signature(planned=True)
         if key not in self.sections:
-            section, values = section_of(op, self.machine)
-            self.sections[key] = section, [stored.index(value) for value in values[:-1]]
-            self._add(section, source)
+            section, reads = section_of(region, self.machine)
+            self.sections[key] = section, [inside.index(argument) for argument in reads]
+            self._add(section, region)
         section, picks = self.sections[key]
-        params = section.params
         tensors = [
-            self._tensor(stored[pick], source, p.dtype == "index")
-            for pick, p in zip(picks, params, strict=False)
+            self._tensor(outside(inside[pick]), inside[pick].tensor_type.layout, region) for pick in picks
         ]
-        self.tensors[op] = result
-        self._add(result, op)
-        self._add(choreo.Call(section, (*tensors, result), macs=_useful_macs(contraction)), source)
-
-
-def _plain(layout: Layout) -> Layout:
-    return layout.inner if isinstance(layout, Scheduled) else layout
-
-
-def _useful_macs(op: Op | None) -> int:
-    if isinstance(op, tensor.Matmul):
-        return op.tensor_type.size * op.a.shape[-1]
-    if isinstance(op, tensor.Conv2d):
-        return op.tensor_type.size * math.prod(op.w.shape[1:])
-    jobs = op.jobs if isinstance(op, phase.Interleave) else [op] if isinstance(op, phase.Job) else []
-    return sum(
-        job.tensor_type.size * job.w.shape[0] // job.groups * len(job.y.taps) * len(job.x.taps)
-        for job in jobs
-    )
+        self.tensors[region] = result
+        self._add(result, region.yielded[0] if isinstance(region, plan.Group) else region)
+        roots = [op.root for op in inside if isinstance(op, plan.Fusion)]
+        macs = sum(op.macs for op in roots if isinstance(op, Contraction))
+        self._add(choreo.Call(section, (*tensors, result), macs=macs), region)

@@ -1,169 +1,132 @@
-"""Finds a schedule: the cost model ranks them all, and the target's cycle model judges the best few."""
+"""Times the schedules that the cost model ranks best on the target's cycle model, and finds the fastest."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
 
-from kohaku_ir.dialects import choreo
-from kohaku_ir.formula import LANES
-from kohaku_ir.ir.op import Op
+import attrs
+
+from kohaku_ir.dialects import choreo, plan
+from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.ir.types import TensorType
 from kohaku_ir.layouts import Flat
-from kohaku_ir.layouts.convolution import Planes
 from kohaku_ir.layouts.views import Quantised
 from kohaku_ir.machine import Machine, resolve_machine
-from kohaku_ir.manager.context import Context
+from kohaku_ir.manager.context import Context, CostModel
+from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.module import Module
 from kohaku_ir.passes.choreo.order_dispatch import order_dispatch
-from kohaku_ir.passes.lowering.gemm.costs import ranked
-from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, mappings_of
-from kohaku_ir.passes.lowering.gemm.problems import Convolution, Matmul
-from kohaku_ir.passes.lowering.gemm.schedule import Schedule
-from kohaku_ir.passes.lowering.sections import direct_section, gemm_section, vector_section
-from kohaku_ir.passes.lowering.streams import streamed_mappings
-from kohaku_ir.passes.lowering.vector.ops import VectorOp
-from kohaku_ir.runtime.compiler import make_target
-from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.passes.lowering.gemm.kind import Gemm
+from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule
+from kohaku_ir.passes.lowering.interface import Setting
+from kohaku_ir.passes.lowering.streams import Pair, emit_pair
 from kohaku_ir.support.garbage import without_collections
-from kohaku_ir.support.integers import ceil_div
 
+DEFAULT_EFFORT = 2
 _TRIALS_PER_EFFORT = 6
-_SWEEPS_PER_EFFORT = 1250
-"""Trials of one problem stop once they have timed this many GEMMs. Direct ones cost more for each."""
-_MOST_SWEEPS = 20_000
+_GEMMS_PER_EFFORT = 1250
+"""Trials of one fusion stop once they have timed this many."""
+_STREAMED_TILE = 6
+"""GEMMs that take as long to generate as a core's work on one tile."""
+_MOST_GEMMS = 20_000
 _FAST_MEMORY = 2
 _WORTH_TIMING = 4000
 """Cycles below which the cost model's choice is taken as it is."""
 _PROMISING = 1.3
-_MAP_OVERHEAD = 1.15
-_DIRECT_TILE = 6
-"""GEMMs that take as long to generate as a core's work on one tile."""
+_HANDICAP = 0.03
+
+_GEMM = Gemm()
 
 
-class Choice(NamedTuple):
-    cycles: float
-    mapping: GemmMapping
-    schedule: Schedule
+@attrs.frozen
+class Tuner:
+    machine: Machine
+    cost_model: CostModel
+    effort: int = DEFAULT_EFFORT
+
+    def best(self, fusion: plan.Fusion, setting: Setting) -> Candidate:
+        """The fastest way for a gemm to write its result to memory."""
+        candidates = _GEMM.candidates(fusion, setting, self.machine)
+        trials = self._trials(candidates, lambda each: _gemms(fusion, each, streamed=False))
+        if (
+            self.effort
+            and self.machine.dram_latency > _FAST_MEMORY
+            and _gemms(fusion, trials[0], False) <= _MOST_GEMMS
+        ):
+            # The cost model is less exact for slow memory, so the choice for fast memory gets a trial too.
+            fast = attrs.evolve(self, machine=resolve_machine(self.machine, _FAST_MEMORY))
+            trials = list(dict.fromkeys([*trials, fast.best(fusion, setting)]))
+        work = fusion.signature(planned=False)
+        return self._fastest(
+            trials, work, lambda section, each: _GEMM.emit(section, fusion, each, self.machine)
+        )
+
+    def best_pair(self, pairs: Sequence[Pair]) -> Pair:
+        """The fastest of some ways to run the same two fusions, which come cheapest first."""
+        by_sender = {pair.sending: pair for pair in pairs}
+        producer, _, consumer, receiving, operand = pairs[0]
+        trials = self._trials(list(by_sender), lambda each: _gemms(producer, each, streamed=True))
+        work = producer.signature(planned=False), consumer.signature(planned=False), receiving, operand
+        best = self._fastest(
+            trials, work, lambda section, each: emit_pair(section, by_sender[each], self.machine)
+        )
+        return by_sender[best]._replace(sending=best)
+
+    def _trials(self, candidates: Sequence[Candidate], gemms: Callable[[Candidate], int]) -> list[Candidate]:
+        best = candidates[0]
+        trials: list[Candidate] = []
+        spent = 0
+        promising = [each for each in candidates if each.cycles < _PROMISING * best.cycles]
+        for candidate in _varied(promising) if best.cycles >= _WORTH_TIMING else ():
+            spent += gemms(candidate)
+            if len(trials) == _TRIALS_PER_EFFORT * self.effort or spent > _GEMMS_PER_EFFORT * self.effort:
+                break
+            trials.append(candidate)
+        return trials or [best]
+
+    def _fastest(
+        self, trials: list[Candidate], work: Hashable, emit: Callable[[SectionBuilder, Candidate], object]
+    ) -> Candidate:
+        if len(trials) == 1:
+            return trials[0]
+        known = _timings(work, self.machine, self.cost_model)
+        for trial in trials:
+            if trial not in known:
+                section = SectionBuilder()
+                emit(section, trial)
+                known[trial] = self.time(section.finish())
+        best = min(trials, key=known.__getitem__)
+        return attrs.evolve(best, cycles=known[best])
+
+    @without_collections()
+    def time(self, section: choreo.Section) -> int:
+        """The cycles of one call. Where its tensors lie hardly matters, so they take no room."""
+        layouts = [Quantised(Flat(), "a") if param.dtype == "mxfp7" else Flat() for param in section.params]
+        tensors = [choreo.Tensor(address=0, type=TensorType((0,), layout=layout)) for layout in layouts]
+        module = Module([*tensors, section, choreo.Call(section, tuple(tensors))])
+        order_dispatch(module, Context(module, self.machine))
+        return self.cost_model(module, self.machine)
 
 
 @functools.lru_cache(maxsize=1024)
-def best_schedule(
-    problem: Matmul | Convolution,
-    host_packed: tuple[bool, bool],
-    planes: Planes | None,
-    is_final: bool,
-    machine: Machine,
-    effort: int,
-) -> Choice:
-    """Only the host reads a contraction that `is_final`, so its tiles need not be whole words wide."""
-    mappings = mappings_of(problem, host_packed, planes)
-    choices = [
-        Choice(cycles, mapping, schedule)
-        for mapping in mappings
-        for cycles, schedule in ranked(mapping, machine, 1 + effort, column_step=1 if is_final else 4)
-    ]
-    if not choices:
-        raise KohakuError(f"no tile of this contraction fits the clusters of {machine.name!r}")
-
-    def build(choice: Choice) -> choreo.Section:
-        return gemm_section(choice.mapping, choice.schedule, machine)
-
-    best = _best(choices, build, machine, effort)
-    if not effort or machine.dram_latency <= _FAST_MEMORY or _sweeps(best) > _MOST_SWEEPS:
-        return best
-    # The cost model is less exact for slow memory, so the choice for fast memory gets a trial too.
-    rival = best_schedule(
-        problem, host_packed, planes, is_final, resolve_machine(machine, _FAST_MEMORY), effort
-    )
-    return best if rival.schedule == best.schedule else _fastest([best, rival], build, machine)
+def _timings(work: Hashable, machine: Machine, cost_model: CostModel) -> dict[Candidate, int]:
+    """Where the trials of some work are kept from one compilation to the next."""
+    return {}
 
 
-def best_direct_schedule(
-    plain: Choice,
-    mappings: Iterable[GemmMapping],
-    job: VectorOp,
-    contraction: Op,
-    machine: Machine,
-    effort: int,
-) -> Choice | None:
-    """A schedule that sends tiles straight to the job, with the cycles that it saves over `plain`."""
-    ports = len({machine.port_of(core) for core in machine.cores})
-    read = sum(source.value.tensor_type.size for source in job.sources) * machine.core_read_cycles
-    apart = (
-        plain.cycles
-        + _MAP_OVERHEAD * (read + math.prod(job.shape) * machine.burst_write_cycles(1)) / LANES / ports
-    )
-    choices = [
-        Choice(cycles, own, schedule)
-        for mapping in mappings
-        for own, epilogue in streamed_mappings(mapping, job, contraction, machine)
-        for cycles, schedule in ranked(own, machine, 1 + effort, epilogue)
-        if cycles < apart
-    ]
-    if not choices:
-        return None
-    best = _best(
-        choices, lambda c: direct_section(c.mapping, c.schedule, job, contraction, machine), machine, effort
-    )
-    if effort and best.cycles > max(_WORTH_TIMING, apart / _MAP_OVERHEAD):
-        apart = _timed(gemm_section(plain.mapping, plain.schedule, machine), machine)
-        apart += _timed(vector_section(job, machine), machine)
-    return best._replace(cycles=apart - best.cycles) if best.cycles < apart else None
+def _gemms(fusion: plan.Fusion, candidate: Candidate, streamed: bool) -> int:
+    """What a trial costs."""
+    tiles, each = _GEMM.gemm_count(fusion, candidate, streamed)
+    return tiles * (each + _STREAMED_TILE if streamed else each)
 
 
-def _best(
-    choices: list[Choice], build: Callable[[Choice], choreo.Section], machine: Machine, effort: int
-) -> Choice:
-    choices = sorted(choices, key=lambda choice: choice.cycles)
-    if not effort or choices[0].cycles < _WORTH_TIMING:
-        return choices[0]
-    trials: list[Choice] = []
-    sweeps = 0
-    for choice in _varied([choice for choice in choices if choice.cycles < _PROMISING * choices[0].cycles]):
-        sweeps += _sweeps(choice)
-        if len(trials) == _TRIALS_PER_EFFORT * effort or sweeps > _SWEEPS_PER_EFFORT * effort:
-            break
-        trials.append(choice)
-    return choices[0] if len(trials) < 2 else _fastest(trials, build, machine)
-
-
-def _fastest(trials: list[Choice], build: Callable[[Choice], choreo.Section], machine: Machine) -> Choice:
-    timed = [choice._replace(cycles=_timed(build(choice), machine)) for choice in trials]
-    return min(timed, key=lambda choice: choice.cycles)
-
-
-def _sweeps(choice: Choice) -> int:
-    """What a trial costs, in GEMMs."""
-    mapping, schedule = choice.mapping, choice.schedule
-    tiles = (
-        math.prod(mapping.outer)
-        * ceil_div(mapping.rows, schedule.gm)
-        * ceil_div(mapping.columns, schedule.gn)
-    )
-    return tiles * (
-        mapping.blocks // schedule.nk * sum(map(len, mapping.phases)) + _DIRECT_TILE * schedule.direct
-    )
-
-
-def _varied(choices: list[Choice]) -> list[Choice]:
-    """The cost model errs alike on like schedules, so each one handicaps the later ones of its kind."""
-    seen: dict[object, int] = {}
-    handicapped = []
-    for choice in choices:
-        schedule = choice.schedule
-        kind = (schedule.form, schedule.resident, schedule.workers, schedule.reach)
-        seen[kind] = seen.get(kind, 0) + 1
-        handicapped.append((choice.cycles * (1 + 0.03 * seen[kind]), choice))
-    return [choice for _, choice in sorted(handicapped, key=lambda entry: entry[0])]
-
-
-@without_collections()
-def _timed(section: choreo.Section, machine: Machine) -> float:
-    """The cycles of one call. Where its tensors lie hardly matters, so they take no room."""
-    layouts = [Quantised(Flat(), "a") if param.dtype == "mxfp7" else Flat() for param in section.params]
-    tensors = [choreo.Tensor(address=0, type=TensorType((0,), layout=layout)) for layout in layouts]
-    module = Module([*tensors, section, choreo.Call(section, tuple(tensors))])
-    order_dispatch(module, Context(module, machine))
-    report = make_target("tpu", machine=machine).build(module).estimate()
-    return float(report.total_cycles)
+def _varied(candidates: list[Candidate]) -> list[Candidate]:
+    """The cost model errs alike on like schedules, so each one handicaps the later ones of its family."""
+    seen: dict[Hashable, int] = {}
+    handicapped = {}
+    for candidate in candidates:
+        schedule = candidate.schedule
+        assert isinstance(schedule, GemmSchedule)
+        family = schedule.mapping, schedule.resident, schedule.partition, schedule.halo
+        seen[family] = seen.get(family, 0) + 1
+        handicapped[candidate] = candidate.cycles * (1 + _HANDICAP * seen[family])
+    return sorted(handicapped, key=handicapped.__getitem__)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from kohaku_ir.dialects.tensor import Constant, TensorOp
+from kohaku_ir.dialects.tensor.editing import unplanned
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
@@ -16,7 +17,7 @@ _COMPARED_ELEMENTS = 1 << 16
 def eliminate_common_subexpressions(module: Module, ctx: Context) -> None:
     """Compute once what several tensor ops compute from the same operands."""
     first: dict[Hashable, Op] = {}
-    for op in module.walk(TensorOp):
+    for op in unplanned(module, TensorOp):
         earlier = first.setdefault(_key(op), op)
         if earlier is not op:
             ctx.rewriter.replace(op, earlier)

@@ -6,12 +6,13 @@ import attrs
 
 from kohaku_ir.dialects.tensor import Cast, Compare, Div, Elementwise, Fused, dtype_of
 from kohaku_ir.dialects.tensor.editing import replace_value
-from kohaku_ir.dialects.tensor.known import index_values, scalar_of
+from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.formula import Formula, Term, argument, as_term
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Pass, register_pass
 from kohaku_ir.module import Module
+from kohaku_ir.passes.analysis.host_values import host_values
 
 
 @attrs.define
@@ -38,7 +39,7 @@ class FuseElementwise(Pass):
 
     def _groups(self, module: Module) -> list[_Group]:
         # Masks and addresses stay as they are written: a host works them out, op by op.
-        on_host = index_values(module.body)
+        on_host = host_values(module)
         groups: list[_Group] = []
         group_of: dict[Op, _Group] = {}
         costs: dict[Formula, int] = {}

@@ -1,7 +1,7 @@
 """Pools before bias and ReLU, which then touch fewer elements and need no pass of their own."""
 
 from kohaku_ir.dialects import tensor
-from kohaku_ir.dialects.tensor.editing import replace_value
+from kohaku_ir.dialects.tensor.editing import is_pinned, replace_value, unplanned
 from kohaku_ir.dialects.tensor.pooling import pooled_axes
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.ir.op import Op
@@ -19,11 +19,11 @@ def hoist_max_pools(module: Module, ctx: Context) -> None:
 
     In a gradient, ReLU's mask likewise moves to the pooled side: only a window's winner gets anything.
     """
-    for mask in module.walk(tensor.Fused):
+    for mask in unplanned(module, tensor.Fused):
         _mask_before_spreading(mask, ctx.rewriter)
-    for pool in module.walk(tensor.MaxPool):
+    for pool in unplanned(module, tensor.MaxPool):
         f, x = pool.value, _pooled_operand(pool)
-        if x is not None and isinstance(f, tensor.Elementwise) and f.user_count == 1:
+        if x is not None and isinstance(f, tensor.Elementwise) and f.user_count == 1 and not is_pinned(f):
             pooled = tensor.MaxPool(x, pool.windows, origin=pool.origin)
             inputs = tuple(pooled if value is x else value for value in f.operands)
             replace_value(ctx.rewriter, pool, tensor.Fused(inputs, f.formula, type=pool.type))
@@ -36,7 +36,7 @@ def _pooled_operand(pool: tensor.Pool) -> Op | None:
         return None
     moving = [axis - len(f.shape) for axis in pooled_axes(pool.windows)]
     varying = [v for v in f.operands if any(-axis <= len(v.shape) and v.shape[axis] > 1 for axis in moving)]
-    alone = len(varying) == 1 and varying[0].shape == f.shape
+    alone = len(varying) == 1 and varying[0].shape == f.shape and tensor.dtype_of(varying[0]) == "float32"
     return varying[0] if alone and _never_falls(f.formula, f.operands.index(varying[0])) else None
 
 

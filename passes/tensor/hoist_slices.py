@@ -1,24 +1,26 @@
 """Slices before elementwise ops, so that a projection's bias and its split into heads are one pass."""
 
 from kohaku_ir.dialects import tensor
-from kohaku_ir.dialects.tensor.editing import replace_value
-from kohaku_ir.dialects.tensor.known import folded, index_values
+from kohaku_ir.dialects.tensor.editing import is_pinned, replace_value, unplanned
+from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
+from kohaku_ir.passes.analysis.host_values import host_values
 
 
 @register_pass("hoist-slices")
 def hoist_slices(module: Module, ctx: Context) -> None:
     """Rewrite `slice(f(x))` as `f(slice(x))` where slices are all that is used of an elementwise `f`."""
-    on_host = index_values(module.body)
-    for f in list(module.walk(tensor.Elementwise)):
+    on_host = host_values(module)
+    for f in list(unplanned(module, tensor.Elementwise)):
         slices = [user for user in f.users if isinstance(user, tensor.Slice)]
-        # One slice joins the job of `f`; any other must fold away.
+        # One slice joins the fusion of `f`; any other must fold away.
         varying = [value for value in f.operands if not isinstance(value, tensor.Constant)]
         if (
             f not in on_host
+            and not is_pinned(f)
             and len(slices) == f.user_count
             and sum(part.tensor_type.size for part in slices) <= f.tensor_type.size
             and [value.shape for value in varying] == [f.shape]

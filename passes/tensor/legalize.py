@@ -1,12 +1,11 @@
 """Rewrites the corner cases that the machine has no program for into ones that it has."""
 
 import math
-from collections.abc import Container
 
 import numpy as np
 
 from kohaku_ir.dialects import phase, tensor
-from kohaku_ir.dialects.tensor.editing import replace_value
+from kohaku_ir.dialects.tensor.editing import replace_value, unplanned
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.dialects.tensor.pooling import pooled_axes
 from kohaku_ir.formula import LANES, Formula
@@ -14,7 +13,7 @@ from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
-from kohaku_ir.passes.plan.arrangements import host_packed_values
+from kohaku_ir.passes.analysis.host_values import is_host_packed
 
 _MOST_TAPS = 32
 _MOST_INPUTS = 16
@@ -24,9 +23,8 @@ _MOST_NARROW_INPUTS = 6
 @register_pass("legalize")
 def legalize(module: Module, ctx: Context) -> None:
     """Fold away empty tensors, and rewrite large pools, long concatenations and computed grouped weights."""
-    host_packed = host_packed_values(module)
-    for op in module.walk(tensor.TensorOp):
-        simpler = _simpler(op) or _ungrouped(op, host_packed)
+    for op in unplanned(module, tensor.TensorOp):
+        simpler = _simpler(op) or _ungrouped(op)
         if simpler is not None:
             replace_value(ctx.rewriter, op, simpler)
 
@@ -51,7 +49,7 @@ def _simpler(op: Op) -> Op | None:
 
 
 def _nested(op: tensor.Concat) -> Op | None:
-    """A job has a descriptor for each input that meets in a word, and a page of L1 for every input."""
+    """A kernel has a descriptor for each input that meets in a word, and a page of L1 for every input."""
     parts = op.inputs
     while len(parts) > _MOST_INPUTS or (
         len(parts) > _MOST_NARROW_INPUTS and min(part.shape[op.axis] for part in parts) < LANES
@@ -61,10 +59,10 @@ def _nested(op: tensor.Concat) -> Op | None:
     return None if parts is op.inputs else tensor.Concat(parts, op.axis)
 
 
-def _ungrouped(op: Op, host_packed: Container[Op]) -> Op | None:
+def _ungrouped(op: Op) -> Op | None:
     """Only the host can pack grouped weights, so computed ones become one block-diagonal matrix."""
     convs = op.jobs if isinstance(op, phase.Interleave) else [op] if isinstance(op, tensor.Conv2d) else []
-    if not convs or convs[0].groups == 1 or convs[0].w in host_packed:
+    if not convs or convs[0].groups == 1 or is_host_packed(convs[0].w):
         return None
     w, groups = convs[0].w, convs[0].groups
     outputs, width, *kernel = w.shape

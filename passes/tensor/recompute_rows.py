@@ -5,12 +5,13 @@ is cheaper to work out again in each of them than to store, and is then not roun
 """
 
 from kohaku_ir.dialects import tensor
-from kohaku_ir.dialects.tensor.known import index_values
+from kohaku_ir.dialects.tensor.editing import is_pinned, unplanned
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Pass, register_pass
 from kohaku_ir.module import Module
+from kohaku_ir.passes.analysis.host_values import host_values
 
 
 @register_pass("recompute-rows")
@@ -21,8 +22,10 @@ class RecomputeRows(Pass):
     max_operands: int = 5
 
     def run(self, module: Module, ctx: Context) -> None:
-        on_host, rewriter = index_values(module.body), ctx.rewriter
-        pending = [op for op in module.walk(tensor.Elementwise) if op not in on_host]
+        on_host, rewriter = host_values(module), ctx.rewriter
+        pending = [
+            op for op in unplanned(module, tensor.Elementwise) if op not in on_host and not is_pinned(op)
+        ]
         replaced: dict[Op, tensor.Elementwise] = {}
         for op in pending:
             while op in replaced:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kohaku_ir.dialects import tensor as t
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.dialects.tensor.editing import broadcast_to, replace_value, reshaped_to
+from kohaku_ir.dialects.tensor.editing import broadcast_to, replace_value, reshaped_to, unplanned
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.dialects.tensor.pooling import pooled_axes
 from kohaku_ir.ir.op import Op
@@ -23,7 +23,7 @@ _MOST_SLICES = 8
 @register_pass("simplify")
 def simplify(module: Module, ctx: Context) -> None:
     """Drop ops that do nothing, shorten chains of movements, and leave broadcasting to elementwise ops."""
-    for op in module.walk(t.TensorOp):
+    for op in unplanned(module, t.TensorOp):
         current: Op = op
         while (simpler := _simpler(current)) is not None:
             current = replace_value(ctx.rewriter, current, simpler)

@@ -26,7 +26,7 @@ class Cpu(Target):
             raise KohakuError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
 
     def pipeline(self) -> Pipeline:
-        return Pipeline([*TENSOR_PASSES, "conv-grad-to-phases"])
+        return Pipeline(["dissolve-plan", *TENSOR_PASSES, "conv-grad-to-phases"])
 
     def build(self, module: Module) -> Executable:
         from kohaku_ir.targets.cpu.executable import CpuExecutable

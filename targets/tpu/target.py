@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from kohaku_ir.machine import Machine, MachineLike, require_programmable, resolve_machine
+from kohaku_ir.manager.context import CostModel, register_cost_model
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.module import Module
 from kohaku_ir.passes.pipelines import CHOREOGRAPHY_PASSES
@@ -15,6 +16,11 @@ from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu import cases
 from kohaku_ir.targets.tpu.codegen.code import Code
 from kohaku_ir.targets.tpu.executable import TpuExecutable
+
+
+@register_cost_model
+def simulated_cycles(module: Module, machine: Machine) -> int:
+    return TpuExecutable(module, machine, strict=True).estimate().total_cycles
 
 
 @register_target("tpu")
@@ -43,6 +49,9 @@ class Tpu(Target):
         machine = resolve_machine(self.machine, self.dram_latency)
         require_programmable(machine)
         return attrs.evolve(machine, mover=machine.mover and self.mover)
+
+    def cost_model(self) -> CostModel:
+        return simulated_cycles
 
     def build(self, module: Module) -> TpuExecutable:
         return TpuExecutable(module, self.hardware(), self.strict)

@@ -12,7 +12,7 @@ from kohaku_ir.support.integers import ceil_div
 
 
 def is_choreography(op: Op) -> bool:
-    return op.name.startswith(("choreo.", "host."))
+    return op.name.startswith("choreo.") or isinstance(op, Input | Output)
 
 
 @op("host.input")

@@ -1,7 +1,8 @@
 """What all tensor ops share, and the ops through which values enter and leave a module."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from kohaku_ir.ir.types import TensorType
 from kohaku_ir.support.errors import KohakuError
 
 Shape = tuple[int, ...]
+IndexMap = list[np.ndarray]
+"""For each axis, the operand's index at each [index of the result, tap], or -1 where there is none."""
 
 
 def ints(values: Iterable[int]) -> Shape:
@@ -44,6 +47,16 @@ def require_float(what: str, *values: Op) -> None:
             raise KohakuError(f"{what} takes float32, not {value.type}; cast it first")
 
 
+def spaced_index(position: np.ndarray, spacing: int, count: int) -> np.ndarray:
+    """Which of `count` evenly spaced things is at each position, or -1."""
+    index, between = np.divmod(position, spacing)
+    return np.where((between == 0) & (index >= 0) & (index < count), index, -1)
+
+
+def identity_map(shape: Shape) -> IndexMap:
+    return [np.arange(size)[:, None] for size in shape]
+
+
 def widen(array: np.ndarray) -> np.ndarray:
     """An array as `evaluate` takes it: floats in float64, integers and truth values as they are."""
     return array.astype(np.float64, copy=False) if array.dtype.kind == "f" else array
@@ -51,7 +64,28 @@ def widen(array: np.ndarray) -> np.ndarray:
 
 @op_family
 class TensorOp(Op):
-    """An op without side effects whose result depends on its fields alone."""
+    """An op without side effects whose result depends on its fields alone.
+
+    Passes go by the facts that an op declares here, not by its class.
+    """
+
+    is_view: ClassVar[bool] = False
+    """Its result is the bytes of its operand under other axes, so it costs nothing."""
+    passes_masks: ClassVar[bool] = False
+    """A hugely negative element can reach the result only as itself, so its exact size does not matter."""
+
+    def is_linear(self, scaled: Sequence[bool]) -> bool:
+        """Whether the result is multiplied by a factor when the operands so marked all are."""
+        return False
+
+    def index_map(self, operand: int) -> IndexMap | None:
+        """Which elements of that operand each result reads, if each axis decides that alone."""
+        return None
+
+    @property
+    def gathered_axes(self) -> list[int]:
+        """The axes of the result along which it reads whole rows from several places."""
+        return []
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         """The op's meaning, given one array for each of `operands`. They must not be modified."""

@@ -1,6 +1,7 @@
 """Convolution, its input gradient, and the matrix product."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -58,8 +59,27 @@ def _tap_views(
         yield row, column, met[:, :, : plane[0], : plane[1]]
 
 
+class Contraction(TensorOp):
+    """Each result is a sum of products of two operands."""
+
+    __slots__ = ()
+
+    @property
+    def factors(self) -> tuple[Op, Op]:
+        first, second = self.operands
+        return first, second
+
+    @property
+    def macs(self) -> int:
+        """The multiply-accumulates that it needs."""
+        raise NotImplementedError
+
+    def is_linear(self, scaled: Sequence[bool]) -> bool:
+        return sum(scaled) == 1
+
+
 @op("tensor.conv2d")
-class Conv2d(TensorOp):
+class Conv2d(Contraction):
     """Correlate x [N,C,H,W] with w [O,C/groups,kh,kw]. Padding is (top, left, bottom, right)."""
 
     x: Op = operand()
@@ -83,9 +103,13 @@ class Conv2d(TensorOp):
             y += mix_channels(tap_matrices(w, row, column, self.groups), met)
         return y
 
+    @property
+    def macs(self) -> int:
+        return self.tensor_type.size * math.prod(self.w.shape[1:])
+
 
 @op("tensor.conv2d_input_grad")
-class Conv2dInputGrad(TensorOp):
+class Conv2dInputGrad(Contraction):
     """The gradient of a convolution's input, given that of its output, d: a transposed convolution."""
 
     d: Op = operand()
@@ -115,9 +139,13 @@ class Conv2dInputGrad(TensorOp):
             met += mix_channels(tap_matrices(w, row, column, self.groups).swapaxes(1, 2), d)
         return padded[:, :, top : top + height, left : left + width]
 
+    @property
+    def macs(self) -> int:
+        return self.d.tensor_type.size * math.prod(self.w.shape[1:])
+
 
 @op("tensor.matmul")
-class Matmul(TensorOp):
+class Matmul(Contraction):
     """a [..., M, K] @ b [..., K, N]; the leading axes broadcast."""
 
     a: Op = operand()
@@ -133,3 +161,7 @@ class Matmul(TensorOp):
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         a, b = arrays
         return np.asarray(a @ b)
+
+    @property
+    def macs(self) -> int:
+        return self.tensor_type.size * self.a.shape[-1]

@@ -1,15 +1,30 @@
 """Edits that leave no unused or idle tensor op behind."""
 
+from collections.abc import Iterator
+
 from kohaku_ir.dialects.tensor.base import Shape, TensorOp
 from kohaku_ir.dialects.tensor.movement import BroadcastTo, Reshape
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op, OpT
 from kohaku_ir.ir.rewriter import Rewriter
 
 
+def unplanned(module: BaseModule, kind: type[OpT]) -> Iterator[OpT]:
+    """The ops of that class that a tensor pass may rewrite: not fusions, nor what is inside them."""
+    return (op for op in module.walk(kind) if not op.has_body and not isinstance(op.parent, TensorOp))
+
+
+def is_pinned(value: Op) -> bool:
+    """Whether a pass has given it a layout, so that it must be stored."""
+    return value.tensor_type.layout is not None
+
+
 def replace_value(rewriter: Rewriter, old: Op, new: OpT) -> OpT:
-    """`Rewriter.replace`, and then erase whatever only `old` needed."""
-    suspects = dict.fromkeys(old.operands)
+    """`Rewriter.replace`, and then erase whatever only `old` needed. A pinned layout is handed on."""
+    suspects, pinned = dict.fromkeys(old.operands), old.type and old.type.layout
     rewriter.replace(old, new)
+    if pinned and new.tensor_type.layout is None:
+        rewriter.update(new, type=new.tensor_type.with_layout(pinned))
     while suspects:
         op, _ = suspects.popitem()
         if isinstance(op, TensorOp) and op is not new and not op.user_count:

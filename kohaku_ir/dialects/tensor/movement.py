@@ -1,11 +1,22 @@
 """Ops that move elements without changing them."""
 
 import math
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
-from kohaku_ir.dialects.tensor.base import Constant, Shape, TensorOp, broadcast_shapes, dtype_of, ints
+from kohaku_ir.dialects.tensor.base import (
+    Constant,
+    IndexMap,
+    Shape,
+    TensorOp,
+    broadcast_shapes,
+    dtype_of,
+    identity_map,
+    ints,
+    spaced_index,
+)
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.types import TensorType
 from kohaku_ir.support.errors import KohakuError
@@ -26,10 +37,17 @@ def _check_axis(axis: int, value: Op) -> None:
 class Movement(TensorOp):
     """Every element of the result is an element of an operand, or zero."""
 
+    passes_masks = True
+
+    def is_linear(self, scaled: Sequence[bool]) -> bool:
+        return all(scaled)
+
 
 @op("tensor.reshape")
 class Reshape(Movement):
     """The same elements in row-major order under another shape."""
+
+    is_view = True
 
     value: Op = operand()
     shape: Shape = attrs.field(converter=ints)
@@ -46,6 +64,8 @@ class Reshape(Movement):
 @op("tensor.transpose")
 class Transpose(Movement):
     """Axis `i` of the result is axis `perm[i]` of the value."""
+
+    is_view = True
 
     value: Op = operand()
     perm: Shape = attrs.field(converter=ints)
@@ -74,6 +94,9 @@ class BroadcastTo(Movement):
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         return np.broadcast_to(arrays[0], self.shape)
+
+    def index_map(self, operand: int) -> IndexMap:
+        return identity_map(self.shape)
 
 
 @op("tensor.slice")
@@ -109,6 +132,10 @@ class Slice(Movement):
         ]
         return np.asarray(tails[tuple(map(slice, self.sizes))])
 
+    def index_map(self, operand: int) -> IndexMap:
+        axes = zip(identity_map(self.shape), self.starts, self.steps, strict=True)
+        return [start + index * step for index, start, step in axes]
+
 
 @op("tensor.pad")
 class Pad(Movement):
@@ -133,6 +160,10 @@ class Pad(Movement):
         padded[tuple(slice(before, size - after, gap + 1) for size, before, after, gap in axes)] = arrays[0]
         return padded
 
+    def index_map(self, operand: int) -> IndexMap:
+        axes = zip(identity_map(self.shape), self.before, self.interior, self.value.shape, strict=True)
+        return [spaced_index(index - before, gap + 1, size) for index, before, gap, size in axes]
+
 
 @op("tensor.concat")
 class Concat(Movement):
@@ -156,6 +187,12 @@ class Concat(Movement):
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         return np.concatenate(arrays, self.axis)
 
+    def index_map(self, operand: int) -> IndexMap:
+        *before, own = (value.shape[self.axis] for value in self.inputs[: operand + 1])
+        indices = identity_map(self.shape)
+        indices[self.axis] = spaced_index(indices[self.axis] - sum(before), 1, own)
+        return indices
+
 
 @op("tensor.gather")
 class Gather(Movement):
@@ -178,6 +215,13 @@ class Gather(Movement):
         table, indices = arrays
         self._check_range(indices)
         return np.asarray(np.take(table, indices, self.axis))
+
+    def is_linear(self, scaled: Sequence[bool]) -> bool:
+        return not scaled[1]
+
+    @property
+    def gathered_axes(self) -> list[int]:
+        return list(range(self.axis, self.axis + len(self.indices.shape)))
 
     def check(self) -> None:
         if isinstance(self.indices, Constant):

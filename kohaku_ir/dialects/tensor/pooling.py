@@ -2,12 +2,20 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
-from kohaku_ir.dialects.tensor.base import Shape, TensorOp, ints, require_float
+from kohaku_ir.dialects.tensor.base import (
+    IndexMap,
+    Shape,
+    TensorOp,
+    identity_map,
+    ints,
+    require_float,
+    spaced_index,
+)
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.records import record
 from kohaku_ir.ir.types import TensorType
@@ -87,8 +95,27 @@ def _taps(
         yield number, np.ix_(*inside), np.ix_(*(at[keep] for at, keep in zip(read, inside, strict=True)))
 
 
+class Windowed(TensorOp):
+    """A pool or its gradient: each result combines the taps of a window."""
+
+    __slots__ = ()
+
+    windows: Windows
+
+    @property
+    def gathered_axes(self) -> list[int]:
+        return pooled_axes(self.windows)
+
+    def tap_weights(self) -> list[np.ndarray]:
+        """For each axis, what each [index of the result, tap] counts for. It is 0 for a tap outside."""
+        return [(index >= 0) * 1.0 for index in self.index_map(0)]
+
+    def index_map(self, operand: int) -> IndexMap:
+        raise NotImplementedError
+
+
 @op_family
-class Pool(TensorOp):
+class Pool(Windowed):
     value: Op = operand()
     windows: Windows = attrs.field(converter=tuple)
     """One for every axis."""
@@ -97,10 +124,16 @@ class Pool(TensorOp):
         require_float("a pool", self.value)
         return TensorType(pooled_shape(self.value.shape, self.windows))
 
+    def index_map(self, operand: int) -> IndexMap:
+        axes = zip(self.windows, self.value.shape, strict=True)
+        return [spaced_index(window.positions(extent), 1, extent) for window, extent in axes]
+
 
 @op("tensor.max_pool")
 class MaxPool(Pool):
     """The maximum of each window. Padding takes no part."""
+
+    passes_masks = True
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         best = np.full(self.shape, -np.inf)
@@ -138,6 +171,36 @@ class AvgPool(Pool):
             total[outputs] += arrays[0][inputs]
         return np.asarray(total / pool_divisors(self.value.shape, self.windows, self.count_pad))
 
+    def is_linear(self, scaled: Sequence[bool]) -> bool:
+        return True
+
+    def tap_weights(self) -> list[np.ndarray]:
+        return [
+            present / np.maximum(window.divisors(extent, self.count_pad), 1)[:, None]
+            for present, window, extent in zip(
+                super().tap_weights(), self.windows, self.value.shape, strict=True
+            )
+        ]
+
+
+class PoolGrad(Windowed):
+    """Each result adds up its shares of d from the windows that it lies in."""
+
+    __slots__ = ()
+
+    def is_linear(self, scaled: Sequence[bool]) -> bool:
+        return not any(scaled[1:])
+
+    def index_map(self, operand: int) -> IndexMap:
+        return [
+            spaced_index(
+                index + window.pad[0] - window.dilation * np.arange(window.size), window.stride, count
+            )
+            for index, window, count in zip(
+                identity_map(self.shape), self.windows, self.operands[0].shape, strict=True
+            )
+        ]
+
 
 def _gradient_type(input_shape: Shape, pooled: Shape, *values: Op) -> TensorType:
     require_float("a pool", *values)
@@ -148,7 +211,7 @@ def _gradient_type(input_shape: Shape, pooled: Shape, *values: Op) -> TensorType
 
 
 @op("tensor.max_pool_grad")
-class MaxPoolGrad(TensorOp):
+class MaxPoolGrad(PoolGrad):
     """Adds each element of d to the input element that `winners`, a `max_pool_argmax`, names."""
 
     d: Op = operand()
@@ -169,7 +232,7 @@ class MaxPoolGrad(TensorOp):
 
 
 @op("tensor.avg_pool_grad")
-class AvgPoolGrad(TensorOp):
+class AvgPoolGrad(PoolGrad):
     """Shares each element of d among the input elements of its window."""
 
     d: Op = operand()
@@ -187,3 +250,9 @@ class AvgPoolGrad(TensorOp):
         for _, outputs, inputs in _taps(self.shape, self.windows):
             dx[inputs] += shares[outputs]
         return dx
+
+    def tap_weights(self) -> list[np.ndarray]:
+        return [
+            (index >= 0) / np.maximum(window.divisors(extent, self.count_pad), 1)[index]
+            for index, window, extent in zip(self.index_map(0), self.windows, self.shape, strict=True)
+        ]

@@ -1,6 +1,7 @@
 """Sums, means and maxima over whole axes."""
 
 import math
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
@@ -40,6 +41,9 @@ class Reduction(TensorOp):
 class ReduceSum(Reduction):
     """The sum over the axes."""
 
+    def is_linear(self, scaled: Sequence[bool]) -> bool:
+        return True
+
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         return np.asarray(arrays[0].sum(self.axes, keepdims=self.keepdims))
 
@@ -48,6 +52,9 @@ class ReduceSum(Reduction):
 class ReduceMean(Reduction):
     """The mean over the axes."""
 
+    def is_linear(self, scaled: Sequence[bool]) -> bool:
+        return True
+
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         return np.asarray(arrays[0].sum(self.axes, keepdims=self.keepdims) / self.count)
 
@@ -55,6 +62,8 @@ class ReduceMean(Reduction):
 @op("tensor.reduce_max")
 class ReduceMax(Reduction):
     """The maximum over the axes; of no elements, the dtype's lowest value."""
+
+    passes_masks = True
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         (value,) = arrays

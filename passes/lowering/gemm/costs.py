@@ -1,228 +1,207 @@
-"""Estimates the cycles of every schedule of a mapping at once, and lists the most promising."""
+"""Estimates the cycles of many tilings of one mapping at once, resource by resource.
 
+Arrays have an element for each tiling. Those with two axes are by port first.
+"""
+
+import copy
+import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple, get_args
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, tap_pages
-from kohaku_ir.passes.lowering.gemm.partitions import partitions_of
-from kohaku_ir.passes.lowering.gemm.schedule import Resident, Schedule
-from kohaku_ir.support.integers import ceil_div, round_up
+from kohaku_ir.passes.lowering.gemm.partitions import Traffic
+from kohaku_ir.passes.lowering.gemm.tiling import Resident
+from kohaku_ir.passes.lowering.interface import Intake
 
-SWEEP_GAP = 22
-FILL_LATENCY = 36
-"""What a FILL costs beyond its entries when no other cluster keeps the port busy."""
-FLIT_CYCLES = 6
-AWAIT_CYCLES = 120
-BURST_WORDS = 8
-PORT_QUEUE_WORDS = 168
-CLUSTER_QUEUE_WORDS = 700
-MOST_GROUPS = 255
-_HANDOVER = 1500
+# These are fitted to the cycle model. It times the best few tilings anyway, so they need only rank them.
+_EXPOSED_WRITES = 0.7
+"""The share of a port's backlog of writes that delays the next tile's reads."""
+_HIDDEN_LATENCY = 3
+"""A FILL's latency counts this many times less when another cluster keeps the port busy meanwhile."""
+_CORE_READ_DELAY = 1 / 3
+"""A core's reads wait behind each whole FILL on their port, for this share of the lesser of the two."""
+_FILL_DELAY = 1 / 6
+"""FILLs in turn wait behind the cores' words, for this share of their time."""
 _LANE_CYCLES = 25
 """What a core's lanes take for each word of a tile."""
 
 
-class Epilogue(NamedTuple):
-    """The vector job that could take tiles straight from the clusters."""
-
-    row_tiles: tuple[int, ...]
-    """The sizes of tile, in groups, that it can take."""
-    column_tiles: tuple[int, ...]
-    reads: int
-    """Its other operands that are as large as the contraction."""
-    room: int
-    """The words of a core's L1 that a tile may take."""
-    shrink: float
-    """Words of its result for each word of a tile."""
-
-
-def _ceil(ratios: np.ndarray) -> np.ndarray:
+def ceiling(ratios: np.ndarray) -> np.ndarray:
     return np.ceil(ratios).astype(int)
 
 
-def _tile_sizes(groups: int, most_parts: int, step: int = 1) -> np.ndarray:
-    """The least size for each number of tiles, thinned out where they are many."""
-    counts = set(range(1, 25)) | {
-        parts * 2**k * m for parts in range(1, most_parts + 1) for k in range(18) for m in (1, 3, 5)
-    }
-    sizes = {min(round_up(ceil_div(groups, count), step), groups) for count in counts if count <= groups}
-    return np.array(sorted(size for size in sizes if size <= MOST_GROUPS))
-
-
-def ranked(
-    mapping: GemmMapping, machine: Machine, keep: int, epilogue: Epilogue | None = None, column_step: int = 1
-) -> list[tuple[float, Schedule]]:
-    """The best few schedules of each kind, by estimated cycles. With an epilogue, the direct ones."""
-    grid = _Candidates(mapping, machine, epilogue, column_step)
-    found = []
-    for nk, reach, resident in itertools.product(
-        mapping.chunk_sizes, _reaches(mapping, machine), get_args(Resident)
-    ):
-        cycles = grid.cycles(nk, reach, resident)
-        for at in grid.best(cycles, keep):
-            workers = grid.partitions[grid.partition[at]].workers
-            schedule = Schedule(
-                mapping.name, int(grid.gm[at]), int(grid.gn[at]), nk, reach, resident, workers, bool(epilogue)
-            )
-            found.append((float(cycles[at]), schedule))
-    return sorted(found, key=lambda entry: entry[0])
-
-
-def _reaches(mapping: GemmMapping, machine: Machine) -> list[int]:
-    """For each number of pages of A that is worth trying, the least reach that gives it."""
-    taps = list(itertools.chain(*mapping.phases))
-    distances = sorted({tap.group - min(t.group for t in taps) for tap in taps})
-    by_count: dict[int, int] = {}
-    for reach in distances:
-        if reach < machine.bank_entries:
-            by_count.setdefault(len(tap_pages(taps, reach)), reach)
-    reaches = list(by_count.values())
-    return reaches if len(reaches) <= 4 else [reaches[0], reaches[len(reaches) // 3], *reaches[-2:]]
-
-
-class _Candidates:
-    """Arrays with one element for each partition and tile that divide the mapping evenly."""
+class Grid:
+    """Tiles and partitions of one mapping. With an intake, the tiles go on a stream."""
 
     def __init__(
-        self, mapping: GemmMapping, machine: Machine, epilogue: Epilogue | None, column_step: int
+        self,
+        mapping: GemmMapping,
+        machine: Machine,
+        intake: Intake | None,
+        traffic: Sequence[Traffic],
+        picks: np.ndarray,
+        gm: np.ndarray,
+        gn: np.ndarray,
     ) -> None:
-        self.mapping, self.machine, self.epilogue = mapping, machine, epilogue
-        most = len(machine.cores) if epilogue else len(machine.clusters)
-        self.partitions = [
-            partition for partition in partitions_of(machine) if len(partition.workers) <= most
-        ]
-        gms = np.array(epilogue.row_tiles, int) if epilogue else _tile_sizes(mapping.rows, most)
-        if mapping.row_tiles is not None:
-            gms = np.array(sorted({size for size in mapping.row_tiles if size <= MOST_GROUPS}), int)
-        gns = (
-            np.array(epilogue.column_tiles, int)
-            if epilogue
-            else _tile_sizes(mapping.columns, most, mapping.columns if mapping.fused else column_step)
-        )
-        parts = np.array([partition.parts for partition in self.partitions]).T
-        rows, columns, batch = (
-            _ceil(mapping.rows / gms),
-            _ceil(mapping.columns / gns),
-            max(mapping.outer, default=1),
-        )
-        even_rows = (
-            (rows % parts[1][:, None] == 0)
-            & (rows * gms - mapping.rows <= mapping.slack)
-            & (parts[0] <= batch)[:, None]
-        )
-        fits = np.multiply.outer(gms, gns) <= (epilogue.room if epilogue else machine.acc_subtiles)
-        even_columns = columns % parts[2][:, None] == 0
-        self.partition, m, n = np.nonzero(even_rows[:, :, None] & even_columns[:, None] & fits)
-        self.gm, self.gn = gms[m], gns[n]
-        self.row_tiles, self.column_tiles = (
-            rows[m] // parts[1][self.partition],
-            columns[n] // parts[2][self.partition],
-        )
-        self.batch = math.prod(mapping.outer) // batch * _ceil(batch / parts[0][self.partition])
-        for field in ("a_fetches", "b_fetches", "writers", "fetchers", "alternates", "a_flits", "b_flits"):
-            setattr(
-                self,
-                field,
-                np.array([getattr(partition, field) for partition in self.partitions])[self.partition].T,
-            )
+        """`picks` gives each element's place in `traffic`."""
+        self.mapping, self.machine, self.intake, self.gm, self.gn = mapping, machine, intake, gm, gn
+        parts = np.array([each.partition.parts for each in traffic])[picks].T
+        longest = max(mapping.outer, default=1)
+        self.batch = math.prod(mapping.outer) // longest * ceiling(longest / parts[0])
+        self.row_tiles = ceiling(ceiling(mapping.rows / gm) / parts[1])
+        self.column_tiles = ceiling(ceiling(mapping.columns / gn) / parts[2])
+        _, *columns = zip(*traffic, strict=True)
+        (
+            self.a_fetches,
+            self.b_fetches,
+            self.writers,
+            self.fetchers,
+            self.alternates,
+            self.a_flits,
+            self.b_flits,
+        ) = (np.array(column)[picks].T for column in columns)
 
-    a_fetches: np.ndarray
-    b_fetches: np.ndarray
-    writers: np.ndarray
-    fetchers: np.ndarray
-    alternates: np.ndarray
-    a_flits: np.ndarray
-    b_flits: np.ndarray
+    def only(self, kept: np.ndarray) -> "Grid":
+        some = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                setattr(some, name, value[..., kept])
+        return some
 
-    def best(self, cycles: np.ndarray, keep: int) -> Iterator[int]:
-        """The cheapest few, leaving out mirror images, which cost the same."""
-        _, firsts = np.unique(cycles, return_index=True)
-        return (int(at) for at in firsts[:keep] if np.isfinite(cycles[at]))
 
-    def cycles(self, nk: int, reach: int, resident: str) -> np.ndarray:
-        mapping, machine, gm, gn = self.mapping, self.machine, self.gm, self.gn
-        taps, chunks, phases = (
-            list(itertools.chain(*mapping.phases)),
-            mapping.blocks // nk,
-            len(mapping.phases),
+class _Reads(NamedTuple):
+    """The time that one tile's operands take to arrive."""
+
+    first: np.ndarray
+    """For the first tile of a pass, which also fetches the resident operand."""
+    later: np.ndarray
+    by_port: np.ndarray
+    """What a later tile takes of each port."""
+
+
+class Estimate:
+    """A grid with its other choices made. Unless a name says otherwise, it is for one tile of all phases."""
+
+    def __init__(self, grid: Grid, nk: int, halo: int, resident: Resident) -> None:
+        self.grid, self.machine, self.costs = grid, grid.machine, grid.machine.costs
+        self.nk, self.resident = nk, resident
+        mapping = grid.mapping
+        taps, chunks = list(itertools.chain(*mapping.phases)), mapping.blocks // nk
+        sharing = [taps] if resident == "a" else mapping.phases
+        self.halos = [page.halo for some in sharing for page in tap_pages(some, halo)]
+        self.a_pages, self.b_pages = chunks * len(self.halos), chunks * len(taps)
+        self.a_entry, self.b_entry = map(self.machine.entry_read_cycles, mapping.quantised)
+
+    def fits(self) -> np.ndarray:
+        """Whether L1 holds the resident operand, and two pages of any other."""
+        machine, grid = self.machine, self.grid
+        a_room, b_room = (
+            machine.l1_banks * (machine.bank_entries // (groups * self.nk))
+            for groups in (grid.gm + max(self.halos), grid.gn)
         )
-        own_pages = [
-            s for some in ([taps] if resident == "a" else mapping.phases) for s in tap_pages(some, reach)
-        ]
-        a_page, b_page = (gm + max(tap_page.halo for tap_page in own_pages)) * nk, gn * nk
-        a_pages, b_pages = chunks * len(own_pages), chunks * len(taps)
-        a_room, b_room = (machine.l1_banks * (machine.bank_entries // page) for page in (a_page, b_page))
-        fits = (a_room >= (a_pages if resident == "a" else 2)) & (
-            b_room >= (b_pages if resident == "b" else 2)
-        )
-        if not fits.any():
-            return np.full(len(gm), np.inf)
+        a_needed = self.a_pages if self.resident == "a" else 2
+        b_needed = self.b_pages if self.resident == "b" else 2
+        return np.asarray((a_room >= a_needed) & (b_room >= b_needed))
 
-        # Everything below is for one tile of all phases; arrays with a leading axis are by port.
-        a_entry, b_entry = map(machine.entry_read_cycles, mapping.quantised)
-        latency = np.where(self.fetchers > 1, FILL_LATENCY // 3, FILL_LATENCY)
-        a_entries = mapping.blocks * (len(own_pages) * gm + sum(tap_page.halo for tap_page in own_pages))
-        a_read = self.a_fetches * (a_entries * a_entry + a_pages * latency)
-        b_read = self.b_fetches * b_pages * (b_page * b_entry + latency)
-        one_sweep = gm * gn * nk + SWEEP_GAP
-        sweeps = b_pages * one_sweep
-        waits = (AWAIT_CYCLES + machine.host_wait_cycles) * self.alternates
-        both = np.where(self.alternates, a_read.max(0) + b_read.max(0), (a_read + b_read).max(0))
-        streamed = {"a": b_read, "b": a_read, "none": a_read + b_read}[resident]
-        if resident == "none":
-            first = later = both + 2 * waits * a_pages
-            # The host cannot kick the next fetch until every cluster has started its last sweep.
-            first = later = np.where(self.alternates, np.maximum(first, sweeps + waits * a_pages), first)
-        else:
-            later = streamed.max(0)
-            first = np.where(self.alternates, both - later + np.maximum(later, sweeps) + 2 * waits, both)
-        start = (self.a_fetches * gm * nk * a_entry + self.b_fetches * b_page * b_entry).max(0)
+    def cycles(self) -> np.ndarray:
+        """Of the whole contraction. A pass is the tiles that share one fetch of the resident operand."""
+        grid, reads = self.grid, self._reads()
         passes, each = (
-            (self.column_tiles, self.row_tiles) if resident == "b" else (self.row_tiles, self.column_tiles)
+            (grid.column_tiles, grid.row_tiles)
+            if self.resident == "b"
+            else (grid.row_tiles, grid.column_tiles)
         )
-        passes = passes * self.batch
-        flits = self.a_flits * a_pages * (1 / each if resident == "a" else 1) + 2 * b_pages
-        flits = flits + self.b_flits * b_pages * (1 / each if resident == "b" else 1)
-        dispatch = flits * (
-            FLIT_CYCLES + len(machine.clusters) * machine.host_wait_cycles / machine.staging_slots
-        )
-
-        if self.epilogue is None:
-            word = machine.burst_write_cycles(BURST_WORDS) / BURST_WORDS
-            writers, span = self.writers.max(0), gm * gn
-            write = writers * span * word
-            blocked_reads = phases * np.maximum(0, write - PORT_QUEUE_WORDS * word - one_sweep) * 0.7
-            blocked_sweeps = phases * np.maximum(0, writers * (span - CLUSTER_QUEUE_WORDS) * word - span)
-            steady = np.maximum(sweeps + blocked_sweeps, phases * write)
-            tile, tail = [np.maximum(read + blocked_reads, steady) for read in (first, later)], write - span
-            opening = np.maximum(first + one_sweep, start + sweeps) + (
-                tile[0] - np.maximum(first, sweeps)
-            ) * (1 - 1 / phases)
+        passes = passes * grid.batch
+        opening = np.maximum(reads.first + self._one_sweep, self._first_pages() + self._sweeps)
+        if grid.intake is None:
+            first, later = self._written_tile(reads.first), self._written_tile(reads.later)
+            tail = self._drain() - grid.gm * grid.gn
+            # All phases but the last are already drained within the first tile.
+            opening = opening + (first - np.maximum(reads.first, self._sweeps)) * (
+                1 - 1 / len(grid.mapping.phases)
+            )
         else:
-            core_ports = np.array(
-                [[sum(machine.port_of(core) == port for core in machine.cores)] for port in machine.ports]
+            shared, tail = self._cores(grid.intake, reads.by_port)
+            busiest = np.maximum(shared, np.maximum(self._sweeps, tail))
+            first, later = (
+                np.maximum(read, busiest) + read * _FILL_DELAY + self.costs.tile_handover
+                for read in reads[:2]
             )
-            share = np.ceil(core_ports * self.writers.sum(0) / len(machine.cores))
-            share = share * gm * gn * self.epilogue.shrink
-            reading, writing = (
-                share * self.epilogue.reads * machine.core_read_cycles,
-                share * machine.burst_write_cycles(1),
-            )
-            tail = np.maximum((reading + writing).max(0), gm * gn * _LANE_CYCLES)
-            shared = (reading + streamed).max(0)
-            # A core's reads wait behind each whole FILL on their port.
-            tail = tail + np.minimum(reading, streamed).max(0) / 3
-            tile = [
-                np.maximum(np.maximum(read, shared), np.maximum(sweeps, tail)) + read / 6 + _HANDOVER
-                for read in (first, later)
-            ]
-            opening = np.maximum(first + one_sweep, start + sweeps)
-        total = (
-            opening + (passes - 1) * tile[0] + passes * (each - 1) * tile[1] + passes * each * dispatch + tail
+        tiles = (passes - 1) * first + passes * (each - 1) * later
+        return np.asarray(opening + tiles + passes * each * self._dispatch(each) + tail)
+
+    @functools.cached_property
+    def _one_sweep(self) -> np.ndarray:
+        return np.asarray(self.grid.gm * self.grid.gn * self.nk + self.costs.sweep_gap)
+
+    @functools.cached_property
+    def _sweeps(self) -> np.ndarray:
+        return self.b_pages * self._one_sweep
+
+    def _first_pages(self) -> np.ndarray:
+        grid = self.grid
+        by_port = grid.a_fetches * grid.gm * self.a_entry + grid.b_fetches * grid.gn * self.b_entry
+        return np.asarray(by_port.max(0) * self.nk)
+
+    def _reads(self) -> _Reads:
+        grid, sweeps, alone = self.grid, self._sweeps, self.costs.fill_latency
+        latency = np.where(grid.fetchers > 1, alone // _HIDDEN_LATENCY, alone)
+        a_entries = grid.mapping.blocks * (len(self.halos) * grid.gm + sum(self.halos))
+        a = grid.a_fetches * (a_entries * self.a_entry + self.a_pages * latency)
+        b = grid.b_fetches * self.b_pages * (grid.gn * self.nk * self.b_entry + latency)
+        # A cluster with two fetchers takes A and B in turn, and the host awaits it in between.
+        wait = np.where(grid.alternates, self.costs.host_await + self.machine.host_wait_cycles, 0)
+        both = np.where(grid.alternates, a.max(0) + b.max(0), (a + b).max(0))
+        if self.resident == "none":
+            read = both + 2 * wait * self.a_pages
+            # The host cannot kick the next fetch until every cluster has started its last sweep.
+            read = np.where(grid.alternates, np.maximum(read, sweeps + wait * self.a_pages), read)
+            return _Reads(read, read, a + b)
+        by_port = b if self.resident == "a" else a
+        later = by_port.max(0)
+        first = np.where(grid.alternates, both - later + np.maximum(later, sweeps) + 2 * wait, both)
+        return _Reads(first, later, by_port)
+
+    def _dispatch(self, tiles_in_a_pass: np.ndarray) -> np.ndarray:
+        grid, machine = self.grid, self.machine
+        a = grid.a_flits * self.a_pages / (tiles_in_a_pass if self.resident == "a" else 1)
+        b = grid.b_flits * self.b_pages / (tiles_in_a_pass if self.resident == "b" else 1)
+        each = self.costs.flit + len(machine.clusters) * machine.host_wait_cycles / machine.staging_slots
+        return np.asarray((a + 2 * self.b_pages + b) * each)
+
+    @property
+    def _word_write(self) -> float:
+        return self.machine.burst_write_cycles(self.costs.burst_words) / self.costs.burst_words
+
+    def _drain(self) -> np.ndarray:
+        """The time that the busiest port takes for one phase's results."""
+        return np.asarray(self.grid.writers.max(0) * self.grid.gm * self.grid.gn * self._word_write)
+
+    def _written_tile(self, read: np.ndarray) -> np.ndarray:
+        """A tile that goes to memory. Its writes hold up reads and sweeps once the queues are full."""
+        grid, costs, word, drain = self.grid, self.costs, self._word_write, self._drain()
+        phases, words = len(grid.mapping.phases), grid.gm * grid.gn
+        backlog = np.maximum(0, drain - costs.port_queue_words * word - self._one_sweep)
+        stall = np.maximum(0, grid.writers.max(0) * (words - costs.cluster_queue_words) * word - words)
+        steady = np.maximum(self._sweeps + phases * stall, phases * drain)
+        return np.asarray(np.maximum(read + phases * backlog * _EXPOSED_WRITES, steady))
+
+    def _cores(self, intake: Intake, fills: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a tile on a stream: the time of the busiest reading port, and that of the cores."""
+        grid, machine = self.grid, self.machine
+        cores_at = np.array(
+            [[sum(machine.port_of(core) == port for core in machine.cores)] for port in machine.ports]
         )
-        return np.where(fits, total, np.inf)
+        tiles = np.ceil(cores_at * grid.writers.sum(0) / len(machine.cores))
+        words = tiles * grid.gm * grid.gn * (intake.pixels / (4 * grid.mapping.rows))
+        reading, writing = (
+            words * intake.reads * machine.core_read_cycles,
+            words * machine.burst_write_cycles(1),
+        )
+        work = np.maximum((reading + writing).max(0), grid.gm * grid.gn * _LANE_CYCLES)
+        return (reading + fills).max(0), work + np.minimum(reading, fills).max(0) * _CORE_READ_DELAY

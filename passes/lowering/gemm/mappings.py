@@ -1,5 +1,6 @@
-"""The ways to see a problem as tiled sums of GEMMs, and where each way puts its operands."""
+"""The ways to see a problem as tiled sums of GEMMs."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -8,22 +9,17 @@ from typing import NamedTuple
 import attrs
 
 from kohaku_ir.dialects.tensor import broadcast_shapes
-from kohaku_ir.ir.layout import Layout, Shape
-from kohaku_ir.layouts import ConvEntry, Entry, Tile
+from kohaku_ir.ir.layout import Shape
+from kohaku_ir.layouts import ConvEntry
 from kohaku_ir.layouts.convolution import (
     Bands,
-    Filters,
-    Patches,
-    PhaseFilters,
     PixelOrder,
     Planes,
     Strips,
-    Swept,
 )
-from kohaku_ir.layouts.views import Merged, Quantised, Stacked, merged_pitches, permuted, reshaped
+from kohaku_ir.layouts.views import merged_pitches
+from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.gemm.problems import Axis, AxisTap, Convolution, Matmul
-from kohaku_ir.passes.lowering.gemm.schedule import Schedule
-from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.integers import ceil_div, round_up
 
 ENTRY_ELEMENTS = 128
@@ -40,27 +36,7 @@ class Tap(NamedTuple):
     """Which of a chunk's pages of B it multiplies by."""
 
 
-class Side(NamedTuple):
-    """An operand's layout, and its strides in entries."""
-
-    layout: Layout
-    outer: Shape
-    tile: int
-    chunk: int
-    plane: int = 0
-
-
-class Result(NamedTuple):
-    """The result's layout, and its strides in words."""
-
-    layout: Layout
-    outer: Shape
-    row_tile: int
-    column_tile: int
-    phase: int = 0
-
-
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class GemmMapping:
     """For each index of `outer` and each phase, `rows` by `columns` sub-tiles, summed over K and taps."""
 
@@ -85,6 +61,16 @@ class GemmMapping:
         sizes = [size for size in range(1, 17) if self.blocks % size == 0]
         return [1] if isinstance(self.geometry, Planes) else sizes
 
+    def gemm_blocks(self, fetched: int) -> int:
+        """The K blocks of one GEMM, when so many are fetched at a time."""
+        return max(size for size in self.chunk_sizes if fetched % size == 0)
+
+    @property
+    def pitch(self) -> int:
+        """The rows of the GEMM for one row of an image."""
+        assert self.geometry is not None
+        return (self.geometry if isinstance(self.geometry, PixelOrder) else self.geometry.sweep).pitch
+
     @property
     def row_tiles(self) -> list[int] | None:
         """The only sizes that a tile may have along the rows, if not all will do."""
@@ -105,14 +91,8 @@ class GemmMapping:
         """The most groups of rows that tiles may add."""
         return _slack(self.rows) if isinstance(self.geometry, Planes) else self.rows
 
-    def place(self, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
-        place = _place_matmul if isinstance(self.problem, Matmul) else _place_convolution
-        a, b, result = place(self, gm, gn, nk)
-        if self.quantised[0]:
-            a = a._replace(layout=Quantised(a.layout, "a"))
-        return a, b._replace(layout=Quantised(b.layout, "b")) if self.quantised[1] else b, result
 
-
+@functools.lru_cache(maxsize=1024)
 def mappings_of(
     problem: Matmul | Convolution, host_packed: tuple[bool, bool], planes: Planes | None
 ) -> list[GemmMapping]:
@@ -174,7 +154,7 @@ def _every_shift(axis: Axis) -> tuple[AxisTap, ...]:
     return tuple(AxisTap(number, 0, shift) for number, shift in enumerate(sorted(set(axis.shifts))))
 
 
-def _shifts_and_phases(axis: Axis, kernel: int) -> tuple[tuple[int, int], ...]:
+def shifts_and_phases(axis: Axis, kernel: int) -> tuple[tuple[int, int], ...]:
     shifts = sorted(set(axis.shifts))
     used = {
         tap.kernel: (shifts.index(tap.shift), k) for k, (_, taps) in enumerate(axis.phases) for tap in taps
@@ -211,17 +191,6 @@ def image_by_image(mapping: GemmMapping, strips: Strips | None = None) -> GemmMa
     )
 
 
-def mapping_for(schedule: Schedule, problem: Matmul | Convolution, a: Layout, b: Layout) -> GemmMapping:
-    """The mapping in which the schedule gave these orders of its operands."""
-    quantised, plain = (a.dtype == "mxfp7", b.dtype == "mxfp7"), a.inner if isinstance(a, Quantised) else a
-    strips = plain.strips if isinstance(plain, Patches) else None
-    for mapping in mappings_of(problem, quantised, plain if isinstance(plain, Planes) else None):
-        found = image_by_image(mapping, strips) if schedule.direct else mapping
-        if found is not None and found.name == schedule.form:
-            return found
-    raise KohakuError(f"this contraction has no mapping {schedule.form!r}")
-
-
 def planes_for(readers: Iterable[Convolution]) -> Planes:
     """One order of an activation that serves all these convolutions. They have the same steps."""
     convs = list(readers)
@@ -231,23 +200,37 @@ def planes_for(readers: Iterable[Convolution]) -> Planes:
     planes = Planes(PixelOrder(rows, round_up(pitch, 4)), (first.y.step, first.x.step), lead, 0)
     block = math.prod(planes.step) * planes.sub_plane(first.images) // 4
     slack = _slack(first.images * rows * planes.sweep.pitch // 4)
-    return attrs.evolve(planes, tail=slack + 1 + block * max(map(_missing_blocks, convs)))
+    return attrs.evolve(planes, tail=slack + 1 + block * max(map(missing_blocks, convs)))
+
+
+def planes_serve(planes: Planes, conv: Convolution) -> bool:
+    """Whether every tap that leaves the image meets a zero of the border."""
+    (y_lead, x_lead), order = planes.lead, planes.sweep
+    return (
+        planes.step == (conv.y.step, conv.x.step)
+        and y_lead >= conv.y.lead
+        and x_lead >= conv.x.lead
+        and order
+        == PixelOrder(
+            max(order.rows, conv.y.length(y_lead)), round_up(max(order.pitch, conv.x.length(x_lead)), 4)
+        )
+    )
 
 
 def _slack(rows: int) -> int:
     return max(8, rows // 16)
 
 
-def _bundles(conv: Convolution) -> tuple[int, int, int]:
+def bundles_of(conv: Convolution) -> tuple[int, int, int]:
     """How many bundles there are, and the K blocks and the channels of one."""
     blocks = ceil_div(conv.bundled * conv.depth // conv.groups, 32)
     return ceil_div(conv.groups, conv.bundled), blocks, conv.bundled * conv.channels // conv.groups
 
 
-def _missing_blocks(conv: Convolution) -> int:
+def missing_blocks(conv: Convolution) -> int:
     """The blocks that a last, partial bundle reads past the activation's channels."""
-    bundles, blocks, _ = _bundles(conv)
-    return bundles * blocks + conv.depth // -32
+    bundles, blocks, _ = bundles_of(conv)
+    return bundles * blocks - ceil_div(conv.depth, 32)
 
 
 def _plane_mapping(
@@ -264,79 +247,10 @@ def _plane_mapping(
                 Tap(y.residue * conv.x.step + x.residue, lane, group, x.kernel * conv.kernel[0] + y.kernel)
             )
         phases.append(tuple(taps))
-    bundles, blocks, channels = _bundles(conv)
+    bundles, blocks, channels = bundles_of(conv)
     rows = sweep.groups(conv.images, conv.y.count, conv.x.count)
     return GemmMapping(
         name, conv, quantised, (bundles,), rows, ceil_div(channels, 4), blocks, tuple(phases), planes
-    )
-
-
-def _place_matmul(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
-    assert isinstance(mapping.problem, Matmul)
-
-    def batched(layout: Layout, shape: Shape, unit: int) -> tuple[Layout, Shape]:
-        if mapping.name == "merged":
-            return Merged(layout) if len(shape) > 2 else layout, ()
-        batch = (1,) * (len(mapping.outer) + 2 - len(shape)) + shape[:-2]
-        each = layout.elements(shape[-2:]) // unit
-        strides = tuple(each * math.prod(batch[axis + 1 :]) * (size > 1) for axis, size in enumerate(batch))
-        return Stacked(layout) if len(shape) > 2 else layout, strides
-
-    a, b = mapping.problem.a, mapping.problem.b
-    swap = (*range(len(b) - 2), len(b) - 1, len(b) - 2)
-    b_layout, b_strides = batched(Entry(gn, nk), tuple(b[axis] for axis in swap), ENTRY_ELEMENTS)
-    tile = Tile((ceil_div(mapping.rows, gm), ceil_div(mapping.columns, gn)), gm, gn)
-    return (
-        Side(*batched(Entry(gm, nk), a, ENTRY_ELEMENTS), gm * mapping.blocks, gm * nk),
-        Side(permuted(b_layout, swap), b_strides, gn * mapping.blocks, gn * nk),
-        Result(
-            *batched(tile, (*(mapping.outer or a[:-2]), a[-2], b[-1]), 16),
-            tile.grid[1] * tile.span,
-            tile.span,
-        ),
-    )
-
-
-def _place_convolution(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
-    conv, geometry = mapping.problem, mapping.geometry
-    assert isinstance(conv, Convolution) and geometry is not None
-    rows, tiles = round_up(mapping.rows, gm), ceil_div(mapping.columns, gn)
-    if isinstance(geometry, PixelOrder):
-        assert conv.unfolding is not None
-        weights = (conv.channels, conv.depth, *conv.kernel)
-        flat = (conv.channels, math.prod(weights[1:]))
-        patches = Patches(Entry(gm, nk), geometry, *conv.unfolding, mapping.strips)
-        each = (rows * mapping.blocks,) * mapping.by_image, (0,) * mapping.by_image
-        return (
-            Side(patches, each[0], gm * mapping.blocks, gm * nk),
-            Side(reshaped(Entry(gn, nk), flat, weights), each[1], gn * mapping.blocks, gn * nk),
-            Result(Swept(geometry, rows, gn, conv.channels), (), gm * gn, rows * gn),
-        )
-    plane = (
-        geometry.sub_plane(conv.images) * nk
-        if isinstance(geometry, Bands)
-        else geometry.sub_plane(conv.images) // 4
-    )
-    chunk = plane * math.prod(geometry.step)
-    if isinstance(geometry, Bands):
-        tail = nk * (gm + geometry.sweep.pitch) + chunk * ceil_div(_missing_blocks(conv), nk)
-        geometry = attrs.evolve(geometry, blocks=nk, tail=tail)
-    weights_chunk = gn * nk * (len(mapping.phases[0]) if mapping.fused else math.prod(conv.kernel))
-    weights_tile = weights_chunk * mapping.blocks // nk
-    filters: Layout = Filters(gn, nk, conv.transposed, conv.groups, conv.bundled)
-    ys, xs = (tuple(first for first, _ in axis.phases) for axis in (conv.y, conv.x))
-    swept = Swept(geometry.sweep, rows, gn, _bundles(conv)[2], (conv.y.stride, conv.x.stride), (ys, xs))
-    if mapping.fused:
-        filters = PhaseFilters(nk, *map(_shifts_and_phases, (conv.y, conv.x), conv.kernel))
-        swept = attrs.evolve(swept, gn=ceil_div(conv.channels, 4), fused=True)
-    column_tile = len(mapping.phases) * rows * gn
-    a_outer = (
-        geometry.sweep.rows * geometry.sweep.pitch // 4 if mapping.by_image else chunk * mapping.blocks // nk
-    )
-    return (
-        Side(geometry, (a_outer,), gm * nk, chunk, plane),
-        Side(filters, (0 if mapping.by_image else tiles * weights_tile,), weights_tile, weights_chunk),
-        Result(swept, (tiles * column_tile,), gm * gn, column_tile, rows * gn),
     )
 
 
@@ -348,10 +262,10 @@ class TapPage(NamedTuple):
     taps: tuple[Tap, ...]
 
 
-def tap_pages(taps: Iterable[Tap], reach: int) -> list[TapPage]:
+def tap_pages(taps: Iterable[Tap], halo: int) -> list[TapPage]:
     pages: list[list[Tap]] = []
     for tap in sorted(taps):
-        if pages and pages[-1][0][:2] == tap[:2] and tap.group - pages[-1][0].group <= reach:
+        if pages and pages[-1][0][:2] == tap[:2] and tap.group - pages[-1][0].group <= halo:
             pages[-1].append(tap)
         else:
             pages.append([tap])
@@ -360,3 +274,15 @@ def tap_pages(taps: Iterable[Tap], reach: int) -> list[TapPage]:
         for page in pages
     ]
     return sorted(own_pages, key=lambda tap_page: tap_page.taps[0].slot)
+
+
+@functools.lru_cache(maxsize=1024)
+def halos_worth_trying(mapping: GemmMapping, machine: Machine) -> list[int]:
+    """For some numbers of pages of A, the least halo that gives so few."""
+    taps = list(itertools.chain(*mapping.phases))
+    by_count: dict[int, int] = {}
+    for halo in sorted({tap.group - min(t.group for t in taps) for tap in taps}):
+        if halo < machine.bank_entries:
+            by_count.setdefault(len(tap_pages(taps, halo)), halo)
+    halos = list(by_count.values())
+    return halos if len(halos) <= 4 else [halos[0], halos[len(halos) // 3], *halos[-2:]]

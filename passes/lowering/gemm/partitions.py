@@ -2,22 +2,52 @@
 
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from kohaku_ir.ir.records import record
 from kohaku_ir.machine import Machine
-from kohaku_ir.passes.lowering.gemm.schedule import Worker
 
 MOST_SHARERS = 4
 _MOST_GRIDS = 2000
 
 
-class ClusterPartition(NamedTuple):
-    """Workers, and what the cost model needs to know about them. Counts are by port."""
+class Worker(NamedTuple):
+    """A cluster, its part of the batch, rows and columns, and the clusters that fetch its operands."""
 
-    workers: tuple[Worker, ...]
-    parts: tuple[int, ...]
+    cluster: int
+    part: tuple[int, ...]
+    a_from: int
+    b_from: int
+
+
+@record
+class ClusterPartition:
+    """How clusters divide a contraction. The last three fields have an entry for each part, in row-major order."""
+
+    parts: tuple[int, int, int]
+    """How many parts the batch, the rows and the columns are each cut into."""
+    clusters: tuple[int, ...]
+    a_from: tuple[int, ...]
+    """The cluster that fetches the part's operand A. One FILL can serve several."""
+    b_from: tuple[int, ...]
+
+    @staticmethod
+    def of(workers: Sequence[Worker]) -> "ClusterPartition":
+        clusters, parts, a_from, b_from = zip(*sorted(workers, key=lambda worker: worker.part), strict=True)
+        batch, rows, columns = parts[-1]
+        return ClusterPartition((batch + 1, rows + 1, columns + 1), clusters, a_from, b_from)
+
+    @property
+    def workers(self) -> list[Worker]:
+        parts = itertools.product(*map(range, self.parts))
+        return sorted(map(Worker, self.clusters, parts, self.a_from, self.b_from))
+
+
+class Traffic(NamedTuple):
+    """What the cost model needs to know about a partition. Counts are by port."""
+
+    partition: ClusterPartition
     a_fetches: tuple[int, ...]
     b_fetches: tuple[int, ...]
     writers: tuple[int, ...]
@@ -29,13 +59,13 @@ class ClusterPartition(NamedTuple):
 
 
 @functools.lru_cache(maxsize=32)
-def partitions_of(machine: Machine) -> list[ClusterPartition]:
+def partitions_of(machine: Machine) -> list[Traffic]:
     """One partition for each distinct pattern of load."""
-    found: dict[tuple[object, ...], ClusterPartition] = {}
+    found: dict[tuple[object, ...], Traffic] = {}
     for workers in itertools.chain(_by_rows(machine), _grids(machine)):
-        partition = _describe(workers, machine)
-        if partition is not None:
-            found.setdefault(partition[1:], partition)
+        if most_sharers(workers) <= MOST_SHARERS:
+            traffic = traffic_of(ClusterPartition.of(workers), machine)
+            found.setdefault((traffic.partition.parts, *traffic[1:]), traffic)
     return list(found.values())
 
 
@@ -96,27 +126,34 @@ def _grids(machine: Machine) -> Iterator[tuple[Worker, ...]]:
         yield tuple(Worker(c, cells[c], _first(a, c), _first(b, c)) for c in a)
 
 
-def _describe(workers: Sequence[Worker], machine: Machine) -> ClusterPartition | None:
-    def by_port(clusters: Sequence[int]) -> tuple[int, ...]:
-        counts = Counter(machine.port_of(machine.clusters[cluster]) for cluster in clusters)
-        return tuple(counts[port] for port in machine.ports)
-
+def _fetches(workers: Sequence[Worker]) -> list[dict[tuple[int, int], set[int]]]:
+    """For each side, the clusters that share each fetch, by its fetcher and its part."""
     sides: list[dict[tuple[int, int], set[int]]] = [{}, {}]
     for worker in workers:
         for side, fetcher in enumerate((worker.a_from, worker.b_from)):
             sides[side].setdefault((fetcher, worker.part[1 + side]), {fetcher}).add(worker.cluster)
-    if any(len(sharers) > MOST_SHARERS for side in sides for sharers in side.values()):
-        return None
+    return sides
+
+
+def most_sharers(workers: Sequence[Worker]) -> int:
+    return max(len(sharers) for side in _fetches(workers) for sharers in side.values())
+
+
+def traffic_of(partition: ClusterPartition, machine: Machine) -> Traffic:
+    def by_port(clusters: Sequence[int]) -> tuple[int, ...]:
+        ports = [machine.port_of(machine.clusters[cluster]) for cluster in clusters]
+        return tuple(map(ports.count, machine.ports))
+
+    sides = _fetches(partition.workers)
     a, b = ([fetcher for fetcher, _ in side] for side in sides)
     a_flits, b_flits = (sum(map(len, side.values())) for side in sides)
-    return ClusterPartition(
-        tuple(workers),
-        tuple(1 + max(worker.part[axis] for worker in workers) for axis in range(3)),
+    return Traffic(
+        partition,
         by_port(a),
         by_port(b),
-        by_port([worker.cluster for worker in workers]),
+        by_port(partition.clusters),
         by_port(sorted({*a, *b})),
-        any(worker.a_from != worker.b_from for worker in workers),
+        partition.a_from != partition.b_from,
         a_flits,
         b_flits,
     )

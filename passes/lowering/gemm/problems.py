@@ -5,13 +5,10 @@ from typing import NamedTuple
 
 import attrs
 
-from kohaku_ir.dialects import phase, tensor
+from kohaku_ir.dialects import phase, plan, tensor
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Shape
-from kohaku_ir.ir.op import Op
 from kohaku_ir.support.integers import ceil_div
-
-CONTRACTIONS = (tensor.Matmul, tensor.Conv2d, phase.Interleave, phase.Job)
 
 Unfolding = tuple[int, int, int, int, int]
 
@@ -81,14 +78,21 @@ class Matmul:
     b: Shape
 
 
-def operands_of(op: Op) -> tuple[Op, Op]:
-    """What goes to side A and what goes to side B."""
-    a, b = (op.jobs[0] if isinstance(op, phase.Interleave) else op).operands
-    return a, b
-
-
-def problem_of(op: Op) -> Matmul | Convolution:
-    a, b = operands_of(op)
+def problem_of(fusion: plan.Fusion) -> Matmul | Convolution:
+    """The fusion's first input goes to side A, and its second to side B."""
+    op = fusion.root
+    parts = [*op.jobs, op] if isinstance(op, phase.Interleave) and op.jobs else [op]
+    if not isinstance(parts[0], tensor.Matmul | tensor.Conv2d | phase.Job) or set(parts) != set(fusion.ops):
+        hint = "run conv-grad-to-phases first" if isinstance(op, tensor.Conv2dInputGrad) else ""
+        raise refuse(
+            fusion,
+            "unsupported",
+            "a gemm holds one matmul, one convolution, or the phases of a gradient",
+            hint,
+        )
+    a, b = parts[0].factors
+    if [a, b] != fusion.arguments:
+        raise refuse(fusion, "unsupported", "a gemm's two arguments must be its factors, in order")
     if isinstance(op, tensor.Matmul):
         return Matmul(a.shape, b.shape)
     if isinstance(op, tensor.Conv2d):

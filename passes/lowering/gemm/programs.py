@@ -1,8 +1,8 @@
-"""The engine programs of a scheduled contraction."""
+"""The engine programs of a tiled contraction."""
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
@@ -10,11 +10,15 @@ from kohaku_ir.dialects.choreo.access import Dims, simplest
 from kohaku_ir.dialects.choreo.builder import Channel, Program, SectionBuilder
 from kohaku_ir.dialects.choreo.resources import ENTRY_WORDS
 from kohaku_ir.ir.affine import Index
+from kohaku_ir.ir.layout import Shape
+from kohaku_ir.layouts.convolution import Strips
 from kohaku_ir.machine import Machine
-from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, Tap, TapPage, tap_pages
-from kohaku_ir.passes.lowering.gemm.schedule import Schedule, Worker
+from kohaku_ir.passes.lowering.gemm.mappings import Tap, TapPage, tap_pages
+from kohaku_ir.passes.lowering.gemm.schedule import streamed_tile
+from kohaku_ir.passes.lowering.gemm.shares import Share, shares_of
+from kohaku_ir.passes.lowering.gemm.tiling import Tiling
+from kohaku_ir.passes.lowering.interface import CHANNELS, IMAGES, ROWS, Deliver, TileOrder
 from kohaku_ir.passes.lowering.progressions import dot, progressions
-from kohaku_ir.support.integers import ceil_div
 
 A, B = 0, 1
 MOST_PAGES = 4
@@ -22,217 +26,224 @@ MOST_PAGES = 4
 
 
 class TileIndex(NamedTuple):
+    """The row and the column count from the start of a cluster's share."""
+
     outer: list[Index]
     row: Index
     column: Index
 
 
 class _Fetch(NamedTuple):
-    """One part of an operand on its way from memory to the workers that use it."""
+    """One part of an operand on its way from memory to the clusters that use it."""
 
     fetcher: int
-    part: tuple[int, ...]
+    first_tile: int
     users: tuple[int, ...]
     channel: Channel | None
 
 
+class _Step(NamedTuple):
+    """A page of A for `runs` chunks of K. Words are in memory, and offsets within a resident operand."""
+
+    page: TapPage
+    runs: int
+    a_word: Index
+    a_offset: Index
+    b_word: Index
+    b_offset: Index
+
+
 Read = tuple[Index, Dims, int]
 """A base and dimensions in words, and the offset in the page."""
-Deliver = Callable[[Worker, Program, choreo.Fifo], None]
-"""Adds the ops that take a finished tile out of a worker's buffer."""
 
 
 class GemmPrograms:
-    """Declares the operands of a section, and writes every worker's programs into it."""
+    """Declares the operands of a section, and writes every cluster's programs into it."""
 
-    def __init__(
-        self, section: SectionBuilder, mapping: GemmMapping, schedule: Schedule, machine: Machine
-    ) -> None:
-        self.section, self.mapping, self.schedule, self.machine = section, mapping, schedule, machine
-        *self.sides, self.result = mapping.place(schedule.gm, schedule.gn, schedule.nk)
+    def __init__(self, section: SectionBuilder, tiling: Tiling, shape: Shape, machine: Machine) -> None:
+        self.section, self.tiling, self.shape, self.machine = section, tiling, shape, machine
+        self.mapping, self.gm, self.gn, self.nk = tiling.mapping, tiling.gm, tiling.gn, tiling.nk
+        *self.sides, self.result = tiling.places
         self.params = [section.declare(choreo.Param(side.layout.dtype)) for side in self.sides]
         self.entry_words = [ENTRY_WORDS[param.dtype] for param in self.params]
-        self.chunks = mapping.blocks // schedule.nk
-        self.resident = {"a": A, "b": B}.get(schedule.resident)
-        self.tiles = (
-            ceil_div(mapping.rows, schedule.gm) // schedule.parts[1],
-            ceil_div(mapping.columns, schedule.gn) // schedule.parts[2],
-        )
-        self.all_taps = sorted(itertools.chain(*mapping.phases), key=lambda tap: tap.slot)
-        self.kept_tap_pages = tap_pages(self.all_taps, schedule.reach)
-        self.buffers = {worker.cluster: self._declare_buffers(worker) for worker in schedule.workers}
+        self.chunks = self.mapping.blocks // self.nk
+        self.resident = {"a": A, "b": B}.get(tiling.resident)
+        self.all_taps = sorted(itertools.chain(*self.mapping.phases), key=lambda tap: tap.slot)
+        self.kept_pages = tap_pages(self.all_taps, tiling.halo)
+        self.shares = shares_of(tiling)
+        self.buffers = {cluster: self._declare_buffers(cluster) for cluster in self.shares}
         self.fetches = [self._declare_fetches(side) for side in (A, B)]
+
+    @property
+    def clusters(self) -> list[int]:
+        return list(self.shares)
+
+    @property
+    def tile(self) -> Shape:
+        return streamed_tile(self.tiling, self.shape)
+
+    @property
+    def tile_words(self) -> int:
+        return self.gm * self.gn
+
+    @property
+    def strips(self) -> Strips | None:
+        return self.mapping.strips
+
+    def tile_order(self, cluster: int) -> TileOrder:
+        share = self.shares[cluster]
+        rows, columns = (ROWS, share.rows), (CHANNELS, share.columns)
+        return [(IMAGES, share.batch[0]), *((columns, rows) if self.resident == B else (rows, columns))]
 
     def write(self, deliver: Deliver | None = None) -> None:
         """Without `deliver`, tiles are written to one more parameter."""
         output = None if deliver else self.section.declare(choreo.Param())
-        span = self.schedule.gm * self.schedule.gn
-        for worker in self.schedule.workers:
-            site = choreo.cluster_site(worker.cluster)
-            tile = self.section.declare(choreo.Fifo(site, 1, span, "virtual"))
-            self._write_reader(worker, self.section.program(site, "read"))
-            self._write_compute(worker, self.section.program(site, "compute"), tile, deliver)
+        for cluster, share in self.shares.items():
+            site = choreo.cluster_site(cluster)
+            tile = self.section.declare(choreo.Fifo(site, 1, self.tile_words, "virtual"))
+            self._write_reader(share, self.section.program(site, "read"))
+            self._write_compute(share, self.section.program(site, "compute"), tile, deliver)
             if output is not None:
-                self._write_writer(worker, self.section.program(site, "write"), tile, output)
+                self._write_writer(share, self.section.program(site, "write"), tile, output)
 
-    def tile_order(self, worker: Worker, names: tuple[int, int, int]) -> list[tuple[int, range]]:
-        """The worker's images, row tiles and column tiles under these names, the slowest to change first."""
-        own = [range(part * n, (part + 1) * n) for part, n in zip(worker.part[1:], self.tiles, strict=True)]
-        images, *tiles = zip(names, self._batch_of(worker) + own, strict=True)
-        return [images, *tiles[:: -1 if self.resident == B else 1]]
-
-    @contextlib.contextmanager
-    def _each_tile(self, worker: Worker, program: Program) -> Iterator[TileIndex]:
-        """Loops over a worker's tiles in the order that it finishes them."""
-        with (
-            self._each_pass(worker, program) as (outer, kept),
-            self._each_of_pass(program, outer, kept) as index,
-        ):
-            yield self._in_part(index, worker.part)
-
-    def _declare_buffers(self, worker: Worker) -> list[choreo.Fifo]:
-        schedule, machine = self.schedule, self.machine
-        halo = max(tap_page.halo for taps in self.mapping.phases for tap_page in self._tap_pages(taps))
-        pages = [(schedule.gm + halo) * schedule.nk, schedule.gn * schedule.nk]
+    def _declare_buffers(self, cluster: int) -> list[choreo.Fifo]:
+        machine = self.machine
+        halo = max(page.halo for taps in self.mapping.phases for page in self._tap_pages(taps))
+        pages = [groups * self.nk * self.tiling.runs for groups in (self.gm + halo, self.gn)]
         depths = [min(MOST_PAGES, machine.l1_banks * (machine.bank_entries // page)) for page in pages]
         if self.resident is not None:
-            pages[self.resident] = self.chunks * self._kept_chunk()
-            depths[self.resident] = min(
-                2, max(1, machine.l1_banks * (machine.bank_entries // pages[self.resident]))
-            )
-        site = choreo.cluster_site(worker.cluster)
+            kept = pages[self.resident] = self.chunks * self._kept_chunk()
+            depths[self.resident] = min(2, max(1, machine.l1_banks * (machine.bank_entries // kept)))
+        site = choreo.cluster_site(cluster)
         return [
             self.section.declare(choreo.Fifo(site, depths[side], pages[side], "b" if side else "a"))
             for side in (A, B)
         ]
 
     def _declare_fetches(self, side: int) -> list[_Fetch]:
-        users: dict[tuple[int, tuple[int, ...]], list[int]] = {}
-        for worker in self.schedule.workers:
-            part = (worker.part[0], *((worker.part[1], 0), (0, worker.part[2]))[side])
-            users.setdefault(((worker.a_from, worker.b_from)[side], part), []).append(worker.cluster)
+        users: dict[tuple[int, int], list[int]] = {}
+        for cluster, share in self.shares.items():
+            tiles = share.columns if side == B else share.rows
+            users.setdefault((share.fetchers[side], tiles.start), []).append(cluster)
         fetches = []
-        for (fetcher, shared), clusters in users.items():
+        for (fetcher, first_tile), clusters in users.items():
             receivers = [self.buffers[cluster][side] for cluster in clusters if cluster != fetcher]
             channel = self.section.channel(choreo.cluster_site(fetcher), receivers) if receivers else None
-            fetches.append(_Fetch(fetcher, shared, tuple(clusters), channel))
+            fetches.append(_Fetch(fetcher, first_tile, tuple(clusters), channel))
         # What a leader fetches for others passes through the page that its own part then takes.
         return sorted(fetches, key=lambda fetch: fetch.fetcher in fetch.users)
 
     def _tap_pages(self, taps: Sequence[Tap]) -> list[TapPage]:
         if self.resident != A:
-            return tap_pages(taps, self.schedule.reach)
+            return tap_pages(taps, self.tiling.halo)
         kept = [
-            tap_page._replace(taps=tuple(tap for tap in tap_page.taps if tap in taps))
-            for tap_page in self.kept_tap_pages
+            page._replace(taps=tuple(tap for tap in page.taps if tap in taps)) for page in self.kept_pages
         ]
-        return [tap_page for tap_page in kept if tap_page.taps]
+        return [page for page in kept if page.taps]
 
     def _kept_page(self) -> int:
-        """The entries of the resident operand that belong to one tap_page or tap."""
-        schedule = self.schedule
-        groups = schedule.gn if self.resident == B else schedule.gm + max(s.halo for s in self.kept_tap_pages)
-        return groups * schedule.nk
+        """The entries of the resident operand that belong to one tap, or one page of taps."""
+        groups = self.gn if self.resident == B else self.gm + max(page.halo for page in self.kept_pages)
+        return groups * self.nk
 
     def _kept_chunk(self) -> int:
-        return self._kept_page() * len(self.all_taps if self.resident == B else self.kept_tap_pages)
+        return self._kept_page() * len(self.all_taps if self.resident == B else self.kept_pages)
+
+    def _chunk_words(self, side: int) -> int:
+        return self.sides[side].chunk * self.entry_words[side]
+
+    def _run_entries(self, side: int, page: TapPage) -> int:
+        """The distance in L1 from one chunk of K to the next."""
+        if side == self.resident:
+            return self._kept_chunk()
+        return (self.gn if side == B else self.gm + page.halo) * self.nk
 
     @contextlib.contextmanager
-    def _each_pass(self, worker: Worker, program: Program) -> Iterator[tuple[list[Index], Index]]:
+    def _each_pass(self, share: Share, program: Program) -> Iterator[tuple[list[Index], Index]]:
         """Loops over the batch and over the tiles of the operand that changes least often."""
-        batch = self._batch_of(worker)
-        with program.loops([*map(len, batch), self.tiles[self.resident == B]]) as (*outer, kept):
-            yield [counter + part.start for counter, part in zip(outer, batch, strict=True)], kept
-
-    def _batch_of(self, worker: Worker) -> list[range]:
-        """Workers divide the longest axis of the batch."""
-        outer, part, parts = self.mapping.outer, worker.part[0], self.schedule.parts[0]
-        batch = list(map(range, outer))
-        if outer:
-            batch[outer.index(max(outer))] = range(
-                part * max(outer) // parts, (part + 1) * max(outer) // parts
-            )
-        return batch
+        slowest = share.columns if self.resident == B else share.rows
+        with program.loops(map(len, [*share.batch, slowest])) as (*outer, kept):
+            yield [counter + part.start for counter, part in zip(outer, share.batch, strict=True)], kept
 
     @contextlib.contextmanager
-    def _each_of_pass(self, program: Program, outer: list[Index], kept: Index) -> Iterator[TileIndex]:
-        with program.loops([self.tiles[self.resident != B]]) as (other,):
+    def _each_of_pass(
+        self, share: Share, program: Program, outer: list[Index], kept: Index
+    ) -> Iterator[TileIndex]:
+        with program.loops([len(share.rows if self.resident == B else share.columns)]) as (other,):
             yield TileIndex(outer, other, kept) if self.resident == B else TileIndex(outer, kept, other)
 
-    def _in_part(self, index: TileIndex, part: Sequence[int]) -> TileIndex:
-        return TileIndex(
-            index.outer, index.row + part[1] * self.tiles[0], index.column + part[2] * self.tiles[1]
-        )
-
-    def _tap_page_word(self, tap: Tap) -> int:
-        entries = tap.plane * self.sides[A].plane + tap.group * self.schedule.nk
+    def _page_word(self, tap: Tap) -> int:
+        entries = tap.plane * self.sides[A].plane + tap.group * self.nk
         return entries * self.entry_words[A] + 2 * tap.lane
 
-    def _each_tap_page(
-        self, program: Program, taps: Sequence[Tap]
-    ) -> Iterator[tuple[TapPage, Index, Index, Index, Index]]:
-        """A tap_page, its word in A and its offset in a resident A, and its word and offset for B."""
-        schedule = self.schedule
-        page = schedule.gn * schedule.nk
+    def _each_chunk(self, program: Program) -> Iterator[tuple[Index, int]]:
+        """Loops over the fetches along K. It gives each one's first chunk, and how many it takes."""
+        whole, rest = divmod(self.chunks, self.tiling.runs)
+        with program.loops([whole]) as (counter,):
+            yield counter * self.tiling.runs, self.tiling.runs
+        if rest:
+            yield self.chunks - rest, rest
 
-        def shape(tap_page: TapPage) -> tuple[object, ...]:
-            return tap_page.halo, self._tap_vectors(tap_page)
-
-        with program.loops([self.chunks]) as (chunk,):
+    def _each_step(self, program: Program, taps: Sequence[Tap]) -> Iterator[_Step]:
+        b_page, starts = self.gn * self.nk, [page.start for page in self.kept_pages]
+        for chunk, runs in self._each_chunk(program):
             kept = chunk * self._kept_chunk()
-            a_chunk, b_chunk = (chunk * (self.sides[side].chunk * self.entry_words[side]) for side in (A, B))
-            for _, run in itertools.groupby(self._tap_pages(taps), shape):
-                own_pages = list(run)
-                starts = [tap_page.start for tap_page in self.kept_tap_pages]
+            a_chunk, b_chunk = (chunk * self._chunk_words(side) for side in (A, B))
+            for _, alike in itertools.groupby(
+                self._tap_pages(taps), lambda p: (p.halo, self._tap_vectors(p))
+            ):
+                pages = list(alike)
                 vectors = [
                     (
-                        self._tap_page_word(tap_page.start),
-                        starts.index(tap_page.start) * self._kept_page() if self.resident == A else 0,
-                        tap_page.taps[0].slot * page * self.entry_words[B],
-                        self.all_taps.index(tap_page.taps[0]) * page if self.resident == B else 0,
+                        self._page_word(page.start),
+                        starts.index(page.start) * self._kept_page() if self.resident == A else 0,
+                        page.taps[0].slot * b_page * self.entry_words[B],
+                        self.all_taps.index(page.taps[0]) * b_page if self.resident == B else 0,
                     )
-                    for tap_page in own_pages
+                    for page in pages
                 ]
                 for progression in progressions(vectors):
                     with program.loops(progression.counts) as counters:
                         a_word, a_offset, b_word, b_offset = progression.at(counters)
-                        yield (
-                            own_pages[0],
+                        yield _Step(
+                            pages[0],
+                            runs,
                             a_chunk + a_word,
                             kept + a_offset,
                             b_chunk + b_word,
                             kept + b_offset,
                         )
 
-    def _tap_vectors(self, tap_page: TapPage) -> list[tuple[int, ...]]:
-        """Each tap's offset in the page of A, and its word and offset for B from the tap_page's first."""
-        nk, first = self.schedule.nk, tap_page.taps[0]
-        page = self.schedule.gn * nk
+    def _tap_vectors(self, page: TapPage) -> list[tuple[int, ...]]:
+        """Each tap's offset in the page of A, and its word and offset for B from the page's first tap."""
+        first, b_page = page.taps[0], self.gn * self.nk
         return [
             (
-                (tap.group - tap_page.start.group) * nk,
-                (tap.slot - first.slot) * page * self.entry_words[B],
-                (self.all_taps.index(tap) - self.all_taps.index(first)) * page if self.resident == B else 0,
+                (tap.group - page.start.group) * self.nk,
+                (tap.slot - first.slot) * b_page * self.entry_words[B],
+                (self.all_taps.index(tap) - self.all_taps.index(first)) * b_page if self.resident == B else 0,
             )
-            for tap in tap_page.taps
+            for tap in page.taps
         ]
 
-    def _each_tap(self, program: Program, tap_page: TapPage) -> Iterator[list[Index]]:
-        for progression in progressions(self._tap_vectors(tap_page)):
+    def _each_tap(self, program: Program, page: TapPage) -> Iterator[list[Index]]:
+        for progression in progressions(self._tap_vectors(page)):
             with program.loops(progression.counts) as counters:
                 yield progression.at(counters)
 
     def _kept_reads(self) -> list[Read]:
         assert self.resident is not None
-        schedule, words, page = self.schedule, self.entry_words[self.resident], self._kept_page()
+        words, page, chunk = (
+            self.entry_words[self.resident],
+            self._kept_page(),
+            self._chunk_words(self.resident),
+        )
         if self.resident == A:
             runs = [
-                (self._tap_page_word(s.start), (schedule.gm + s.halo) * schedule.nk)
-                for s in self.kept_tap_pages
+                (self._page_word(each.start), (self.gm + each.halo) * self.nk) for each in self.kept_pages
             ]
         else:
             runs = [(tap.slot * page * words, page) for tap in self.all_taps]
-        chunk = self.sides[self.resident].chunk * words
         found = progressions([(start,) for start, _ in runs])
         if len(found) == 1 and len(found[0].loops) <= 4 and all(entries == page for _, entries in runs):
             dims = (
@@ -247,14 +258,16 @@ class GemmPrograms:
             for at, (k, (start, size)) in enumerate(listed)
         ]
 
-    def _fetch(
-        self, worker: Worker, program: Program, side: int, index: TileIndex, reads: list[Read]
-    ) -> None:
-        buffer, strides = self.buffers[worker.cluster][side], self.sides[side]
+    def _passing_read(self, side: int, step: _Step, word: Index) -> list[Read]:
+        """A page of an operand that is not resident."""
+        words = self._run_entries(side, step.page) * self.entry_words[side]
+        return [(word, simplest(((step.runs, self._chunk_words(side)), (words, 1))), 0)]
+
+    def _fetch(self, cluster: int, program: Program, side: int, index: TileIndex, reads: list[Read]) -> None:
+        buffer, strides = self.buffers[cluster][side], self.sides[side]
         for fetch in self.fetches[side]:
-            if fetch.fetcher == worker.cluster:
-                own = self._in_part(index, fetch.part)
-                tile = own.column if side == B else own.row
+            if fetch.fetcher == cluster:
+                tile = (index.column if side == B else index.row) + fetch.first_tile
                 base = (dot(index.outer, strides.outer) + tile * strides.tile) * self.entry_words[side]
                 program.add(choreo.Reserve(buffer))
                 for start, dims, offset in reads:
@@ -265,72 +278,86 @@ class GemmPrograms:
                     )
                 program.add(choreo.ReadBarrier())
                 if fetch.channel is not None:
-                    program.add(*fetch.channel.send(buffer, discard=worker.cluster not in fetch.users))
-                if worker.cluster in fetch.users:
+                    program.add(*fetch.channel.send(buffer, discard=cluster not in fetch.users))
+                if cluster in fetch.users:
                     program.add(choreo.Push(buffer))
-            elif worker.cluster in fetch.users and fetch.channel is not None:
+            elif cluster in fetch.users and fetch.channel is not None:
                 program.add(*fetch.channel.receive(buffer))
 
-    def _write_reader(self, worker: Worker, program: Program) -> None:
-        schedule = self.schedule
-        b_dims = ((schedule.gn * schedule.nk * self.entry_words[B], 1),)
-        with self._each_pass(worker, program) as (outer, kept):
+    def _write_reader(self, share: Share, program: Program) -> None:
+        cluster = share.cluster
+        with self._each_pass(share, program) as (outer, kept):
             if self.resident is not None:
-                self._fetch(worker, program, self.resident, TileIndex(outer, kept, kept), self._kept_reads())
-            with self._each_of_pass(program, outer, kept) as index:
+                self._fetch(cluster, program, self.resident, TileIndex(outer, kept, kept), self._kept_reads())
+            with self._each_of_pass(share, program, outer, kept) as index:
                 for taps in self.mapping.phases:
-                    for tap_page, a_word, _, b_word, _ in self._each_tap_page(program, taps):
+                    for step in self._each_step(program, taps):
                         if self.resident != A:
-                            words = (schedule.gm + tap_page.halo) * schedule.nk * self.entry_words[A]
-                            self._fetch(worker, program, A, index, [(a_word, ((words, 1),), 0)])
+                            self._fetch(cluster, program, A, index, self._passing_read(A, step, step.a_word))
                         if self.resident != B:
-                            for _, tap_word, _ in self._each_tap(program, tap_page):
-                                self._fetch(worker, program, B, index, [(b_word + tap_word, b_dims, 0)])
+                            for _, tap_word, _ in self._each_tap(program, step.page):
+                                self._fetch(
+                                    cluster,
+                                    program,
+                                    B,
+                                    index,
+                                    self._passing_read(B, step, step.b_word + tap_word),
+                                )
 
     def _write_compute(
-        self, worker: Worker, program: Program, tile: choreo.Fifo, deliver: Deliver | None
+        self, share: Share, program: Program, tile: choreo.Fifo, deliver: Deliver | None
     ) -> None:
-        schedule, buffers = self.schedule, self.buffers[worker.cluster]
-        gemm = choreo.Gemm(schedule.gm, schedule.gn, schedule.nk)
-
-        @contextlib.contextmanager
-        def holding(side: int, now: bool) -> Iterator[None]:
-            program.add(*([choreo.Wait(buffers[side])] if now else []))
-            yield
-            program.add(*([choreo.Pop(buffers[side])] if now else []))
-
+        buffers = self.buffers[share.cluster]
         with (
-            self._each_pass(worker, program) as (outer, kept),
-            holding(self.resident or A, self.resident is not None),
-            self._each_of_pass(program, outer, kept),
+            self._each_pass(share, program) as (outer, kept),
+            _holding(program, None if self.resident is None else buffers[self.resident]),
+            self._each_of_pass(share, program, outer, kept),
         ):
             for taps in self.mapping.phases:
                 program.add(choreo.AcquireAcc(tile.page_tiles))
-                for tap_page, _, a_kept, _, b_kept in self._each_tap_page(program, taps):
-                    with holding(A, self.resident != A):
-                        for a_tap, _, b_tap in self._each_tap(program, tap_page):
-                            a = choreo.View(buffers[A], 0, a_tap + (a_kept if self.resident == A else 0))
-                            b = choreo.View(buffers[B], 0, b_tap + (b_kept if self.resident == B else 0))
-                            with holding(B, self.resident != B):
-                                program.add(choreo.Compute(gemm, (a, b)))
+                for step in self._each_step(program, taps):
+                    self._write_gemms(program, buffers, step)
                 program.add(choreo.Reserve(tile), choreo.PackAcc(tile, tile.page_tiles), choreo.ReleaseAcc())
                 if deliver is None:
                     program.add(choreo.Push(tile))
                 else:
-                    deliver(worker, program, tile)
+                    deliver(share.cluster, program, tile)
 
-    def _write_writer(
-        self, worker: Worker, program: Program, tile: choreo.Fifo, output: choreo.Param
-    ) -> None:
+    def _write_gemms(self, program: Program, buffers: list[choreo.Fifo], step: _Step) -> None:
+        gemm = choreo.Gemm(self.gm, self.gn, self.nk)
+        a_start = step.a_offset if self.resident == A else 0
+        b_start = step.b_offset if self.resident == B else 0
+        with _holding(program, None if self.resident == A else buffers[A]):
+            for a_tap, _, b_tap in self._each_tap(program, step.page):
+                with (
+                    _holding(program, None if self.resident == B else buffers[B]),
+                    program.loops([step.runs]) as (run,),
+                ):
+                    a = choreo.View(buffers[A], 0, a_tap + a_start + run * self._run_entries(A, step.page))
+                    b = choreo.View(buffers[B], 0, b_tap + b_start + run * self._run_entries(B, step.page))
+                    program.add(choreo.Compute(gemm, (a, b)))
+
+    def _write_writer(self, share: Share, program: Program, tile: choreo.Fifo, output: choreo.Param) -> None:
         result = self.result
-        with self._each_tile(worker, program) as index, program.loops([len(self.mapping.phases)]) as (phase,):
-            base = (
-                dot(index.outer, result.outer)
-                + index.row * result.row_tile
-                + index.column * result.column_tile
-            )
+        with (
+            self._each_pass(share, program) as (outer, kept),
+            self._each_of_pass(share, program, outer, kept) as index,
+            program.loops([len(self.mapping.phases)]) as (phase,),
+        ):
+            row, column = index.row + share.rows.start, index.column + share.columns.start
+            base = dot(index.outer, result.outer) + row * result.row_tile + column * result.column_tile
             pattern = choreo.Pattern(base + phase * result.phase, ((tile.page_tiles, 1),))
             program.add(
                 choreo.Wait(tile), choreo.WriteTiles(tile, output, pattern), choreo.Flush(), choreo.Pop(tile)
             )
         program.add(choreo.WriteBarrier())
+
+
+@contextlib.contextmanager
+def _holding(program: Program, buffer: choreo.Fifo | None) -> Iterator[None]:
+    """Wait for a page of the buffer, if there is one, and free it afterwards."""
+    if buffer is not None:
+        program.add(choreo.Wait(buffer))
+    yield
+    if buffer is not None:
+        program.add(choreo.Pop(buffer))

@@ -1,57 +1,207 @@
-"""The decisions that make a contraction into programs, as they are kept in the IR."""
+"""A contraction's schedule as users see it, and its check against a fusion."""
 
-from typing import Any, Literal
+import functools
+import itertools
+import math
+from typing import Any, ClassVar, get_args
 
-from kohaku_ir.ir.layout import Layout
+import attrs
+
+from kohaku_ir.dialects import plan
+from kohaku_ir.dialects.plan.editing import outside
+from kohaku_ir.dialects.plan.fusions import Kind
+from kohaku_ir.ir import records
+from kohaku_ir.ir.layout import Layout, Shape
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.views import Alias
-from kohaku_ir.passes.lowering.gemm.problems import CONTRACTIONS, operands_of
-from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.layouts.convolution import Patches, Planes
+from kohaku_ir.layouts.views import Quantised
+from kohaku_ir.machine import Machine
+from kohaku_ir.manager.steering import Candidate
+from kohaku_ir.passes.analysis.host_values import is_host_packed
+from kohaku_ir.passes.lowering.gemm.mappings import (
+    GemmMapping,
+    halos_worth_trying,
+    image_by_image,
+    mappings_of,
+    planes_for,
+    planes_serve,
+)
+from kohaku_ir.passes.lowering.gemm.partitions import MOST_SHARERS, ClusterPartition, most_sharers
+from kohaku_ir.passes.lowering.gemm.problems import Convolution, Matmul, problem_of
+from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH, GROUP_ROWS, MOST_GROUPS, Resident, Tiling
+from kohaku_ir.passes.lowering.interface import COLUMNS, chosen
+from kohaku_ir.support.errors import KohakuError, unknown
 
-Resident = Literal["none", "a", "b"]
+_TILE_UNITS = {"tile_m": GROUP_ROWS, "tile_n": GROUP_ROWS, "tile_k": BLOCK_DEPTH}
 
 
 @record
-class Worker:
-    """A cluster, its part of the batch, rows and columns, and the clusters that fetch its operands."""
+class GemmSchedule(plan.Schedule):
+    """How clusters compute a contraction. Sizes are in elements."""
 
-    cluster: int
-    part: tuple[int, ...]
-    a_from: int
-    b_from: int
+    kind: ClassVar[Kind] = "gemm"
 
-
-@record
-class Schedule:
-    form: str
-    gm: int
-    gn: int
-    nk: int
-    reach: int
-    """Taps within this many entries of each other share a page of A, as offsets in L1."""
+    mapping: str
+    """How the op becomes matrices."""
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    """How much of the sum is fetched at a time."""
+    halo: int
+    """Taps within this many rows of each other share one fetch of A, as offsets in L1."""
     resident: Resident
-    """The operand that stays in L1, all of K, while the other own_pages past."""
-    workers: tuple[Worker, ...]
-    direct: bool = False
-    """Tiles go straight to vector cores, and the contraction itself is never in memory."""
+    """The operand that stays in L1, all of K, while the other streams past."""
+    partition: ClusterPartition
+    adapt: bool = attrs.field(default=False, eq=False)
+    """Whether `mapping`, `halo` and `resident` may give way if they do not fit the tile."""
 
-    @property
-    def parts(self) -> tuple[int, ...]:
-        return tuple(1 + max(worker.part[axis] for worker in self.workers) for axis in range(3))
+    def replace(self, /, **fields: Any) -> "GemmSchedule":
+        """A copy with those fields changed. If only the tile changes, the rest may `adapt` to it."""
+        changed: GemmSchedule = records.replace(
+            self, **{"adapt": fields.keys() <= _TILE_UNITS.keys(), **fields}
+        )
+        return changed
+
+    @staticmethod
+    def of(tiling: Tiling) -> "GemmSchedule":
+        mapping, gm, gn, fetched, halo, resident, partition = tiling
+        sizes = GROUP_ROWS * gm, GROUP_ROWS * gn, BLOCK_DEPTH * fetched, GROUP_ROWS * halo
+        return GemmSchedule(mapping.name, *sizes, resident, partition)
+
+    def tiling(self, mapping: GemmMapping) -> Tiling:
+        sizes = self.tile_m // GROUP_ROWS, self.tile_n // GROUP_ROWS, self.tile_k // BLOCK_DEPTH
+        return Tiling(mapping, *sizes, self.halo // GROUP_ROWS, self.resident, self.partition)
+
+    def check(self, fusion: plan.Fusion) -> None:
+        for name, unit in _TILE_UNITS.items():
+            size = getattr(self, name)
+            if size % unit or not unit <= size <= unit * MOST_GROUPS:
+                raise KohakuError(
+                    f"{name}={size} must be a multiple of {unit}, from {unit} to the limit of {unit * MOST_GROUPS}"
+                )
+        if self.halo < 0 or self.halo % GROUP_ROWS:
+            raise KohakuError(f"halo={self.halo} must be a multiple of {GROUP_ROWS}, and not negative")
+        _check_partition(self.partition)
+        if fusion.is_planned:
+            _check_layouts(fusion)
+        else:
+            tiling = self.tiling(_named(self.mapping, free_mappings(fusion)))
+            if not self.adapt and (fault := tiling.shape_fault()):
+                raise KohakuError(fault)
+
+    def check_limits(self, fusion: plan.Fusion, machine: Machine) -> None:
+        if not fusion.is_planned:
+            fitted(self, free_mappings(fusion), machine)
+        elif fault := tiling_of(fusion, chosen(fusion), fusion.stream is not None).capacity_fault(machine):
+            raise KohakuError(fault)
 
 
-@record
-class Scheduled(Alias):
-    """The order of a contraction, with the schedule that gives it and the orders that its operands need."""
+def free_mappings(fusion: plan.Fusion) -> tuple[GemmMapping, ...]:
+    """The mappings that are open to a fusion whose layouts are yet to be chosen."""
+    problem, (a, b) = problem_of(fusion), map(outside, fusion.inputs)
+    planes = None
+    if isinstance(problem, Convolution) and not is_host_packed(a):
+        # One layout serves all the convolutions that read the value with these steps.
+        readers = [u for u in a.users if isinstance(u, plan.Fusion) and u.kind == "gemm" and u.inputs[0] is a]
+        convs = [other for other in (problem, *map(problem_of, readers)) if isinstance(other, Convolution)]
+        planes = planes_for(c for c in convs if (c.y.step, c.x.step) == (problem.y.step, problem.x.step))
+    return tuple(mappings_of(problem, (is_host_packed(a), is_host_packed(b)), planes))
 
-    schedule: Schedule
-    a: Layout
-    b: Layout
 
-    def check_producer(self, op: Any) -> None:
-        if not isinstance(op, CONTRACTIONS):
-            raise KohakuError("only a contraction has a schedule")
-        for value, needed in zip(operands_of(op), (self.a, self.b), strict=True):
-            given = value.tensor_type.layout
-            if given != needed:
-                raise KohakuError(f"it needs {value!r} in the order {needed.key}, not {given and given.key}")
+def fitted(schedule: GemmSchedule, mappings: tuple[GemmMapping, ...], machine: Machine) -> list[Tiling]:
+    """The schedule as it is, or else what it may adapt to. Raises `KohakuError` if nothing fits."""
+
+    def fault(tiling: Tiling) -> str | None:
+        return tiling.shape_fault() or tiling.capacity_fault(machine)
+
+    exact = schedule.tiling(_named(schedule.mapping, mappings))
+    if not fault(exact):
+        return [exact]
+    for allowed in ([exact.mapping], mappings) if schedule.adapt else ():
+        adapted = [
+            exact._replace(mapping=mapping, halo=halo, resident=resident)
+            for mapping in allowed
+            for halo, resident in itertools.product(halos_worth_trying(mapping, machine), get_args(Resident))
+        ]
+        if fitting := [tiling for tiling in adapted if not fault(tiling)]:
+            return fitting
+    raise KohakuError(fault(exact._replace(halo=0, resident="none") if schedule.adapt else exact))
+
+
+def tiling_of(fusion: plan.Fusion, candidate: Candidate, streamed: bool) -> Tiling:
+    """The tiling that has the candidate's schedule and reads its operands' layouts."""
+    schedule, (a, b) = candidate.schedule, candidate.operand_layouts
+    assert isinstance(schedule, GemmSchedule) and a is not None and b is not None
+    return schedule.tiling(_mapping_for(problem_of(fusion), schedule.mapping, a, b, streamed))
+
+
+def streamed_tile(tiling: Tiling, shape: Shape) -> Shape:
+    return 1, GROUP_ROWS * tiling.gn, GROUP_ROWS * tiling.gm // tiling.mapping.pitch, shape[COLUMNS]
+
+
+@functools.lru_cache(maxsize=1024)
+def _mapping_for(
+    problem: Matmul | Convolution, name: str, a: Layout, b: Layout, streamed: bool
+) -> GemmMapping:
+    plain = a.inner if isinstance(a, Quantised) else a
+    planes = plain if isinstance(plain, Planes) and isinstance(problem, Convolution) else None
+    if planes and isinstance(problem, Convolution) and not planes_serve(planes, problem):
+        raise KohakuError(
+            f"the layout {planes.key} lacks the steps or the border that this convolution needs"
+        )
+    mapping = _named(name, tuple(mappings_of(problem, (a.dtype == "mxfp7", b.dtype == "mxfp7"), planes)))
+    if not streamed:
+        return mapping
+    by_image = image_by_image(mapping, plain.strips if isinstance(plain, Patches) else None)
+    if by_image is None:
+        raise KohakuError(f"mapping={name!r} of this contraction cannot feed a stream")
+    return by_image
+
+
+def _named(name: str, mappings: tuple[GemmMapping, ...]) -> GemmMapping:
+    known = {mapping.name: mapping for mapping in mappings}
+    if name not in known:
+        raise unknown("mapping for this contraction:", name, known)
+    return known[name]
+
+
+def _check_partition(partition: ClusterPartition) -> None:
+    count, clusters = math.prod(partition.parts), partition.clusters
+    lengths = {len(clusters), len(set(clusters)), len(partition.a_from), len(partition.b_from)}
+    if min(partition.parts) < 1 or lengths != {count} or min(clusters) < 0:
+        raise KohakuError(
+            f"partition must name a cluster of its own, and two fetchers, for each of its {count} parts"
+        )
+    batch_part = {worker.cluster: worker.part[0] for worker in partition.workers}
+    for worker in partition.workers:
+        if not batch_part.get(worker.a_from) == batch_part.get(worker.b_from) == worker.part[0]:
+            raise KohakuError(
+                f"in partition, the fetchers of cluster {worker.cluster} must work on its part of the batch"
+            )
+    if most_sharers(partition.workers) > MOST_SHARERS:
+        raise KohakuError(
+            f"in partition, a fetch is shared by more clusters than the limit of {MOST_SHARERS}"
+        )
+
+
+def _check_layouts(fusion: plan.Fusion) -> None:
+    given, stream = chosen(fusion), fusion.stream
+    tiling = tiling_of(fusion, given, stream is not None)
+    if fault := tiling.shape_fault():
+        raise KohakuError(fault)
+    a, b, result = tiling.places
+    roles = ("its first operand", "its second operand", "its result")
+    for role, needed, layout in zip(
+        roles, (a.layout, b.layout, result.layout), (*given.operand_layouts, given.layout), strict=True
+    ):
+        if layout is not None and layout != needed:
+            schedule = GemmSchedule.of(tiling)
+            raise KohakuError(
+                f"tile_m={schedule.tile_m}, tile_n={schedule.tile_n} and tile_k={schedule.tile_k} need {role} in the "
+                f"layout {needed.key}, not {layout.key}; "
+                "set a schedule before assign-layouts, which then finds layouts to match"
+            )
+    if stream is not None:
+        tile = streamed_tile(tiling, fusion.shape)
+        if GROUP_ROWS * tiling.gm % tiling.mapping.pitch or stream.tile != tile:
+            raise KohakuError(f"its schedule gives tiles of {tile}, and its stream takes {stream.tile}")

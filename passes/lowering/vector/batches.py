@@ -22,10 +22,6 @@ from kohaku_ir.support.integers import ceil_div
 LONGEST_STRIDE = 131071 // WORD_BYTES
 _MOST_GROUPS = 64
 _MOST_TRIED = 200
-_RUN_CYCLES = 250
-_WALK_CYCLES = 100
-_PROGRAM_WORD_CYCLES = 26
-_LANE_DRAIN_CYCLES = 74
 
 
 class Batching(NamedTuple):
@@ -73,13 +69,13 @@ def _restricted(nest: LoopNest, ranges: Sequence[range]) -> LoopNest:
     return nest._replace(start=start, loops=loops)
 
 
-def _lane_cycles(formula: Formula, chunks: int) -> int:
+def _lane_cycles(formula: Formula, chunks: int, machine: Machine) -> int:
     """For one register of groups."""
     costs = {"const": 0, "arg": 5 + 4 * chunks, "lanes": 5 + 4 * chunks, "rotate": 5 + 3 * chunks}
     rotations = sum(step.kind == "rotate" for step in formula.steps)
     stalls = 1 + min(rotations, 1 + rotations // 6)
     work = sum(costs.get(step.kind, 10 + chunks) for step in formula.steps)
-    return work + (5 + 3 * chunks) * len(formula.results) + _LANE_DRAIN_CYCLES * stalls
+    return work + (5 + 3 * chunks) * len(formula.results) + machine.costs.lane_drain * stalls
 
 
 class Batcher:
@@ -186,17 +182,17 @@ class Batcher:
             return math.inf
         written = costs.get(len(nest.start) - 1, (0, 0))[0]
         read = sum(size * _reloaded(nest, batch, tensor) for tensor, (size, _) in costs.items()) - written
-        sharing = ceil_div(len(machine.cores), len({machine.port_of(core) for core in machine.cores}))
+        sharing = ceil_div(len(machine.cores), machine.core_ports)
         port = sharing * (read * machine.core_read_cycles + written * machine.burst_write_cycles(1))
-        lanes = passes * _lane_cycles(nest.formula, chunks)
+        lanes = passes * _lane_cycles(nest.formula, chunks, machine)
         each = (
             max(port, lanes)
             + min(port, lanes) / 5
-            + _RUN_CYCLES
-            + _WALK_CYCLES * sum(w for _, w in costs.values())
+            + machine.costs.core_run
+            + machine.costs.core_walk * sum(w for _, w in costs.values())
         )
         batches = math.prod(loop.count for loop in nest.loops) // math.prod(batch)
-        loading = 0 if _program_of(nest, batch) in self._programs else _PROGRAM_WORD_CYCLES * length
+        loading = 0 if _program_of(nest, batch) in self._programs else machine.costs.program_word * length
         return (ceil_div(batches, self._cores) + 0.3) * each + loading
 
 

@@ -4,16 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kohaku_ir.dialects import choreo, tensor
+from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import MAX_DIMS, simplest
 from kohaku_ir.dialects.choreo.builder import SectionBuilder, read
 from kohaku_ir.formula import Formula, argument
-from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.progressions import dot
 from kohaku_ir.passes.lowering.vector.nests import word_by_word
-from kohaku_ir.passes.lowering.vector.ops import COPIES, VectorOp
+from kohaku_ir.passes.lowering.vector.ops import VectorOp
 
-_MOVEMENTS = (*COPIES, tensor.Slice, tensor.Pad, tensor.Concat)
 _MOST_WORDS = 65535
 _MOST_MOVES = 64
 
@@ -27,10 +25,8 @@ class Move(NamedTuple):
     loops: tuple[tuple[int, int, int], ...]
 
 
-def moves_of(vector_op: VectorOp, machine: Machine) -> list[Move] | None:
+def moves_of(vector_op: VectorOp) -> list[Move] | None:
     """The whole vector op as moves, if it never splits a word."""
-    if not machine.mover or not isinstance(vector_op.op, _MOVEMENTS):
-        return None
     moves: list[Move] = []
     for nest in word_by_word(vector_op):
         if len(moves) == _MOST_MOVES or nest.formula not in (Formula.of(argument(0)), Formula.of(0)):

@@ -14,7 +14,7 @@ from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import ABSENT
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.progressions import Progression, Vector, progressions
-from kohaku_ir.passes.lowering.vector.ops import VectorOp, layout_of
+from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.passes.lowering.vector.words import Load, Word, WordGroup
 
 MASK_WORDS = 32
@@ -81,7 +81,7 @@ def tasks_of(vector_op: VectorOp, machine: Machine) -> list[Task]:
             return tasks
     longest = max(program_words(nest.formula) for nest in nests)
     raise refuse(
-        vector_op.op,
+        vector_op.fusion,
         "too-large",
         f"one word of it takes a vector program of about {longest} words, and the limit is {room}",
         "split it into smaller ops, or use a smaller window",
@@ -172,7 +172,7 @@ def _tasks(vector_op: VectorOp, runs: Sequence[Sequence[AxisRun]]) -> Iterator[T
             _nest(vector_op, chosen, accumulate)._replace(stores=()) for chosen in itertools.product(*choices)
         )
         last = [_first_index(run) if axis in reduce.axes else run for axis, run in enumerate(kept)]
-        yield Task(_nest(vector_op, last, finish, layout_of(vector_op.op).repeats), steps)
+        yield Task(_nest(vector_op, last, finish, vector_op.layout.repeats), steps)
 
 
 def _first_index(run: AxisRun) -> AxisRun:

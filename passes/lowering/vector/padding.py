@@ -7,11 +7,13 @@ import numpy as np
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.formula import LANES, Formula
 from kohaku_ir.machine import Machine
+from kohaku_ir.passes.analysis.layouts import is_addressable
 from kohaku_ir.passes.lowering.progressions import progressions
 from kohaku_ir.passes.lowering.vector.moves import Move, write_moves
 from kohaku_ir.passes.lowering.vector.nests import LoopNest, NestLoop
-from kohaku_ir.passes.lowering.vector.ops import VectorOp, layout_of
+from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.passes.lowering.vector.programs import Plan, VectorPrograms
+from kohaku_ir.support.integers import ceil_div
 
 
 def add_padding(
@@ -27,9 +29,10 @@ def add_padding(
 
 
 def padding_of(vector_op: VectorOp) -> list[Move]:
-    layout, shape = layout_of(vector_op.op), vector_op.op.shape
-    empty = np.ones(layout.elements(shape) // LANES, np.int8)
-    words = (np.unique(table // LANES) for table in layout.offsets(shape))
+    layout, shape = vector_op.layout, vector_op.fusion.shape
+    tables = layout.offsets(shape) if is_addressable(layout, shape) else vector_op.result
+    empty = np.ones(ceil_div(layout.elements(shape), LANES), np.int8)
+    words = (np.unique(table // LANES) for table in tables)
     empty[functools.reduce(np.add.outer, words, np.zeros((), np.int64))] = 0
     starts, ends = np.flatnonzero(np.diff(empty, prepend=0, append=0)).reshape(-1, 2).T
     return [

@@ -17,9 +17,12 @@ from kohaku_ir.passes.lowering.progressions import dot
 from kohaku_ir.passes.lowering.vector.batches import Batcher, Batching, evenly_divisible, shares
 from kohaku_ir.passes.lowering.vector.nests import LoopNest, Task, tasks_of
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
+from kohaku_ir.support.integers import round_up
 
 _LONG_SUM = 4096
 """A sum of more elements would lose their low bits in one accumulator of 16 bits."""
+_OVERESTIMATE = 1.15
+"""The estimates of batches are meant to rank them, and lie about this far above the cycle model's times."""
 
 
 class Plan(NamedTuple):
@@ -35,6 +38,7 @@ class Landing(NamedTuple):
 
     source: int
     words: int
+    depth: int
 
 
 class VectorPrograms:
@@ -47,7 +51,8 @@ class VectorPrograms:
         self.result = len(vector_op.sources)
         self._reduced = vector_op.reduce.axes if vector_op.reduce else ()
         is_sum = vector_op.reduce is not None and vector_op.reduce.identity == 0
-        self._accumulators = 1 + (is_sum and math.prod(vector_op.shape[a] for a in self._reduced) > _LONG_SUM)
+        is_long = math.prod(vector_op.shape[axis] for axis in self._reduced) > _LONG_SUM
+        self._accumulators = 2 if is_sum and is_long else 1
         self.params = {
             tensor: section.declare(
                 choreo.Param("index" if vector_op.lookup and tensor == vector_op.lookup.indices else "fp16")
@@ -62,12 +67,12 @@ class VectorPrograms:
             machine,
             [nest for task in tasks for nest in (task.nest, *task.accumulate)],
             1 if landing else len(machine.cores),
-            dict([landing] if landing else []),
+            {landing.source: landing.words * landing.depth} if landing else {},
             vector_op.lookup and vector_op.lookup.indices,
         )
         if not self.batcher.fits:
             raise refuse(
-                vector_op.op, "too-large", "what one word of it reads does not fit a vector core's L1"
+                vector_op.fusion, "too-large", "what one word of it reads does not fit a vector core's L1"
             )
         tasks.sort(key=lambda task: -_groups(task.nest))
         self.plans = [self._plan(task) for task in tasks]
@@ -77,10 +82,15 @@ class VectorPrograms:
         """Plan more words of the result than the vector op gives. Call it before any program is written."""
         return Plan(self.batcher.batch(nest), ())
 
-    def core_order(self) -> list[int]:
-        """The cores, such that neighbours use different ports."""
-        ports = [self.machine.port_of(core) for core in self.machine.cores]
-        return sorted(range(len(ports)), key=lambda core: ports[:core].count(ports[core]))
+    def cycles(self) -> float:
+        """An estimate for all its plans."""
+        cores, total = len(self.machine.cores), 0.0
+        for plan in self.plans:
+            # Only what is stored is divided among the cores, so a reduction with few results leaves some idle.
+            batches = math.prod(plan.store.counts)
+            idling = round_up(batches, cores) / batches
+            total += plan.store.cycles + idling * sum(batching.cycles for batching in plan.accumulate)
+        return total / _OVERESTIMATE
 
     def write_shares(self, plans: Sequence[Plan], cores: Sequence[int]) -> None:
         """Divide the plans among the cores, and end their programs."""
@@ -105,7 +115,7 @@ class VectorPrograms:
         if (core, tensor) not in self._buffers:
             landed = self.landing is not None and tensor == self.landing.source
             size = (
-                (1, self.landing.words)
+                (self.landing.depth, self.landing.words)
                 if self.landing and landed
                 else (self.batcher.depth, self.batcher.pages[tensor])
             )

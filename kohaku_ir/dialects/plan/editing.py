@@ -1,0 +1,92 @@
+"""Puts ops into a region, and takes them out again."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from kohaku_ir.dialects.plan.fusions import Fusion, Kind
+from kohaku_ir.dialects.plan.regions import Argument, Region, Result, Yield
+from kohaku_ir.dialects.tensor import Movement
+from kohaku_ir.dialects.tensor.contraction import Contraction
+from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.rewriter import Rewriter
+from kohaku_ir.support.errors import KohakuError
+
+RegionT = TypeVar("RegionT", bound=Region)
+
+
+def fill(region: RegionT, members: Sequence[Op], results: Sequence[Op]) -> RegionT:
+    """Give a new region copies of the members as its body."""
+    arguments = [region.body.append(Argument(type=v.tensor_type.with_layout(None))) for v in region.inputs]
+    copies: dict[Op, Op] = dict(zip(region.inputs, arguments, strict=True))
+    for member in members:
+        copies[member] = region.body.append(member.copy({used: copies[used] for used in member.operands}))
+    region.body.append(Yield(tuple(copies[value] for value in results)))
+    return region
+
+
+def outer_operands(members: Sequence[Op]) -> list[Op]:
+    """What the members use of the rest of the module, each once."""
+    inside = set(members)
+    return list(dict.fromkeys(used for member in members for used in member.operands if used not in inside))
+
+
+def outline(rewriter: Rewriter, members: Sequence[Op], make: Callable[..., RegionT]) -> RegionT:
+    """Replace the members by one region, which stands where the last of them stood and gives its value."""
+    last = members[-1]
+    region = make(outer_operands(members), type=last.type, origin=last.origin, location=last.location)
+    rewriter.replace(last, fill(region, members, [last]))
+    for member in reversed(members[:-1]):
+        rewriter.erase(member)
+    return region
+
+
+def dissolve(rewriter: Rewriter, region: Region) -> list[Op]:
+    """Replace a region by the ops in its body, which it returns."""
+    copies: dict[Op, Op] = dict(zip(region.arguments, region.inputs, strict=True))
+    for inner in region.ops:
+        copy = inner.copy({used: copies[used] for used in inner.operands})
+        copies[inner] = rewriter.insert(copy, before=region)
+    inlined, results = [copies[inner] for inner in region.ops], [copies[value] for value in region.yielded]
+    if region.type is not None:
+        rewriter.replace(region, results[0])
+        return inlined
+    for user in region.users:
+        assert isinstance(user, Result)
+        rewriter.replace(user, results[user.index])
+    rewriter.erase(region)
+    return inlined
+
+
+def outside(value: Op) -> Op:
+    """What a value is outside any region: itself, or what an argument is given."""
+    while isinstance(value, Argument):
+        value = value.given
+    return value
+
+
+def fuse(rewriter: Rewriter, ops: Sequence[Op]) -> Fusion:
+    """Replace the ops, given in order, by a fusion. Only the last of them may have users elsewhere."""
+    inside = set(ops)
+    if not ops or not all(inside.issuperset(op.users) for op in ops[:-1]):
+        raise KohakuError("a fusion takes one or more ops, of which only the last is used by others")
+    fusion = outline(rewriter, ops, functools.partial(Fusion, kind=_kind_of(ops)))
+    rewriter.update(fusion.root, type=fusion.root.tensor_type.with_layout(None))
+    if fusion.kind == "gemm" and len(fusion.inputs) == 1:
+        # A value that is multiplied by itself is still read twice, in two layouts.
+        (first,) = fusion.arguments
+        second = rewriter.insert(first.copy(), after=first)
+        rewriter.update(fusion, inputs=fusion.inputs * 2)
+        for user in first.users:
+            rewriter.update(user, **{user.operand_fields[1]: second})
+    return fusion
+
+
+def _kind_of(ops: Sequence[Op]) -> Kind:
+    if any(isinstance(op, Contraction) for op in ops):
+        return "gemm"
+    return (
+        "copy"
+        if len(ops) == 1 and isinstance(ops[0], Movement) and ops[0].index_map(0) is not None
+        else "vector"
+    )

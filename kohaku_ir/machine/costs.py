@@ -1,0 +1,37 @@
+"""What the hardware's steps cost, as the compiler's estimates count them. Times are in cycles.
+
+The figures were read off recordings of the RTL; docs/machine.md describes them.
+"""
+
+import attrs
+
+
+@attrs.frozen
+class Costs:
+    sweep_gap: int = 22
+    """Between two GEMMs of a cluster."""
+    fill_latency: int = 36
+    """What a FILL costs beyond its entries when no other cluster keeps the port busy."""
+    flit: int = 6
+    """Dispatching one instruction."""
+    host_await: int = 120
+    """From a unit's last completion to the first instruction of the next kick."""
+    burst_words: int = 8
+    """In one write of a cluster."""
+    port_queue_words: int = 168
+    """Writes that a port holds before reads wait behind them."""
+    cluster_queue_words: int = 700
+    """Results that a cluster holds before its sweep waits for them to leave."""
+    tile_handover: int = 1500
+    """From a cluster's last sweep of a tile until a core works on it."""
+    core_run: int = 250
+    """Starting and ending one RUN of a vector core."""
+    core_walk: int = 100
+    """Starting one FILL or DRAIN of a vector core."""
+    program_word: int = 26
+    """Loading one word of a core's program."""
+    lane_drain: int = 74
+    """Emptying a core's lanes before a result can be used."""
+    mover_word: float = 1.5
+    """One word of a copy by the mover, in runs of a few words."""
+    mover_command: int = 300

@@ -1,0 +1,91 @@
+"""The fusion that only moves elements. The mover runs it if it can, and otherwise the cores do."""
+
+import math
+
+from kohaku_ir.dialects import choreo, plan, tensor
+from kohaku_ir.dialects.choreo.builder import SectionBuilder
+from kohaku_ir.dialects.plan.editing import fill
+from kohaku_ir.dialects.relayout import Relayout
+from kohaku_ir.ir.layout import Layout
+from kohaku_ir.ir.op import Op
+from kohaku_ir.machine import Machine
+from kohaku_ir.manager.steering import Candidate
+from kohaku_ir.passes.analysis.layouts import LaneAxes, broadcast_lanes, is_regular, lane_axes, used_words
+from kohaku_ir.passes.lowering.vector.kind import Vector
+from kohaku_ir.passes.lowering.vector.moves import Move, moves_of, write_moves
+from kohaku_ir.passes.lowering.vector.padding import padding_of
+from kohaku_ir.passes.lowering.vector.schedule import CopySchedule
+from kohaku_ir.passes.lowering.vector.tracing import vector_op_of
+
+
+class Copy(Vector):
+    def read_cycles(
+        self, fusion: plan.Fusion, candidate: Candidate, operand: int, layout: Layout, machine: Machine
+    ) -> float:
+        assert isinstance(candidate.schedule, CopySchedule)
+        shape, schedule = fusion.inputs[operand].shape, candidate.schedule
+        wanted = broadcast_lanes(schedule.lanes, len(fusion.shape), shape)
+        if (
+            machine.mover
+            and schedule.mover
+            and is_regular(layout, shape)
+            and lane_axes(layout, shape) == wanted
+        ):
+            return 0
+        written = super()._write_cycles(fusion, candidate.layout, machine) / len(fusion.inputs)
+        return written + super().read_cycles(fusion, candidate, operand, layout, machine)
+
+    def guess(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> float:
+        """A quick guess at all the cycles of a relayout."""
+        (source,) = candidate.operand_layouts
+        assert source is not None
+        return self._write_cycles(fusion, candidate.layout, machine) + self.read_cycles(
+            fusion, candidate, 0, source, machine
+        )
+
+    def cycles(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> float:
+        moves, costs = _moves(fusion, candidate, machine), machine.costs
+        if moves is None:
+            return super().cycles(fusion, candidate, machine)
+        words = sum(math.prod(count for count, _, _ in move.loops) for move in moves)
+        return words * costs.mover_word + len(moves) * costs.mover_command
+
+    def emit(
+        self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
+    ) -> list[plan.Argument]:
+        moves = _moves(fusion, candidate, machine)
+        if moves is None:
+            return super().emit(section, fusion, candidate, machine)
+        vector_op = vector_op_of(fusion, candidate)
+        params = [section.declare(choreo.Param()) for _ in (*vector_op.sources, fusion)]
+        write_moves(section, params, moves + padding_of(vector_op))
+        return [source.value for source in vector_op.sources]
+
+    def _schedule(self, lanes: LaneAxes) -> CopySchedule:
+        return CopySchedule(lanes)
+
+    def _write_cycles(self, fusion: plan.Fusion, layout: Layout, machine: Machine) -> float:
+        return used_words(layout, fusion.shape) * machine.costs.mover_word + machine.costs.mover_command
+
+
+def _moves(fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> list[Move] | None:
+    assert isinstance(candidate.schedule, CopySchedule)
+    only_moves = (
+        len(fusion.ops) == 1 and isinstance(fusion.root, tensor.Movement) and not fusion.root.gathered_axes
+    )
+    return (
+        moves_of(vector_op_of(fusion, candidate))
+        if machine.mover and candidate.schedule.mover and only_moves
+        else None
+    )
+
+
+def relayout_of(value: Op, layout: Layout | None) -> plan.Fusion:
+    """A new fusion that copies the value into that layout. It has no schedule yet."""
+    copy = Relayout(value)
+    fusion = plan.Fusion((value,), "copy", type=value.tensor_type.with_layout(layout), origin=value.origin)
+    return fill(fusion, [copy], [copy])
+
+
+def relayout_candidate(value: Op, source: Layout, target: Layout) -> Candidate:
+    return Candidate(CopySchedule(lane_axes(target, value.shape)), target, (source,))

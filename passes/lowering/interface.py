@@ -1,0 +1,136 @@
+"""What every kind of fusion provides. An operand or result is in memory or on a stream, so no kind knows another."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from kohaku_ir.dialects import choreo, plan
+from kohaku_ir.dialects.choreo.builder import Channel, Program, SectionBuilder
+from kohaku_ir.ir.layout import Layout, Shape
+from kohaku_ir.layouts.convolution import Strips
+from kohaku_ir.machine import Machine
+from kohaku_ir.manager.steering import Candidate
+
+IMAGES, CHANNELS, ROWS, COLUMNS = range(4)
+
+
+class Setting(NamedTuple):
+    """What a fusion's candidates must keep to, and what would suit its neighbours."""
+
+    offered: tuple[tuple[Layout, ...], ...]
+    """For each input, the layouts that it may come in. There are none for one that the host packs."""
+    wanted: tuple[Layout, ...] = ()
+    """Layouts that would suit its users."""
+    schedule: plan.Schedule | None = None
+    layout: Layout | None = None
+
+
+class Intake(NamedTuple):
+    """The tiles that a fusion could take from a stream: whole rows of one image, for some channels."""
+
+    heights: tuple[tuple[int, Strips | None], ...]
+    """The rows of a tile, rising, and how tiles must overlap to have so many."""
+    channels: tuple[int, ...]
+    room: int
+    """The words of a core's L1 that a tile may take."""
+    reads: int
+    """Its other operands that are as large as the stream."""
+    pixels: int
+    """Those of one image of its result."""
+
+
+TileOrder = list[tuple[int, range]]
+"""Axes with the numbers of some tiles along each, the slowest to change first."""
+Deliver = Callable[[int, Program, choreo.Fifo], None]
+"""Adds the ops that take a finished tile out of a cluster's buffer."""
+
+
+class Sender(Protocol):
+    """The programs of a fusion whose result goes on a stream. Its parameters are declared already."""
+
+    @property
+    def clusters(self) -> list[int]: ...
+    @property
+    def tile(self) -> Shape: ...
+    @property
+    def tile_words(self) -> int: ...
+    @property
+    def strips(self) -> Strips | None: ...
+    def tile_order(self, cluster: int) -> TileOrder: ...
+    def write(self, deliver: Deliver) -> None: ...
+
+
+class Receiver(Protocol):
+    """The programs of a fusion that has an operand on a stream. Its parameters are declared already."""
+
+    reads: list[plan.Argument]
+
+    def landing(self, core: int) -> choreo.Fifo: ...
+    def write(self, core: int, channel: Channel, order: TileOrder) -> None: ...
+    def finish(self, cores: Sequence[int]) -> None: ...
+
+
+class Kind:
+    """Methods that take a `candidate` need every layout in it, but for indices."""
+
+    def candidates(self, fusion: plan.Fusion, setting: Setting, machine: Machine) -> list[Candidate]:
+        """Ways to run it. Their cycles are a first guess, and may leave out reading the operands."""
+        raise NotImplementedError
+
+    def preferred(self, fusion: plan.Fusion, operand: int) -> list[Layout]:
+        """Layouts of an operand that it reads well, though it can read others."""
+        return []
+
+    def read_cycles(
+        self, fusion: plan.Fusion, candidate: Candidate, operand: int, layout: Layout, machine: Machine
+    ) -> float:
+        """A quick and hopeful guess at what reading an operand in that layout adds to the candidate's cycles."""
+        return 0
+
+    def cycles(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> float:
+        """A careful estimate of all its cycles."""
+        return candidate.cycles
+
+    def emit(
+        self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
+    ) -> list[plan.Argument]:
+        """Write its programs. Its parameters are the arguments that are returned, and then its result."""
+        raise NotImplementedError
+
+    def can_send(self, fusion: plan.Fusion) -> bool:
+        return False
+
+    def sending_candidates(
+        self, fusion: plan.Fusion, schedule: plan.Schedule | None, intake: Intake, machine: Machine
+    ) -> list[Candidate]:
+        """Ways to feed a stream. Their cycles are those of both ends."""
+        return []
+
+    def sender(
+        self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
+    ) -> Sender:
+        raise NotImplementedError
+
+    def can_receive(self, fusion: plan.Fusion, operand: int) -> bool:
+        return False
+
+    def intake(self, fusion: plan.Fusion, candidate: Candidate, operand: int, machine: Machine) -> Intake:
+        raise NotImplementedError
+
+    def receiver(
+        self,
+        section: SectionBuilder,
+        fusion: plan.Fusion,
+        candidate: Candidate,
+        operand: int,
+        sender: Sender,
+        depth: int,
+        machine: Machine,
+    ) -> Receiver:
+        raise NotImplementedError
+
+
+def chosen(fusion: plan.Fusion) -> Candidate:
+    """The schedule and layouts of a fusion that has them."""
+    layout = fusion.tensor_type.layout
+    assert fusion.schedule is not None and layout is not None
+    return Candidate(fusion.schedule, layout, tuple(each.tensor_type.layout for each in fusion.arguments))

@@ -1,0 +1,8 @@
+"""The kinds of fusion, by name."""
+
+from kohaku_ir.passes.lowering.copy import Copy
+from kohaku_ir.passes.lowering.gemm.kind import Gemm
+from kohaku_ir.passes.lowering.interface import Kind
+from kohaku_ir.passes.lowering.vector.kind import Vector
+
+KINDS: dict[str, Kind] = {"gemm": Gemm(), "vector": Vector(), "copy": Copy()}

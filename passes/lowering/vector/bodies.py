@@ -1,0 +1,55 @@
+"""The bodies that the cores can run: elementwise ops around at most one other op, the anchor."""
+
+from kohaku_ir.dialects import plan, tensor
+from kohaku_ir.dialects.relayout import Relayout
+from kohaku_ir.ir.diagnostics import refuse
+from kohaku_ir.ir.layout import Shape
+from kohaku_ir.ir.op import Op
+
+
+def anchor_op(fusion: plan.Fusion) -> tensor.TensorOp:
+    """The op that decides how the fusion walks its tensors."""
+    ops = fusion.ops
+    return next((op for op in ops if not isinstance(op, tensor.Elementwise)), ops[-1])
+
+
+def walked_shape(fusion: plan.Fusion) -> Shape:
+    anchor = anchor_op(fusion)
+    return anchor.value.shape if isinstance(anchor, tensor.Reduction) else fusion.shape
+
+
+def is_relayout(fusion: plan.Fusion) -> bool:
+    return isinstance(fusion.root, Relayout) and len(fusion.ops) == 1
+
+
+def feeding(fusion: plan.Fusion, value: Op, stop: Op | None = None) -> list[Op]:
+    """The arguments and ops of the body that a value is computed from, itself too, in order. `stop` hides its own."""
+    needed = {value}
+    for op in reversed(fusion.ops):
+        if op in needed and op is not stop:
+            needed.update(op.operands)
+    return [op for op in fusion.body if op in needed and op is not stop]
+
+
+def check_body(fusion: plan.Fusion) -> None:
+    if fusion.type is None:
+        raise refuse(fusion, "unsupported", "the cores cannot yet store several results of one fusion")
+    anchor = anchor_op(fusion)
+    if isinstance(anchor, tensor.Elementwise):
+        return
+    if not isinstance(anchor, tensor.Reduction | tensor.Gather) and anchor.index_map(0) is None:
+        hint = "rewrite it into other tensor ops, or declare it as an Elementwise op"
+        raise refuse(anchor, "unsupported", "the machine has no program for this op", hint)
+    others = [op for op in fusion.ops if op is not anchor]
+    reads_memory = all(isinstance(value, plan.Argument) for value in anchor.operands)
+    if (
+        not all(isinstance(op, tensor.Elementwise) for op in others)
+        or anchor.shape != fusion.shape
+        or not (reads_memory or isinstance(anchor, tensor.Reduction))
+    ):
+        raise refuse(
+            fusion,
+            "unsupported",
+            "a vector fusion holds one op of any kind, elementwise ops after it that keep its shape, "
+            "and before a reduction elementwise ops too",
+        )

@@ -1,0 +1,118 @@
+"""The lanes and layouts that are worth considering for a fusion on the cores."""
+
+from collections.abc import Iterator
+
+from kohaku_ir.dialects import plan, tensor
+from kohaku_ir.ir.layout import Layout
+from kohaku_ir.layouts.matrices import Lanes
+from kohaku_ir.passes.analysis.layouts import (
+    LaneAxes,
+    beside,
+    broadcast_lanes,
+    compact,
+    has_every_element,
+    is_regular,
+    is_writable,
+    lane_axes,
+    lanes_avoid,
+)
+from kohaku_ir.passes.lowering.interface import Setting
+from kohaku_ir.passes.lowering.vector.bodies import anchor_op, feeding, is_relayout, walked_shape
+from kohaku_ir.passes.lowering.vector.schedule import VectorSchedule, reduced_layout
+
+Operands = tuple[Layout | None, ...]
+
+
+def options(fusion: plan.Fusion, setting: Setting) -> list[tuple[LaneAxes, Layout, Operands]]:
+    """Each is the lanes, the result's layout, and the layouts that operands must have."""
+    anchor = anchor_op(fusion)
+    results = (
+        _reduced(fusion, anchor, setting)
+        if isinstance(anchor, tensor.Reduction)
+        else _written(fusion, setting)
+    )
+    pinned, schedule = setting.layout, setting.schedule
+    if isinstance(schedule, VectorSchedule):
+        own = (
+            reduced_layout(anchor, schedule.lanes)
+            if isinstance(anchor, tensor.Reduction)
+            else Lanes(*schedule.lanes)
+        )
+        layouts = [*(layout for _, layout in results), own]
+        results = [(schedule.lanes, layout) for layout in layouts if schedule.gives(fusion, layout)]
+    return [
+        (lanes, layout, operands)
+        for lanes, layout in dict.fromkeys(results)
+        if pinned in (None, layout)
+        for operands in _operands(fusion, lanes, setting)
+    ]
+
+
+def main_operands(fusion: plan.Fusion) -> list[int]:
+    """The largest of those that the anchor reads. Their layouts decide what the fusion costs."""
+    arguments, anchor = fusion.arguments, anchor_op(fusion)
+    read = feeding(fusion, fusion.root if isinstance(anchor, tensor.Elementwise) else anchor)
+    sizes = {k: each.tensor_type.size for k, each in enumerate(arguments) if each in read}
+    return [k for k, size in sizes.items() if 2 * size >= max(sizes.values())]
+
+
+def _offered_lanes(fusion: plan.Fusion, setting: Setting) -> list[LaneAxes]:
+    """Those of the main operands, as axes of the shape that is walked."""
+    rank, found = len(walked_shape(fusion)), []
+    for k in main_operands(fusion) if not isinstance(anchor_op(fusion), tensor.Gather) else ():
+        shape = fusion.inputs[k].shape
+        for layout in setting.offered[k]:
+            if is_regular(layout, shape):
+                high, low = (
+                    None if axis is None else axis + rank - len(shape) for axis in lane_axes(layout, shape)
+                )
+                found.append((high, low))
+    return list(dict.fromkeys(found))
+
+
+def _written(fusion: plan.Fusion, setting: Setting) -> list[tuple[LaneAxes, Layout]]:
+    shape, avoid, pinned = fusion.shape, anchor_op(fusion).gathered_axes, setting.layout
+    if pinned is not None:
+        layouts = (
+            [pinned] if (has_every_element if is_relayout(fusion) else is_writable)(pinned, shape) else []
+        )
+    else:
+        offered = _offered_lanes(fusion, setting)
+        layouts = [layout for layout in setting.wanted if is_writable(layout, shape)]
+        layouts += [Lanes(*lanes) for lanes in offered]
+        layouts += [Lanes(low, low) for _, low in offered if low is not None]
+        layouts.append(compact(shape, avoid))
+    return [(lane_axes(layout, shape), layout) for layout in layouts if lanes_avoid(layout, shape, avoid)]
+
+
+def _reduced(fusion: plan.Fusion, op: tensor.Reduction, setting: Setting) -> list[tuple[LaneAxes, Layout]]:
+    shape, offered = op.value.shape, _offered_lanes(fusion, setting)
+    frames = [*offered, *((low, low) for _, low in offered if low is not None and low not in op.axes)]
+    frames += [(each.high, each.low) for each in (compact(shape), compact(shape, op.axes))]
+    return [(lanes, reduced_layout(op, lanes)) for lanes in frames]
+
+
+def _operands(fusion: plan.Fusion, lanes: LaneAxes, setting: Setting) -> Iterator[Operands]:
+    """As they come; and for a reduction or a pool, which reads badly across lanes, after a copy too."""
+    anchor, arguments, shape = anchor_op(fusion), fusion.arguments, walked_shape(fusion)
+    before = feeding(fusion, anchor)
+    after = (lanes, shape)
+    if isinstance(anchor, tensor.Reduction):
+        after = lane_axes(reduced_layout(anchor, lanes), fusion.shape), fusion.shape
+    needed: list[Layout | None] = []
+    for argument, offered in zip(arguments, setting.offered, strict=True):
+        if isinstance(anchor, tensor.Gather) and argument in anchor.operands:
+            needed.append(compact(argument.shape, avoid=[anchor.axis]) if argument is anchor.table else None)
+        elif offered:
+            needed.append(None)
+        else:
+            needed.append(beside(*((lanes, shape) if argument in before else after), argument.shape))
+    yield tuple(needed)
+    if isinstance(anchor, tensor.Reduction) or (
+        anchor.gathered_axes and not isinstance(anchor, tensor.Gather)
+    ):
+        staged = [k for k in main_operands(fusion) if needed[k] is None]
+        for k in staged:
+            needed[k] = Lanes(*broadcast_lanes(lanes, len(shape), arguments[k].shape))
+        if staged:
+            yield tuple(needed)

@@ -1,0 +1,90 @@
+"""The careful estimates of the search. Each takes milliseconds or more, so each is made once."""
+
+import math
+from collections.abc import Hashable, Mapping
+
+from kohaku_ir.dialects import plan
+from kohaku_ir.ir.layout import Layout
+from kohaku_ir.ir.op import Op
+from kohaku_ir.manager.steering import Candidate
+from kohaku_ir.passes.analysis.layouts import has_every_element, has_offsets
+from kohaku_ir.passes.lowering.copy import Copy, relayout_candidate, relayout_of
+from kohaku_ir.passes.lowering.kinds import KINDS
+from kohaku_ir.passes.lowering.streams import Pair, pairs_of
+from kohaku_ir.passes.plan.autotune import Tuner
+from kohaku_ir.support.errors import KohakuError
+
+_COPY = Copy()
+
+
+class Estimates:
+    """What the machine cannot do takes infinitely long."""
+
+    def __init__(self, work: Mapping[Op, int], tuner: Tuner) -> None:
+        """`work` is equal for fusions that compute alike."""
+        self._work, self._tuner, self._machine = work, tuner, tuner.machine
+        self._cycles: dict[Hashable, float] = {}
+        self._copies: dict[Hashable, plan.Fusion] = {}
+        self._pairs: dict[Hashable, list[Pair]] = {}
+        self._timed: dict[Hashable, Pair | None] = {}
+        self._surprise: dict[Hashable, float] = {}
+        """For two fusions, the cycles of their last trial over the estimate."""
+
+    def fusion(self, fusion: plan.Fusion, candidate: Candidate) -> float:
+        return self._estimate(self._work[fusion], fusion, candidate)
+
+    def relayout_guess(self, value: Op, source: Layout, target: Layout) -> float:
+        if not has_offsets(source, value.shape) or not has_every_element(target, value.shape):
+            return math.inf
+        return _COPY.guess(self._copy(value), relayout_candidate(value, source, target), self._machine)
+
+    def relayout(self, value: Op, source: Layout, target: Layout) -> float:
+        return self._estimate(value.shape, self._copy(value), relayout_candidate(value, source, target))
+
+    def pair(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> Pair | None:
+        """The best way known to run a fusion together with the producer of that operand."""
+        key = self._pair_key(consumer, receiving, operand)
+        if key in self._timed:
+            return self._timed[key]
+        if key not in self._pairs:
+            producer = consumer.inputs[operand]
+            assert isinstance(producer, plan.Fusion)
+            self._pairs[key] = pairs_of(
+                producer, producer.schedule, consumer, receiving, operand, self._machine
+            )
+        return next(iter(self._pairs[key]), None)
+
+    def pair_cycles(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> float:
+        key, pair = self._pair_key(consumer, receiving, operand), self.pair(consumer, receiving, operand)
+        if pair is None:
+            return math.inf
+        return pair.sending.cycles * (1 if key in self._timed else self._surprise.get(key[0], 1))
+
+    def time_pair(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> bool:
+        """Run the trials of a pair, and say whether that had not been done yet."""
+        key, hoped = self._pair_key(consumer, receiving, operand), self.pair(consumer, receiving, operand)
+        if key in self._timed or hoped is None:
+            return False
+        try:
+            best = self._timed[key] = self._tuner.best_pair(self._pairs[key])
+            self._surprise[key[0]] = best.sending.cycles / hoped.sending.cycles
+        except KohakuError:
+            self._timed[key] = None
+        return True
+
+    def _pair_key(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> tuple[Hashable, ...]:
+        others = receiving.operand_layouts[:operand] + receiving.operand_layouts[operand + 1 :]
+        return (self._work[consumer.inputs[operand]], self._work[consumer], operand), receiving.layout, others
+
+    def _copy(self, value: Op) -> plan.Fusion:
+        if value.shape not in self._copies:
+            self._copies[value.shape] = relayout_of(value, None)
+        return self._copies[value.shape]
+
+    def _estimate(self, work: Hashable, fusion: plan.Fusion, candidate: Candidate) -> float:
+        if (work, candidate) not in self._cycles:
+            try:
+                self._cycles[work, candidate] = KINDS[fusion.kind].cycles(fusion, candidate, self._machine)
+            except KohakuError:
+                self._cycles[work, candidate] = math.inf
+        return self._cycles[work, candidate]

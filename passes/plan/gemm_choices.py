@@ -1,0 +1,79 @@
+"""The few candidates of a gemm that the search over the whole graph weighs."""
+
+import attrs
+
+from kohaku_ir.dialects import plan
+from kohaku_ir.ir.diagnostics import refuse
+from kohaku_ir.ir.layout import Layout
+from kohaku_ir.ir.op import Op
+from kohaku_ir.manager.steering import Candidate
+from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_host, is_view
+from kohaku_ir.passes.analysis.layouts import is_regular, is_writable, unviewed, viewed
+from kohaku_ir.passes.lowering.gemm.kind import Gemm
+from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule
+from kohaku_ir.passes.lowering.interface import Setting
+from kohaku_ir.passes.plan.autotune import Tuner
+
+_GEMM = Gemm()
+_CLOSE = 1.25
+"""A candidate within this factor of the best may win by a layout that its neighbours handle better."""
+
+
+def gemm_choices(fusion: plan.Fusion, tuner: Tuner) -> list[Candidate]:
+    """The fastest, and the best of those whose layouts would spare its neighbours something."""
+    setting = Setting((), (), fusion.schedule, fusion.tensor_type.layout)
+    ranked = _GEMM.candidates(fusion, setting, tuner.machine)
+    if not ranked:
+        raise refuse(
+            fusion, "too-large", f"no tile of this contraction fits the clusters of {tuner.machine.name!r}"
+        )
+    best = tuner.best(fusion, setting)
+
+    def result_passes(candidate: Candidate) -> bool:
+        return _passes_forward(fusion, candidate.layout)
+
+    def operands_pass(candidate: Candidate) -> bool:
+        return all(map(_passes_back, fusion.inputs, candidate.operand_layouts))
+
+    others: dict[object, Candidate] = {}
+    for candidate in ranked:
+        if candidate.cycles < _CLOSE * ranked[0].cycles:
+            others.setdefault(_mapping(candidate), candidate)
+    others.pop(_mapping(best), None)
+    if setting.schedule is None and setting.layout is None:
+        for suits in (result_passes, operands_pass, lambda each: result_passes(each) and operands_pass(each)):
+            if not any(map(suits, (best, *others.values()))):
+                others.update(
+                    (suits, each) for each in _GEMM.candidates_by_tile(fusion, tuner.machine, suits)[:1]
+                )
+    return [best, *(in_proportion(each, best, ranked[0]) for each in others.values())]
+
+
+def in_proportion(candidate: Candidate, fastest: Candidate, hoped: Candidate) -> Candidate:
+    """Its estimate on the scale of the fastest trial, where `hoped` had the best estimate of all."""
+    return attrs.evolve(candidate, cycles=1 + candidate.cycles * fastest.cycles / hoped.cycles)
+
+
+def _mapping(candidate: Candidate) -> str:
+    assert isinstance(candidate.schedule, GemmSchedule)
+    return candidate.schedule.mapping
+
+
+def _passes_forward(value: Op, layout: Layout) -> bool:
+    """Whether the cores can walk the layout under every view of the value."""
+    pending = [(value, layout)]
+    while pending:
+        op, own = pending.pop()
+        if not is_read_by_host(op) and not is_regular(own, op.shape):
+            return False
+        pending += [(user, viewed(user, own)) for user in op.users if is_view(user)]
+    return True
+
+
+def _passes_back(value: Op, layout: Layout | None) -> bool:
+    """Whether the value's producer could write the layout, through any views between them."""
+    if layout is None or is_host_packed(value):
+        return True
+    while is_view(value):
+        value, layout = value.operands[0], unviewed(value, layout)
+    return not isinstance(value, plan.Fusion) or value.kind == "gemm" or is_writable(layout, value.shape)

@@ -1,0 +1,218 @@
+"""The search over the whole graph: one choice for each class of twins, for the fewest cycles in all.
+
+Costs lie on fusions, which depend on the layouts that they read, and on edges, where a copy may be needed. All
+start as hopeful guesses. Whatever the cheapest selection uses is then estimated with care, and the selection is
+made again, until it uses nothing that is only guessed. Last, what it uses is timed in the same way.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from kohaku_ir.dialects import plan
+from kohaku_ir.ir.op import Op
+from kohaku_ir.manager.steering import Candidate
+from kohaku_ir.passes.lowering.kinds import KINDS
+from kohaku_ir.passes.lowering.streams import Pair
+from kohaku_ir.passes.plan.autotune import Tuner
+from kohaku_ir.passes.plan.choices import Choice, list_choices
+from kohaku_ir.passes.plan.estimates import Estimates
+from kohaku_ir.passes.plan.gemm_choices import gemm_choices
+from kohaku_ir.passes.plan.selection import Factor, cheapest
+from kohaku_ir.passes.plan.twins import Site, Twins
+
+_IMPOSSIBLE = 1e12
+"""In place of infinity, so that a module that cannot run still gets a plan, and lowering says what is wrong."""
+_BROKEN_STREAM = 1e16
+_HOPE_SHARE, _HOPE_CYCLES = 0.15, 1500
+"""A guess is taken to be as far off as the best estimate beside it was, up to this share plus these cycles."""
+_JOINT_OPERANDS = 2
+
+
+class _Cost:
+    """A table of guesses over the choices of some classes, whose entries are estimated when they are picked."""
+
+    def __init__(
+        self,
+        nodes: tuple[int, ...],
+        guesses: np.ndarray,
+        count: int,
+        estimate: Callable[[], float] | None = None,
+        families: Sequence[Hashable] = (),
+    ) -> None:
+        """`estimate` is for the present picks. Choices of the first node in one family are guessed alike."""
+        self._nodes, self._guesses, self._count, self._estimate = nodes, guesses, count, estimate
+        self._families = families or [None] * len(guesses)
+        self._known: dict[tuple[int, ...], float] = {}
+
+    def factor(self) -> Factor:
+        costs = self._guesses.copy()
+        errors: dict[Hashable, float] = {}
+        for index, cycles in self._known.items():
+            family = self._families[index[0]]
+            errors[family] = min(errors.get(family, math.inf), cycles - self._guesses[index])
+        for choice, family in enumerate(self._families) if errors else ():
+            row = costs[choice : choice + 1]
+            row += np.where(row > 0, np.minimum(errors.get(family, 0), _HOPE_SHARE * row + _HOPE_CYCLES), 0)
+        for index, cycles in self._known.items():
+            costs[index] = cycles
+        return Factor(self._nodes, self._count * np.where(np.isinf(costs), _IMPOSSIBLE, costs))
+
+    def refine(self, picks: Sequence[int]) -> bool:
+        """Estimate the picked entry, and say whether that changed it."""
+        index = tuple(picks[node] for node in self._nodes)
+        if self._estimate is None or not 0 < self._guesses[index] < _IMPOSSIBLE:
+            return False
+        # An entry may also depend on small operands. It only ever rises, so that the search ends.
+        cycles = self._estimate()
+        if cycles <= self._known.get(index, -math.inf):
+            return False
+        self._known[index] = cycles
+        return True
+
+
+class Search:
+    def __init__(self, twins: Twins, tuner: Tuner) -> None:
+        self._twins, self._tuner, self._machine = twins, tuner, tuner.machine
+        self._estimates = Estimates(twins.work, tuner)
+        fusions = {
+            n: op for n, op in twins.first.items() if isinstance(op, plan.Fusion) and not op.is_planned
+        }
+        gemms = {number: op for number, op in fusions.items() if op.kind == "gemm"}
+        # A gemm that ends up feeding a stream needs no trials of its own.
+        self._untimed = {number: op for number, op in gemms.items() if op in twins.senders}
+        hasty = attrs.evolve(tuner, effort=0)
+        self._gemms = {n: gemm_choices(op, hasty if n in self._untimed else tuner) for n, op in gemms.items()}
+        self._choices: list[list[Choice]] = []
+        self._picks: list[int] = []
+
+    def run(self) -> None:
+        self._select()
+        while self._tuner.effort and self._time_picks():
+            self._select()
+
+    def choice(self, op: Op) -> Choice:
+        number = self._twins.classes[op]
+        return self._choices[number][self._picks[number]]
+
+    def candidate(self, op: Op) -> Candidate:
+        """Its choice, with the layouts of the operands that it reads as they come."""
+        candidate = self.choice(op).candidate
+        layouts = tuple(
+            self.choice(value).candidate.layout if layout is None and value in self._twins.classes else layout
+            for value, layout in zip(op.operands, candidate.operand_layouts, strict=True)
+        )
+        return attrs.evolve(candidate, operand_layouts=layouts)
+
+    def pair(self, consumer: plan.Fusion) -> Pair | None:
+        operand = self.choice(consumer).receives
+        return None if operand is None else self._estimates.pair(consumer, self.candidate(consumer), operand)
+
+    def _select(self) -> None:
+        self._choices = list_choices(self._twins, self._gemms, self._machine)
+        costs = [cost for site in self._twins.sites for cost in self._costs(site)]
+        sizes, changed = list(map(len, self._choices)), True
+        while changed:
+            self._picks = cheapest(sizes, [cost.factor() for cost in costs])
+            changed = sum(cost.refine(self._picks) for cost in costs) > 0
+
+    def _time_picks(self) -> bool:
+        """Run the trials that the picks still lack, and say whether there were any."""
+        timed = False
+        for site in self._twins.sites:
+            op, choice, number = site.op, self.choice(site.op), self._twins.classes[site.op]
+            if number in self._untimed and not choice.sends:
+                self._gemms[number], timed = gemm_choices(self._untimed.pop(number), self._tuner), True
+            elif isinstance(op, plan.Fusion) and choice.receives is not None:
+                timed |= self._estimates.time_pair(op, self.candidate(op), choice.receives)
+        return timed
+
+    def _costs(self, site: Site) -> Iterator[_Cost]:
+        op, number = site.op, self._twins.classes[site.op]
+        stored = {operand: source for operand, source in enumerate(site.operands) if source is not None}
+        for operand, source in stored.items():
+            yield self._edge_cost(site, operand, source)
+        if not isinstance(op, plan.Fusion):
+            return
+        choices = self._choices[number]
+        guesses = np.array([self._own_guess(op, choice, site) for choice in choices])
+        if op.kind == "gemm":
+            yield _Cost((number,), guesses, site.count)
+            return
+        # The largest operands are weighed together with the fusion, and the others each on its own.
+        by_size = sorted(stored, key=lambda operand: -op.inputs[operand].tensor_type.size)
+        reads = {
+            operand: self._read_guesses(op, operand, choices, self._choices[stored[operand]])
+            for operand in stored
+        }
+        joint, apart = by_size[:_JOINT_OPERANDS], by_size[_JOINT_OPERANDS:]
+        for axes, operand in enumerate(joint):
+            guesses = guesses[..., None] + np.expand_dims(reads[operand], tuple(range(1, 1 + axes)))
+        for operand in apart:
+            yield _Cost((number, stored[operand]), reads[operand], site.count)
+        nodes = (number, *(stored[operand] for operand in joint))
+
+        def estimate() -> float:
+            picks, receives = self._picks, self.choice(op).receives
+            counted = sum(reads[operand][picks[number], picks[stored[operand]]] for operand in apart)
+            if receives is None:
+                cycles = self._estimates.fusion(op, self.candidate(op))
+            else:
+                # The estimate of a pair knows nothing of a wasteful layout, and the guess does.
+                hoped = guesses[tuple(picks[node] for node in nodes)]
+                cycles = max(self._estimates.pair_cycles(op, self.candidate(op), receives), hoped)
+            return float(cycles - counted) if math.isfinite(counted) else math.inf
+
+        yield _Cost(nodes, guesses, site.count, estimate, [choice.receives for choice in choices])
+
+    def _own_guess(self, fusion: plan.Fusion, choice: Choice, site: Site) -> float:
+        """Its cycles without reading what other fusions wrote."""
+        candidate = choice.candidate
+        return candidate.cycles + sum(
+            KINDS[fusion.kind].read_cycles(fusion, candidate, operand, layout, self._machine)
+            for operand, layout in enumerate(candidate.operand_layouts)
+            if layout is not None and site.operands[operand] is None
+        )
+
+    def _read_guesses(
+        self, fusion: plan.Fusion, operand: int, choices: list[Choice], sources: list[Choice]
+    ) -> np.ndarray:
+        def guess(choice: Choice, source: Choice) -> float:
+            layout = choice.candidate.operand_layouts[operand] or source.candidate.layout
+            if choice.receives == operand:
+                return 0
+            return KINDS[fusion.kind].read_cycles(fusion, choice.candidate, operand, layout, self._machine)
+
+        return _table(guess, choices, sources)
+
+    def _edge_cost(self, site: Site, operand: int, source: int) -> _Cost:
+        """The copy that an operand needs if it is not written as it is read."""
+        op, value, number = site.op, site.op.operands[operand], self._twins.classes[site.op]
+
+        def guess(reader: Choice, writer: Choice) -> float:
+            if writer.sends != (reader.receives == operand):
+                return _BROKEN_STREAM
+            given, needed = writer.candidate.layout, reader.candidate.operand_layouts[operand]
+            return (
+                0
+                if needed is None or needed == given
+                else self._estimates.relayout_guess(value, given, needed)
+            )
+
+        def estimate() -> float:
+            needed = self.choice(op).candidate.operand_layouts[operand]
+            assert needed is not None
+            return self._estimates.relayout(value, self.choice(value).candidate.layout, needed)
+
+        return _Cost(
+            (number, source),
+            _table(guess, self._choices[number], self._choices[source]),
+            site.count,
+            estimate,
+        )
+
+
+def _table(cost: Callable[[Choice, Choice], float], rows: list[Choice], columns: list[Choice]) -> np.ndarray:
+    return np.array([[cost(row, column) for column in columns] for row in rows], float)

@@ -1,0 +1,108 @@
+"""Sorts the values of a module into twins, which get one choice: so equal layers roll, and are searched once."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import networkx as nx
+
+from kohaku_ir.dialects import plan
+from kohaku_ir.ir.op import Op
+from kohaku_ir.module import Module
+from kohaku_ir.passes.analysis.host_values import is_host_packed, is_host_source, is_read_by_host, is_view
+from kohaku_ir.passes.lowering.gemm.schedule import free_mappings
+from kohaku_ir.passes.lowering.interface import chosen
+from kohaku_ir.passes.lowering.kinds import KINDS
+
+
+def stored_values(module: Module) -> nx.MultiDiGraph:
+    """The values in the machine's memory, in order. An edge's key is the number of the operand."""
+    graph: nx.MultiDiGraph = nx.MultiDiGraph()
+    for op in module.body:
+        is_value = isinstance(op, plan.Fusion) or is_view(op) or (op.type is not None and is_host_source(op))
+        if is_value and not is_host_packed(op):
+            graph.add_node(op)
+            for number, used in enumerate(op.operands):
+                if used in graph:
+                    graph.add_edge(used, op, number)
+    return graph
+
+
+class Site(NamedTuple):
+    """Twins whose operands are twins too, so that they cost the same."""
+
+    op: Op
+    """The first of them."""
+    operands: tuple[int | None, ...]
+    """The class of each; None for what the host packs."""
+    count: int  # type: ignore[assignment]  # It hides a method of tuples.
+
+
+class Twins:
+    """Values are twins if they are computed alike and read alike."""
+
+    def __init__(self, graph: nx.MultiDiGraph, streams: bool) -> None:
+        self.senders = {op for op in graph if streams and could_stream(op)}
+        """Fusions that could hand their result to their only user."""
+        self.work: dict[Op, int] = {}
+        """A number that is equal for values that are computed alike."""
+        works: dict[Hashable, int] = {}
+        for op in graph:
+            self.work[op] = works.setdefault(self._work(op), len(works))
+        self.classes = self._classes(graph)
+        self.first: dict[int, Op] = {}
+        sites: dict[Hashable, Site] = {}
+        for op in graph:
+            self.first.setdefault(self.classes[op], op)
+            operands = tuple(self.classes.get(value) for value in op.operands)
+            site = sites.get((self.classes[op], operands), Site(op, operands, 0))
+            sites[self.classes[op], operands] = site._replace(count=site.count + 1)
+        self.sites = list(sites.values())
+
+    def _work(self, op: Op) -> Hashable:
+        if isinstance(op, plan.Fusion):
+            pins = chosen(op) if op.is_planned else (op.schedule, op.type)
+            packed = free_mappings(op) if op.kind == "gemm" else tuple(map(is_host_packed, op.inputs))
+            return op.signature(planned=False), pins, packed
+        if is_view(op):
+            return (
+                op.name,
+                *op.attributes.values(),
+                op.type,
+                op.operands[0].shape,
+                self.work.get(op.operands[0]),
+            )
+        return op
+
+    def _classes(self, graph: nx.MultiDiGraph) -> dict[Op, int]:
+        def made(op: Op) -> Hashable:
+            return self.work[op], *(self.work[v] if v in self.senders else None for v in op.operands)
+
+        keys: dict[Hashable, int] = {}
+        classes: dict[Op, int] = {}
+        for op in reversed(list(graph)):
+            # What a view or the other end of a stream does is as good as done by the value's own reader.
+            readers = sorted(
+                (number, "class", classes[user])
+                if is_view(user) or op in self.senders
+                else (number, "work", self.work[user])
+                for _, user, number in graph.out_edges(op, keys=True)
+            )
+            classes[op] = keys.setdefault((made(op), *readers), len(keys))
+        # The host unpacks any layout, so a last layer can be the twin of those before it.
+        latest: dict[Hashable, int] = {}
+        for op in graph:
+            if is_read_by_host(op):
+                classes[op] = latest.get(made(op), classes[op])
+            else:
+                latest[made(op)] = classes[op]
+        numbers: dict[int, int] = {}
+        return {op: numbers.setdefault(classes[op], len(numbers)) for op in graph}
+
+
+def could_stream(op: Op) -> bool:
+    if not isinstance(op, plan.Fusion) or op.user_count != 1 or op.tensor_type.layout is not None:
+        return False
+    (user,) = op.users
+    if not isinstance(user, plan.Fusion) or user.is_planned or user.inputs.count(op) != 1:
+        return False
+    return KINDS[user.kind].can_receive(user, user.inputs.index(op)) and KINDS[op.kind].can_send(op)

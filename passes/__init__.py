@@ -28,4 +28,5 @@ from kohaku_ir.passes.tensor import (
     recognize_gelu,
     recompute_rows,
     simplify,
+    sink_reshapes,
 )

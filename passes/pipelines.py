@@ -15,6 +15,7 @@ TENSOR_PASSES = (
 
 CHOREOGRAPHY_PASSES = (
     *TENSOR_PASSES,
+    "sink-reshapes",
     "hoist-max-pools",
     "fuse-elementwise",
     "hoist-slices",

@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.plan.regions import Region
 from kohaku_ir.draw.flow import Flow
 from kohaku_ir.draw.lanes import draw_section
 from kohaku_ir.draw.overview import choreography_flow, section_colours
+from kohaku_ir.draw.regions import plan_flow
 from kohaku_ir.draw.sheet import Sheet
 from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
@@ -53,7 +55,12 @@ def to_dot(
         draw_section(sheet, chosen, colours[chosen], max_nodes)
         return sheet.finish("LR")
 
-    flow = choreography_flow(module, sheet, colours) if colours else Flow.of_ops(module)
+    if colours:
+        flow = choreography_flow(module, sheet, colours)
+    elif any(isinstance(op, Region) for op in module.body):
+        flow = plan_flow(module, sheet)
+    else:
+        flow = Flow.of_ops(module)
     if centre is not None:
         flow = flow.around(centre, radius)
     flow.collapsed(max_nodes).draw(sheet)

@@ -40,6 +40,8 @@ class Flow:
     nodes: list[Node]
     edges: list[tuple[int, int]]
     notes: tuple[str, ...] = ()
+    boxes: dict[Op, tuple[str, str]] = attrs.field(factory=dict, kw_only=True)
+    """The label and the fill of the box around an op's body, unless they are the usual ones."""
 
     @staticmethod
     def of_ops(module: BaseModule) -> Flow:
@@ -47,7 +49,7 @@ class Flow:
         edges = [
             (positions[used], at) for op, at in positions.items() for used in op.operands if used in positions
         ]
-        return Flow([Node((op,), _colour(op)) for op in positions], edges)
+        return Flow([Node((op,), colour_of(op)) for op in positions], edges)
 
     def around(self, centre: Op, radius: int) -> Flow:
         near = {at for at, node in enumerate(self.nodes) if centre in node.ops}
@@ -57,9 +59,8 @@ class Flow:
             near |= {end for edge in self.edges if edge[0] in near or edge[1] in near for end in edge}
         kept = {old: new for new, old in enumerate(sorted(near))}
         edges = [(kept[a], kept[b]) for a, b in self.edges if a in kept and b in kept]
-        return Flow(
-            [self.nodes[at] for at in kept], edges, (f"{len(kept)} of {len(self.nodes)} nodes are shown.",)
-        )
+        note = f"{len(kept)} of {len(self.nodes)} nodes are shown."
+        return Flow([self.nodes[at] for at in kept], edges, (note,), boxes=self.boxes)
 
     def collapsed(self, max_nodes: int | None) -> Flow:
         """At most that many nodes: one for each layer if that is few enough, or else one for each run."""
@@ -96,7 +97,7 @@ class Flow:
         ]
         if len(edges) < len(joined):
             notes.append(f"The {len(joined) - len(edges)} longest edges are left out.")
-        return Flow(nodes, edges, (*self.notes, *notes))
+        return Flow(nodes, edges, (*self.notes, *notes), boxes=self.boxes)
 
     def draw(self, sheet: Sheet) -> None:
         sheet.notes += self.notes
@@ -108,9 +109,12 @@ class Flow:
                 sheet.close_box()
             for owner in wanted[len(boxes) :]:
                 boxes.append(owner)
-                sheet.open_box(
-                    " ".join([bold(owner.name), *_fields(owner, sheet)]), style="rounded", color=RULE
-                )
+                if owner in self.boxes:
+                    label, fill = self.boxes[owner]
+                    sheet.open_box(label, style="rounded,filled", color=RULE, fillcolor=fill)
+                else:
+                    label = " ".join([bold(owner.name), *map(escape, _fields(owner, sheet))])
+                    sheet.open_box(label, style="rounded", color=RULE)
             if not sheet.marked.isdisjoint(node.ops):
                 sheet.marked.add(node.ops[-1])
             lines = node.lines or (
@@ -133,7 +137,7 @@ def _boxes_around(node: Node) -> list[Op]:
     return owners[::-1]
 
 
-def _colour(op: Op) -> str:
+def colour_of(op: Op) -> str:
     if isinstance(op, Boundary):
         return BOUNDARY
     return _BY_DIALECT.get(op.name.partition(".")[0], PLAIN) if op.operand_fields else _SOURCE

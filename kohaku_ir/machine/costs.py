@@ -32,6 +32,10 @@ class Costs:
     """Loading one word of a core's program."""
     lane_drain: int = 74
     """Emptying a core's lanes before a result can be used."""
-    mover_word: float = 1.5
-    """One word of a copy by the mover, in runs of a few words."""
-    mover_command: int = 300
+    mover_word: float = 1.2
+    """One word of a contiguous copy by the mover, which is the least that it takes."""
+    mover_read_burst: int = 16
+    """What one of its read bursts takes beyond its words and the memory's latency."""
+    mover_write_burst: int = 6
+    mover_command: int = 150
+    """Writing its registers, and waiting until it is done."""

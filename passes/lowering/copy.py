@@ -1,7 +1,5 @@
 """The fusion that only moves elements. The mover runs it if it can, and otherwise the cores do."""
 
-import math
-
 from kohaku_ir.dialects import choreo, plan, tensor
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.dialects.plan.editing import fill
@@ -12,7 +10,7 @@ from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.layouts import LaneAxes, broadcast_lanes, is_regular, lane_axes, used_words
 from kohaku_ir.passes.lowering.vector.kind import Vector
-from kohaku_ir.passes.lowering.vector.moves import Move, moves_of, write_moves
+from kohaku_ir.passes.lowering.vector.moves import Move, move_cycles, moves_of, write_moves
 from kohaku_ir.passes.lowering.vector.padding import padding_of
 from kohaku_ir.passes.lowering.vector.schedule import CopySchedule
 from kohaku_ir.passes.lowering.vector.tracing import vector_op_of
@@ -44,11 +42,10 @@ class Copy(Vector):
         )
 
     def cycles(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> float:
-        moves, costs = _moves(fusion, candidate, machine), machine.costs
+        moves = _moves(fusion, candidate, machine)
         if moves is None:
             return super().cycles(fusion, candidate, machine)
-        words = sum(math.prod(count for count, _, _ in move.loops) for move in moves)
-        return words * costs.mover_word + len(moves) * costs.mover_command
+        return sum(move_cycles(move, machine) for move in moves)
 
     def emit(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine

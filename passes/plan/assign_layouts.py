@@ -2,6 +2,7 @@
 
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Pass, register_pass
@@ -40,10 +41,28 @@ class AssignLayouts(Pass):
         loosen_groups(module, ctx.rewriter)
         _require_room(module, ctx.machine)
         isolate_pins(module, ctx.rewriter, ctx.machine)
+        forks = _add_forks(module, ctx.rewriter)
         graph = ctx.analysis(stored_values)
         search = Search(Twins(graph, self.direct), Tuner(ctx.machine, ctx.cost_model, max(0, self.effort)))
         search.run()
         _record(search, list(graph), ctx)
+        for fork in forks:
+            ctx.rewriter.replace(fork, fork.value)
+
+
+def _add_forks(module: Module, rewriter: Rewriter) -> list[tensor.Reshape]:
+    """Put a view that changes nothing behind each gemm that has several readers.
+
+    The search may copy into any view. So it can weigh one copy that serves all the readers, and count it once.
+    """
+    forks = []
+    for op in [op for op in module.body if isinstance(op, plan.Fusion) and op.kind == "gemm"]:
+        readers = [user for user in op.users if isinstance(user, plan.Fusion) and not user.is_planned]
+        if len(readers) > 1:
+            forks.append(rewriter.insert(tensor.Reshape(op, op.shape), after=op))
+            for reader in readers:
+                rewriter.replace_operand(reader, op, forks[-1])
+    return forks
 
 
 def _is_decided(op: Op) -> bool:

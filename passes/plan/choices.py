@@ -46,21 +46,28 @@ def list_choices(twins: Twins, gemms: Mapping[int, list[Candidate]], machine: Ma
                 wishes[source].update(
                     dict.fromkeys(_wishes(site.op, operand, choices[number], wishes[number]))
                 )
-    for site in twins.sites:
+
+    def offer(site: Site) -> None:
         number = twins.classes[site.op]
         if number not in fixed:
-            offered = tuple(
-                ()
-                if source is None
-                else tuple(dict.fromkeys(each.candidate.layout for each in choices[source]))
-                for source in site.operands
-            )
+            offered = tuple(() if source is None else _layouts(choices[source]) for source in site.operands)
             setting = Setting(offered, tuple(wishes[number])[:_MOST_WISHES], None, site.op.tensor_type.layout)
             choices[number].update(dict.fromkeys(_choices(site, setting, twins, machine)))
+
+    for site in twins.sites:
+        offer(site)
+    first_sites = {twins.classes[site.op]: site for site in reversed(twins.sites)}
+    for rare, usual in twins.rivals:
+        wishes[rare] = dict.fromkeys(_layouts(choices[usual]))
+        offer(first_sites[rare])
     for number, op in twins.first.items():
         if op in twins.senders:
             choices[number][Choice(attrs.evolve(gemms[number][0], cycles=0), sends=True)] = None
     return [list(found) for found in choices]
+
+
+def _layouts(choices: Iterable[Choice]) -> tuple[Layout, ...]:
+    return tuple(dict.fromkeys(choice.candidate.layout for choice in choices))
 
 
 def _wishes(op: Op, operand: int, choices: Iterable[Choice], wishes: Iterable[Layout]) -> list[Layout]:

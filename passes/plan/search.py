@@ -29,6 +29,8 @@ _BROKEN_STREAM = 1e16
 _HOPE_SHARE, _HOPE_CYCLES = 0.15, 1500
 """A guess is taken to be as far off as the best estimate beside it was, up to this share plus these cycles."""
 _JOINT_OPERANDS = 2
+_ROLLING_CYCLES, _ROLLING_CYCLES_AN_ELEMENT = 300, 0.15
+"""About a tenth of one pass of the cores over a value."""
 
 
 class _Cost:
@@ -113,6 +115,7 @@ class Search:
     def _select(self) -> None:
         self._choices = list_choices(self._twins, self._gemms, self._machine)
         costs = [cost for site in self._twins.sites for cost in self._costs(site)]
+        costs += [self._rolling_cost(*pair) for pair in self._twins.rivals]
         sizes, changed = list(map(len, self._choices)), True
         while changed:
             self._picks = cheapest(sizes, [cost.factor() for cost in costs])
@@ -186,6 +189,15 @@ class Search:
             return KINDS[fusion.kind].read_cycles(fusion, choice.candidate, operand, layout, self._machine)
 
         return _table(guess, choices, sources)
+
+    def _rolling_cost(self, rare: int, usual: int) -> _Cost:
+        """What it is worth that a first or last layer chooses as the others do, and so rolls with them."""
+        worth = _ROLLING_CYCLES + _ROLLING_CYCLES_AN_ELEMENT * self._twins.first[rare].tensor_type.size
+
+        def cost(first: Choice, second: Choice) -> float:
+            return 0 if first.candidate.layout == second.candidate.layout else worth
+
+        return _Cost((rare, usual), _table(cost, self._choices[rare], self._choices[usual]), 1)
 
     def _edge_cost(self, site: Site, operand: int, source: int) -> _Cost:
         """The copy that an operand needs if it is not written as it is read."""

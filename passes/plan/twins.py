@@ -1,5 +1,7 @@
 """Sorts the values of a module into twins, which get one choice: so equal layers roll, and are searched once."""
 
+import functools
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -57,6 +59,26 @@ class Twins:
             site = sites.get((self.classes[op], operands), Site(op, operands, 0))
             sites[self.classes[op], operands] = site._replace(count=site.count + 1)
         self.sites = list(sites.values())
+
+    @functools.cached_property
+    def rivals(self) -> list[tuple[int, int]]:
+        """Pairs of classes that stand in one role in different layers, which roll only if both choose alike.
+
+        The second of a pair is the more common. Such are the values before a first layer and after a last.
+        """
+        members = Counter(self.classes.values())
+        roles: dict[Hashable, dict[int, None]] = {}
+        for site in self.sites:
+            number = self.classes[site.op]
+            roles.setdefault(self.work[site.op], {})[number] = None
+            for operand, source in enumerate(site.operands):
+                if source is not None:
+                    roles.setdefault((number, operand), {})[source] = None
+        pairs = []
+        for classes in roles.values():
+            usual = max(classes, key=members.__getitem__)
+            pairs += [(other, usual) for other in classes if other != usual and members[other] == 1]
+        return list(dict.fromkeys(pairs))
 
     def _work(self, op: Op) -> Hashable:
         if isinstance(op, plan.Fusion):

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.access import MAX_DIMS, simplest
+from kohaku_ir.dialects.choreo.access import MAX_DIMS, Dims, simplest
 from kohaku_ir.dialects.choreo.builder import SectionBuilder, read
 from kohaku_ir.formula import Formula, argument
+from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.progressions import dot
 from kohaku_ir.passes.lowering.vector.nests import word_by_word
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
@@ -41,6 +42,21 @@ def moves_of(vector_op: VectorOp) -> list[Move] | None:
         loops.sort(key=lambda loop: (loop[1] != 0, -abs(loop[1]), -abs(loop[2])))
         moves.append(Move(source, start, nest.start[-1] + sum(nest.stores[0]), tuple(loops)))
     return moves
+
+
+def move_cycles(move: Move, machine: Machine) -> float:
+    """Reads and writes overlap. Each run of neighbouring words is a burst."""
+    costs, words = machine.costs, math.prod(count for count, _, _ in move.loops)
+    read_run, write_run = (_run(tuple((loop[0], loop[side]) for loop in move.loops)) for side in (1, 2))
+    reading = 0 if move.source is None else 1 + (costs.mover_read_burst + machine.dram_latency) / read_run
+    return costs.mover_command + words * max(
+        costs.mover_word, reading, 1 + costs.mover_write_burst / write_run
+    )
+
+
+def _run(dims: Dims) -> int:
+    count, stride = (simplest(dims) or ((1, 1),))[-1]
+    return count if stride == 1 else 1
 
 
 def write_moves(section: SectionBuilder, params: Sequence[choreo.Param], moves: Sequence[Move]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from importlib import import_module, util
+from importlib import import_module, machinery, util
 from pathlib import Path
 
 from kohaku_ir.support.errors import KohakuError, describe_exception
@@ -36,7 +36,7 @@ def load_plugins(prefix: str = "") -> None:
 def loaded_files() -> tuple[Path, ...]:
     """What `load_file` has imported, in order."""
     return tuple(
-        Path(name[1:-1]) for name in [*sys.modules] if name.startswith("<") and name.endswith(".py>")
+        Path(name[1:-1]) for name in [*sys.modules] if name.startswith("<") and name.lower().endswith(".py>")
     )
 
 
@@ -44,8 +44,8 @@ def load_file(path: Path) -> None:
     """Import a Python file for what it registers, under a name that no installed module has."""
     require_readable(path)
     name = f"<{path.resolve()}>"
-    spec = util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
+    spec = util.spec_from_file_location(name, path, loader=machinery.SourceFileLoader(name, str(path)))
+    if path.suffix.lower() != ".py" or spec is None or spec.loader is None:
         raise KohakuError(f"cannot load {path}: its name must end in .py")
     sys.modules[name] = module = util.module_from_spec(spec)
     # As for a script, the files beside it can be imported; but they come last, so they hide nothing.

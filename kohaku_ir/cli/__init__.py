@@ -22,6 +22,7 @@ from kohaku_ir.debug import ExpectationError, NumbersChanged
 from kohaku_ir.ir.diagnostics import VerifyError
 from kohaku_ir.manager.running import PassError
 from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.overwriting import guarding_inputs
 
 COMMANDS: list[Callable[..., None]] = [demo, run, compile, opt, dot, report, replay, sweep, passes]
 
@@ -72,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for command in COMMANDS:
         app.command()(spread_groups(command))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), guarding_inputs():
             warnings.showwarning = _show_warning
             app(args=arguments, prog_name="kohaku-ir")
     except SystemExit as stop:

@@ -12,7 +12,7 @@ from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.runtime import summary
 from kohaku_ir.runtime.kexe import SUFFIX, kexe_path
-from kohaku_ir.support.files import require_writable
+from kohaku_ir.support.files import reserve_outputs
 
 
 def compile(
@@ -34,7 +34,7 @@ def compile(
       kohaku-ir compile model.onnx --grad x --machine 2+2 -o backward.kexe
     """
     output = kexe_path(output or model.path.stem + SUFFIX)
-    require_writable(output)
+    reserve_outputs(output)
     executable = lowering.compile(model.read())
     estimate = executable.estimate() if executable.counts_cycles else None
     executable.save(output)

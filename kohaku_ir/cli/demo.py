@@ -16,7 +16,7 @@ from kohaku_ir.draw import rendering
 from kohaku_ir.runtime import summary
 from kohaku_ir.support.archives import npy_bytes
 from kohaku_ir.support.errors import KohakuError
-from kohaku_ir.support.files import write_files
+from kohaku_ir.support.files import reserve_outputs, write_files
 
 _SHADES = " .:-=+*#%@"
 _LOGITS_TOLERANCE = 0.06
@@ -46,6 +46,9 @@ def demo(
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise KohakuError(f"cannot make the folder {output}: {error.strerror}; choose one with -o") from error
+    diagram = output / ("digits.svg" if rendering.can_render() else "digits.dot")
+    model_copy, first_digit = output / "digits.onnx", output / "digit.npy"
+    reserve_outputs(diagram, model_copy, first_digit)
     images, labels = (array[:count] for array in digits())
     print("Compiling. The very first run also compiles the simulator's kernels.", file=sys.stderr)
     module = kir.load(MODEL)
@@ -63,9 +66,8 @@ def demo(
 
     error_of_logits = relative_error(logits, expected)
     cosine = float(np.vdot(saliency, exact) / np.linalg.norm(saliency) / np.linalg.norm(exact))
-    diagram = output / ("digits.svg" if rendering.can_render() else "digits.dot")
     rendering.save_diagram(kir.to_dot(executable.module).source, diagram)
-    write_files({output / "digits.onnx": MODEL.read_bytes(), output / "digit.npy": npy_bytes(images[0])})
+    write_files({model_copy: MODEL.read_bytes(), first_digit: npy_bytes(images[0])})
 
     right, agreeing = int((classes == labels).sum()), int((classes == expected.argmax(1)).sum())
     if as_json:
@@ -93,7 +95,7 @@ def demo(
             f"\nThe compiled program is drawn in {diagram}"
             + (f"; {rendering.NO_DOT}" if diagram.suffix == ".dot" else "")
         )
-        print(f"Next: kohaku-ir run {output / 'digits.onnx'} --input x={output / 'digit.npy'}")
+        print(f"Next: kohaku-ir run {model_copy} --input x={first_digit}")
     if not (error_of_logits <= _LOGITS_TOLERANCE and cosine >= _LEAST_COSINE):
         raise NumbersChanged(
             "the simulated TPU is further from the reference than its number formats explain"

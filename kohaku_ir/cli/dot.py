@@ -13,6 +13,7 @@ from kohaku_ir.dialects.choreo import Section
 from kohaku_ir.draw import MAX_NODES
 from kohaku_ir.draw.rendering import format_of, save_diagram
 from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.files import reserve_outputs
 
 
 def dot(
@@ -60,6 +61,7 @@ def dot(
     if each_pass and output is not None:
         _draw_each_pass(module, lowering, output, max_nodes or None)
         return
+    reserve_outputs(output)
     if lowered or lowering.edits_pipeline:
         module = lowering.lower(module)
     marked = _ops_at_fault(module) if faults else []
@@ -89,10 +91,14 @@ def _draw_each_pass(module: kir.Module, lowering: Lowering, output: Path, max_no
         lowering.lower(module, snapshots)
     except KohakuError as error:
         failure = error  # the passes before it are the ones worth seeing
-    for number, (name, snapshot) in enumerate(snapshots.modules):
-        if number == 0 or snapshot is not snapshots.modules[number - 1][1]:
-            path = output.with_stem(f"{output.stem}.{number:02}.{name}")
-            save_diagram(kir.to_dot(snapshot, max_nodes=max_nodes).source, path)
-            print(path)
+    edited = {
+        output.with_stem(f"{output.stem}.{number:02}.{name}"): snapshot
+        for number, (name, snapshot) in enumerate(snapshots.modules)
+        if number == 0 or snapshot is not snapshots.modules[number - 1][1]
+    }
+    reserve_outputs(*edited)
+    for path, snapshot in edited.items():
+        save_diagram(kir.to_dot(snapshot, max_nodes=max_nodes).source, path)
+        print(path)
     if failure is not None:
         raise failure

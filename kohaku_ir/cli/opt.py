@@ -15,7 +15,8 @@ from kohaku_ir.debug.watching import ALL
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.manager.running import Instrument
 from kohaku_ir.support.errors import unknown
-from kohaku_ir.support.files import read_text
+from kohaku_ir.support.files import read_text, reserve_outputs
+from kohaku_ir.support.overwriting import allow_rewriting
 
 
 @attrs.frozen
@@ -73,11 +74,13 @@ def opt(
       kohaku-ir opt tests/my_pass.kir --load my_passes.py --expect
     """
     if expect or update:
+        allow_rewriting(model.path)
         debug.check_file(model.path, update=update)
         print_json({"passed": True}) if as_json else print(
             f"{model.path}: {'updated' if update else 'passed'}"
         )
         return
+    reserve_outputs(output)
     module = model.read()
     directives = read_directives(read_text(model.path)) if model.path.suffix.lower() == ".kir" else []
     lowering = _with_directives(lowering, directives)

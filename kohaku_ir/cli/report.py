@@ -11,7 +11,7 @@ from kohaku_ir.debug import Snapshots, Statistics
 from kohaku_ir.reporting.page import report_page
 from kohaku_ir.reporting.timeline import chrome_trace
 from kohaku_ir.support.errors import KohakuError
-from kohaku_ir.support.files import require_writable, write_files
+from kohaku_ir.support.files import reserve_outputs, write_files
 
 
 def report(
@@ -35,8 +35,7 @@ def report(
       kohaku-ir report model.onnx --grad x --machine 2+2 -o backward.html --trace backward.json
     """
     output = output or Path(f"{model.path.stem}.html")
-    for path in filter(None, (output, trace)):
-        require_writable(path)
+    reserve_outputs(output, trace)
     snapshots, statistics = Snapshots(), Statistics()
     module = lowering.lower(model.read(), snapshots, statistics)
     executable = None if lowering.stop_after else lowering.backend().build(module)

@@ -17,9 +17,9 @@ from kohaku_ir.runtime import summary
 from kohaku_ir.runtime.compiler import load_executable
 from kohaku_ir.runtime.executable import Arrays, Executable, check_inputs
 from kohaku_ir.runtime.kexe import SUFFIX
-from kohaku_ir.support.archives import npy_bytes, npz_bytes
+from kohaku_ir.support.archives import json_and_npz, npy_bytes, npz_bytes
 from kohaku_ir.support.errors import KohakuError, KohakuWarning
-from kohaku_ir.support.files import require_writable, write_files
+from kohaku_ir.support.files import reserve_outputs, write_files
 
 
 def run(
@@ -67,12 +67,7 @@ def run(
     single = output.suffix.lower() == ".npy"
     if output.suffix.lower() != ".npz" and not (single and len(module.outputs) == 1):
         raise KohakuError(f"cannot write the outputs {list(module.outputs)} to {output}; name an .npz file")
-    beside = [model.path.with_suffix(".npz")] if model.path.suffix.lower() == ".kir" else []
-    beside += [export.with_suffix(".npz")] if export else []
-    if output.resolve() in [path.resolve() for path in beside]:
-        raise KohakuError(f"{output} is where the model or the export keeps its arrays; choose another name")
-    for path in filter(None, (output, export)):
-        require_writable(path)
+    reserve_outputs(output, *(json_and_npz(export) if export else ()))
 
     executable = saved or lowering.compile(module)
     with progress_bar("running") as progress:

@@ -8,7 +8,8 @@ import typer
 import kohaku_ir as kir
 from kohaku_ir.cli.console import progress_bar
 from kohaku_ir.cli.options import Json, Model, with_effort
-from kohaku_ir.support.files import write_files
+from kohaku_ir.support.files import reserve_outputs, write_files
+from kohaku_ir.support.overwriting import SharedOutputError, allow_rewriting
 from kohaku_ir.sweeps.results import output_path, rendered
 
 
@@ -73,8 +74,11 @@ def sweep(
     stem = f"{model.path.stem}.sweep"
     paths = [output_path(path) for path in output or (f"{stem}.csv", f"{stem}.svg")]
     journal = journal or Path(f"{stem}.journal")
-    if journal.resolve() in [path.resolve() for path in paths]:
-        raise typer.BadParameter(f"{journal} cannot be both the journal and an output")
+    try:
+        reserve_outputs(*paths, journal)
+    except SharedOutputError as error:
+        raise typer.BadParameter(str(error)) from None
+    allow_rewriting(journal)
     machines = [part for item in machine or () for part in ([item] if Path(item).is_file() else _parts(item))]
     with progress_bar("sweeping") as progress:
         results = kir.sweep(

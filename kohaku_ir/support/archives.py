@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import IO
 import numpy as np
 
 from kohaku_ir.support.errors import KohakuError
-from kohaku_ir.support.files import require_readable
+from kohaku_ir.support.files import companion, require_readable
 from kohaku_ir.support.limits import limits
 
 
@@ -29,6 +30,18 @@ def npz_bytes(arrays: Mapping[str, np.ndarray]) -> bytes:
             with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
     return raw.getvalue()
+
+
+def json_and_npz(path: str | os.PathLike[str]) -> tuple[Path, Path]:
+    """The two files of an exported program, from the name of either or from their stem."""
+    path = Path(path)
+    if not path.name:
+        raise KohakuError(f"{str(path)!r} is not the name of a file, such as case.json")
+    if path.suffix.lower() == ".json":
+        return path, companion(path, ".npz")
+    if path.suffix.lower() == ".npz":
+        return companion(path, ".json"), path
+    return json_and_npz(companion(path.with_name(f"{path.name}.json"), ".json"))
 
 
 def read_npz(path: Path, kind: str = ".npz") -> dict[str, np.ndarray]:

@@ -2,12 +2,14 @@
 
 import codecs
 import contextlib
+import itertools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.limits import limits
+from kohaku_ir.support.overwriting import allow_rewriting, note_input, note_outputs, refuse_overwriting
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -22,6 +24,7 @@ def require_readable(path: Path) -> None:
             start = file.read(len(_LFS_POINTER))
     except (OSError, ValueError) as error:
         raise KohakuError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    note_input(path)
     if not start:
         raise KohakuError(f"{path} is empty")
     if start == _LFS_POINTER:
@@ -40,18 +43,36 @@ def read_text(path: Path) -> str:
         raise KohakuError(f"{path} is not a text file: line {line} is not UTF-8") from None
 
 
-def require_writable(path: Path) -> None:
-    """Refuse early a path that `write_files` would refuse only after long work."""
-    if os.path.isdir(path):
-        raise KohakuError(f"cannot write {path}: it is a folder")
-    if not os.path.isdir(path.parent):
-        raise KohakuError(f"cannot write {path}: there is no folder {path.parent}")
+def companion(path: Path, suffix: str) -> Path:
+    """The file of the same stem with `suffix`: in whatever case it exists, or else in lower case."""
+    cases = itertools.product(*((letter, letter.upper()) for letter in suffix))
+    spellings = (path.with_suffix("".join(letters)) for letters in cases)
+    return next(filter(os.path.exists, spellings), path.with_suffix(suffix))
+
+
+def require_writable(*paths: Path) -> None:
+    """Refuse early the paths that `write_files` would refuse only after long work."""
+    for path in paths:
+        if os.path.isdir(path):
+            raise KohakuError(f"cannot write {path}: it is a folder")
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise KohakuError(f"cannot write {path}: it is not a file")
+        if not os.path.isdir(path.parent):
+            raise KohakuError(f"cannot write {path}: there is no folder {path.parent}")
+    refuse_overwriting(paths)
+
+
+def reserve_outputs(*paths: Path | None) -> None:
+    """Name a command's outputs before it writes any. To read one of them is an error from then on."""
+    named = [path for path in paths if path is not None]
+    require_writable(*named)
+    note_outputs(named)
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:
     """Write every file in full beside its place, and only then move them all in."""
-    for path in contents:
-        require_writable(path)
+    require_writable(*contents)
+    allow_rewriting(*contents)
     staged = {path: path.with_name(f".{path.name:.50}.{os.urandom(4).hex()}.tmp") for path in contents}
     try:
         for path, data in contents.items():

@@ -13,7 +13,7 @@ import numpy as np
 from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.support.archives import npz_bytes, read_npz
 from kohaku_ir.support.errors import KohakuError
-from kohaku_ir.support.files import write_files
+from kohaku_ir.support.files import companion, require_writable, write_files
 from kohaku_ir.text.printer import large_constants, print_module
 
 
@@ -21,15 +21,16 @@ def save_module(module: BaseModule, path: str | os.PathLike[str]) -> None:
     path = Path(path)
     if path.suffix.lower() != ".kir":
         raise KohakuError(f"a module is saved as a .kir file, not as {str(path)!r}")
-    constants = large_constants(module)
+    constants, archive = large_constants(module), companion(path, ".npz")
     if constants:
-        _refuse_to_overwrite_others(path.with_suffix(".npz"))
-    beside = {path.with_suffix(".npz"): npz_bytes(constants)} if constants else {}
+        _refuse_to_overwrite_others(archive)
+    beside = {archive: npz_bytes(constants)} if constants else {}
     write_files(beside | {path: print_module(module).encode()})
 
 
 def _refuse_to_overwrite_others(path: Path) -> None:
     """`model.npz` is also a likely name for a user's own inputs."""
+    require_writable(path)
     with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         if not all(re.fullmatch(r"[0-9a-f]{24}\.npy", name) for name in archive.namelist()):
             raise KohakuError(
@@ -41,7 +42,7 @@ class ConstantsBeside(Mapping[str, np.ndarray]):
     """The constants of a `.kir` file. The `.npz` is opened only if the text names one."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path.with_suffix(".npz")
+        self._path = companion(path, ".npz")
 
     @cached_property
     def _arrays(self) -> dict[str, np.ndarray]:

@@ -3,14 +3,13 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import attrs
 import numpy as np
 
 from kohaku_ir.machine import Machine, resolve_machine
-from kohaku_ir.support.archives import npz_bytes, read_npz
+from kohaku_ir.support.archives import json_and_npz, npz_bytes, read_npz
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import write_files
 from kohaku_ir.targets.tpu.sim import rounds as parsing
@@ -37,14 +36,6 @@ class Case:
     """What DRAM holds after it."""
     notes: Mapping[str, Any] = attrs.field(repr=False)
     """The file's other keys, such as `about`, `tags` and `total_cycles`."""
-
-
-def _paths(path: str | os.PathLike[str]) -> tuple[Path, Path]:
-    path = Path(path)
-    if not path.name:
-        raise KohakuError(f"{str(path)!r} is not the name of a file, such as case.json")
-    stem = path.stem if path.suffix in (".json", ".npz") else path.name
-    return path.with_name(f"{stem}.json"), path.with_name(f"{stem}.npz")
 
 
 def _check_region(machine: Machine, address: Any, size: int) -> int:
@@ -102,7 +93,7 @@ def save_case(
     `ddr` those at 32.
     """
     machine = resolve_machine(machine)
-    json_path, npz_path = _paths(path)
+    json_path, npz_path = json_and_npz(path)
     arrays: dict[str, np.ndarray] = {}
 
     def listed(regions: Regions, prefix: str) -> Iterator[dict[str, Any]]:
@@ -156,7 +147,7 @@ def _regions(
 
 def load_case(path: str | os.PathLike[str]) -> Case:
     """Read a case, given the path of either of its files."""
-    json_path, npz_path = _paths(path)
+    json_path, npz_path = json_and_npz(path)
     try:
         case = json.loads(json_path.read_bytes())
     except OSError as error:

@@ -14,6 +14,7 @@ from kohaku_ir.frontends.sizes import Dims
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import require_readable
 from kohaku_ir.support.limits import limits
+from kohaku_ir.support.overwriting import note_input
 
 
 def read_model(path: Path) -> Any:
@@ -26,6 +27,10 @@ def read_model(path: Path) -> Any:
     if not model.graph.output or not model.opset_import:
         raise KohakuError(f"{path} is not an ONNX model, or is cut short: it lists no outputs or no opset")
     limits.require("ops", len(model.graph.node), f"{path}, with {len(model.graph.node)} nodes,")
+    # The files of weights that no node uses are never read, but the model is broken without them.
+    entries = (entry for tensor in model.graph.initializer for entry in tensor.external_data)
+    for location in dict.fromkeys(str(entry.value) for entry in entries if entry.key == "location"):
+        note_input(path.parent / location)
     return model
 
 

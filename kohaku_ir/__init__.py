@@ -1,84 +1,23 @@
 """A graph IR, pass manager and back ends for the KohakuTPU accelerator."""
 
-from kohaku_ir.autodiff import grad
-from kohaku_ir.draw import to_dot
-from kohaku_ir.frontends.builder import Builder
-from kohaku_ir.frontends.choreography import Choreography
-from kohaku_ir.frontends.loading import load
-from kohaku_ir.frontends.torch import from_torch
-from kohaku_ir.ir.diagnostics import VerifyError
-from kohaku_ir.ir.op import Op, op, operand
-from kohaku_ir.ir.records import record
-from kohaku_ir.ir.rewriter import Rewriter
-from kohaku_ir.ir.types import TensorType
-from kohaku_ir.machine import Machine, register_machine
-from kohaku_ir.machine.files import load_machine
-from kohaku_ir.manager.context import Context
-from kohaku_ir.manager.patterns import Decline, RewritePass, match, rule
-from kohaku_ir.manager.pipeline import FixedPoint, Pipeline
-from kohaku_ir.manager.registry import Need, Pass, register_pass
-from kohaku_ir.manager.running import Instrument, PassError
-from kohaku_ir.module import Module, parse
-from kohaku_ir.repetition import NearRepeat, near_repeats, section_repeat_groups, section_shapes
-from kohaku_ir.runtime.compiler import Target, compile, default_pipeline, load_executable, register_target
-from kohaku_ir.runtime.executable import Executable, Result
-from kohaku_ir.safety.certificate import Certificate
-from kohaku_ir.safety.certify import certify
-from kohaku_ir.safety.verification import verify, without_proofs
-from kohaku_ir.support.errors import KohakuError, KohakuWarning
-from kohaku_ir.support.limits import limits
-from kohaku_ir.sweeps import Sweep, SweepPoint, sweep
+# The names are those of `api`. They load on first use, so that `kohaku-ir` can take charge of Ctrl-C
+# before anything slow is imported, `typing` included.
+TYPE_CHECKING = False
 
-__all__ = [
-    "Builder",
-    "Certificate",
-    "Choreography",
-    "Context",
-    "Decline",
-    "Executable",
-    "FixedPoint",
-    "Instrument",
-    "KohakuError",
-    "KohakuWarning",
-    "Machine",
-    "Module",
-    "NearRepeat",
-    "Need",
-    "Op",
-    "Pass",
-    "PassError",
-    "Pipeline",
-    "Result",
-    "RewritePass",
-    "Rewriter",
-    "Sweep",
-    "SweepPoint",
-    "Target",
-    "TensorType",
-    "VerifyError",
-    "certify",
-    "compile",
-    "default_pipeline",
-    "from_torch",
-    "grad",
-    "limits",
-    "load",
-    "load_executable",
-    "load_machine",
-    "match",
-    "near_repeats",
-    "op",
-    "operand",
-    "parse",
-    "record",
-    "register_machine",
-    "register_pass",
-    "register_target",
-    "rule",
-    "section_repeat_groups",
-    "section_shapes",
-    "sweep",
-    "to_dot",
-    "verify",
-    "without_proofs",
-]
+if TYPE_CHECKING:
+    from kohaku_ir.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module, util
+
+        if name.isidentifier() and not name.startswith("_") and util.find_spec(f"{__name__}.{name}"):
+            return import_module(f"{__name__}.{name}")
+        api = import_module(f"{__name__}.api")
+        globals().update({each: getattr(api, each) for each in api.__all__}, __all__=api.__all__)
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -12,7 +12,7 @@ FOLDERS = {"kohaku_ir": "kohaku_ir", "passes": "kohaku_ir.passes", "targets": "k
 LAYERS = (
     *("support", "ir", "text", "formula", "machine", "layouts", "dialects", "draw", "module", "safety"),
     *("manager", "repetition", "runtime", "autodiff", "frontends", "debug", "reporting", "sweeps", "demo"),
-    *("cli", "passes", "targets"),
+    *("api", "cli", "passes", "targets"),
 )
 """Each may import only those before it."""
 

@@ -9,7 +9,7 @@ import pytest
 from support.shell import kohaku_ir, python
 
 import kohaku_ir as kir
-from kohaku_ir.cli import COMMANDS
+from kohaku_ir.cli.app import COMMANDS
 
 PASSES = """
 import kohaku_ir as kir

@@ -1,0 +1,61 @@
+"""Ctrl-C gives 130 and no traceback, whatever the command is doing."""
+
+import signal
+
+import pytest
+from support.shell import python
+
+AT_IMPORT = """
+import runpy, signal, sys
+
+class Interrupter:
+    def find_spec(self, name, *rest):
+        if name == {module!r}:
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGINT)
+
+sys.meta_path.insert(0, Interrupter())
+runpy.run_module("kohaku_ir", run_name="__main__")
+"""
+
+IN_A_FINALISER = """
+import signal
+import kohaku_ir as kir
+
+class Interrupter:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+@kir.register_pass("litter")
+def litter(module, ctx):
+    Interrupter()
+"""
+
+
+def started(*arguments, handler=signal.SIG_DFL):
+    return python(*arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, handler))
+
+
+# numpy's C code imports datetime, and turns any failure of that into an ImportError.
+@pytest.mark.parametrize("module", ["kohaku_ir.cli.interrupts", "typer", "numpy", "datetime"])
+def test_while_starting(module):
+    assert started("-c", AT_IMPORT.format(module=module), "passes") == (130, "", "")
+
+
+def test_where_python_cannot_raise(folder):
+    (folder / "litter.py").write_text(IN_A_FINALISER)
+    line = "-m kohaku_ir opt model.kir --load litter.py -p litter"
+    assert started(*line.split()) == (130, "", "")
+
+
+def test_a_job_that_ignores_the_signal_goes_on():
+    code, out, _ = started("-c", AT_IMPORT.format(module="typer"), "--version", handler=signal.SIG_IGN)
+    assert code == 0 and out.startswith("kohaku-ir")
+
+
+def test_the_package_offers_its_names_and_folders_on_first_use():
+    script = (
+        "import kohaku_ir as kir; kir.layouts.Entry; assert 'Builder' in dir(kir);"
+        "from kohaku_ir import *; Builder; kir.Biulder"
+    )
+    assert "module 'kohaku_ir' has no attribute 'Biulder'" in python("-c", script).err

@@ -53,4 +53,5 @@ def load_file(path: Path) -> None:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
+        del sys.modules[name]  # or a sweep's workers would load it too
         raise KohakuError(f"cannot load {path}: {describe_exception(error)}") from error

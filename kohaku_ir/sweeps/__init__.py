@@ -13,14 +13,17 @@ from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.runtime.compiler import default_pipeline
 from kohaku_ir.runtime.executable import Progress
 from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.sweeps.executors import finished_tasks
 from kohaku_ir.sweeps.journal import Journal
 from kohaku_ir.sweeps.models import Model, modules_of
 from kohaku_ir.sweeps.points import SweepPoint
 from kohaku_ir.sweeps.results import Sweep
-from kohaku_ir.sweeps.workers import Parcel, Task, finished_tasks
+from kohaku_ir.sweeps.workers import Task
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+    from distributed import Client
 
 __all__ = ["Sweep", "SweepPoint", "sweep"]
 
@@ -34,7 +37,7 @@ def sweep(
     pipelines: Mapping[str, Any] | Iterable[Any] | None = None,
     shapes: Mapping[str, Any] | None = None,
     grad: Iterable[str] | str = (),
-    executor: "Executor | str | None" = None,
+    executor: "Executor | Client | str | None" = None,
     workers: int | None = None,
     journal: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
@@ -42,9 +45,9 @@ def sweep(
     """Compile a model for "tpu" and estimate its cycles at every combination of the values given.
 
     `model` is a file, a module, or a function from a batch size to a module. `pipelines` maps labels to
-    pipelines. `executor` is any `concurrent.futures.Executor`, or the address of a Dask scheduler; without
-    one, `workers` local processes do the work. Each finished point is kept in `journal`, a JSON file,
-    and is not computed again. A point that fails has an `error`, and the others go on.
+    pipelines. `executor` is any `concurrent.futures.Executor`, a Dask client or the address of a Dask
+    scheduler; without one, `workers` local processes do the work. Each finished point is kept in `journal`,
+    a JSON file, and is not computed again. A point that fails has an `error`, and the others go on.
     """
     latencies = _axis("dram_latencies", dram_latencies)
     hardware = [*dict.fromkeys(resolve_machine(m, n) for m in _axis("machines", machines) for n in latencies)]
@@ -59,9 +62,9 @@ def sweep(
             raise KohakuError(f"a batch size is a whole number from 1 up, not {size!r:.40}")
     if workers is not None and (executor is not None or not isinstance(workers, int) or workers < 1):
         raise KohakuError("workers is a number of local processes from 1 up, and goes with no executor")
-    passes = {label: Parcel.of(pipeline) for label, pipeline in _labelled(pipelines).items()}
     kept = Journal(journal)
-    modules = modules_of(model, [size and int(size) for size in sizes], shapes, grad)
+    passes = {label: kept.parcel(pipeline) for label, pipeline in _labelled(pipelines).items()}
+    modules = modules_of(model, [size and int(size) for size in sizes], shapes, grad, kept.parcel)
 
     points: list[SweepPoint] = []
     tasks: dict[int, Task] = {}

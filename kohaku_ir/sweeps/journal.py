@@ -1,14 +1,19 @@
 """The finished points of sweeps, in a file that is whole at every moment."""
 
-import functools
-import hashlib
 import json
 import os
+import warnings
 from pathlib import Path
 
-from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.ir.op import OPS
+from kohaku_ir.ir.records import RECORDS
+from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.module import Module
+from kohaku_ir.support.errors import KohakuError, KohakuWarning
 from kohaku_ir.support.files import read_text, require_writable, write_files
-from kohaku_ir.sweeps.workers import FIGURES, Figures, Task
+from kohaku_ir.support.plugins import loaded_files
+from kohaku_ir.sweeps.fingerprints import compiler_digest, fingerprint
+from kohaku_ir.sweeps.workers import FIGURES, Figures, Parcel, Task
 
 VERSION = 1
 
@@ -23,13 +28,18 @@ class Journal:
             require_writable(self._path)
             self._points = read_journal(self._path)
 
+    def parcel(self, value: Module | Pipeline) -> Parcel:
+        return Parcel.of(value, None if self._path is None else _digest(value))
+
     def find(self, task: Task) -> Figures | None:
-        return self._points.get(_key(task)) if self._points else None
+        key = _key(task)
+        return None if key is None else self._points.get(key)
 
     def add(self, task: Task, figures: Figures) -> None:
-        if self._path is not None and "error" not in figures:
+        key = _key(task)
+        if self._path is not None and key is not None and "error" not in figures:
             # Another sweep may have written to the file meanwhile.
-            points = read_journal(self._path) | {_key(task): figures}
+            points = read_journal(self._path) | {key: figures}
             text = json.dumps({"sweep_journal": VERSION, "points": points}, indent=1, sort_keys=True)
             write_files({self._path: f"{text}\n".encode()})
 
@@ -49,17 +59,21 @@ def read_journal(path: Path) -> dict[str, Figures]:
     return points
 
 
-def _key(task: Task) -> str:
-    parts = (_compiler_digest(), task.module.digest, task.machine, task.pipeline.digest)
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+def _key(task: Task) -> str | None:
+    digests = (task.module.digest, task.pipeline.digest)
+    return None if None in digests else fingerprint([*digests, repr(task.machine)])[:32]
 
 
-@functools.cache
-def _compiler_digest() -> str:
-    """Of the source, since a checkout's version number stays the same while its passes are edited."""
-    package = Path(__file__).parents[1]
-    folders = (package, package / "passes", package / "targets")
-    digest = hashlib.sha256()
-    for path in sorted({path for folder in folders for path in folder.rglob("*.py")}):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _digest(value: Module | Pipeline) -> str | None:
+    text = str(value)
+    # A text gives only the names of ops and records, which may be the user's own.
+    named = {name: cls for name, cls in sorted((OPS | RECORDS).items()) if name in text}
+    plugins = [path.read_bytes() for path in loaded_files() if path.is_file()]
+    try:
+        return fingerprint(
+            [compiler_digest(), plugins, named, value if isinstance(value, Pipeline) else text]
+        )
+    except Exception as error:  # pickling runs the user's code
+        reason = f"the journal keeps no point of a pass or op whose values it cannot compare: {error}"
+        warnings.warn(reason, KohakuWarning, stacklevel=2)
+        return None

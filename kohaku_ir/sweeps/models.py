@@ -16,7 +16,11 @@ Model = Module | str | os.PathLike[str] | Callable[[int], Module]
 
 
 def modules_of(
-    model: Model, batches: list[int | None], shapes: Mapping[str, Any] | None, wrt: Iterable[str] | str
+    model: Model,
+    batches: list[int | None],
+    shapes: Mapping[str, Any] | None,
+    wrt: Iterable[str] | str,
+    pack: Callable[[Module], Parcel],
 ) -> dict[int | None, Parcel | str]:
     """The module for each batch size, or why there is none. If there is none at all, that is an error."""
     is_file = isinstance(model, str | os.PathLike)
@@ -31,7 +35,7 @@ def modules_of(
     for batch in dict.fromkeys([1] if callable(model) and batches == [None] else batches):
         try:
             module = _at_batch(model, batch, shapes)
-            found[batch] = Parcel.of(grad(module, wrt=wrt) if wrt else module)
+            found[batch] = pack(grad(module, wrt=wrt) if wrt else module)
         except Exception as error:
             found[batch] = describe_exception(error)
     if all(isinstance(each, str) for each in found.values()):

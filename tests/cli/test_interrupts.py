@@ -1,5 +1,6 @@
 """Ctrl-C gives 130 and no traceback, whatever the command is doing."""
 
+import os
 import signal
 
 import pytest
@@ -31,9 +32,17 @@ def litter(module, ctx):
     Interrupter()
 """
 
+AS_A_WORKER_STARTS = """
+import os, signal, sys
 
-def started(*arguments, handler=signal.SIG_DFL):
-    return python(*arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, handler))
+if any("popen_loky" in word for word in sys.orig_argv):
+    signal.raise_signal(signal.SIGINT)
+    os.kill(os.getppid(), signal.SIGINT)
+"""
+
+
+def started(*arguments, handler=signal.SIG_DFL, **options):
+    return python(*arguments, preexec_fn=lambda: signal.signal(signal.SIGINT, handler), **options)
 
 
 # numpy's C code imports datetime, and turns any failure of that into an ImportError.
@@ -46,6 +55,13 @@ def test_where_python_cannot_raise(folder):
     (folder / "litter.py").write_text(IN_A_FINALISER)
     line = "-m kohaku_ir opt model.kir --load litter.py -p litter"
     assert started(*line.split()) == (130, "", "")
+
+
+def test_while_the_workers_of_a_sweep_start(folder):
+    (folder / "sitecustomize.py").write_text(AS_A_WORKER_STARTS)
+    path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    line = "-m kohaku_ir sweep model.kir --workers 1"
+    assert started(*line.split(), env=os.environ | {"PYTHONPATH": path}) == (130, "", "")
 
 
 def test_a_job_that_ignores_the_signal_goes_on():

@@ -1,6 +1,8 @@
 """Machines from files, and sweeps over them."""
 
+import itertools
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -77,12 +79,35 @@ def test_finished_points_survive_an_interruption(tmp_path):
     assert seen == [1, 2]
 
 
-def test_a_dask_cluster_by_its_address():
-    from distributed import LocalCluster
+def test_an_executor_that_is_shut_down_ends_the_sweep():
+    with ThreadPoolExecutor(1) as pool:
+        # Its one thread is held until the points that wait behind it have been cancelled.
+        release, submit = threading.Event(), pool.submit
+        submit(release.wait)
+
+        def shut_down_at_the_second(*call):
+            future = submit(*call)
+            if next(submitted) == 2:
+                pool.shutdown(wait=False, cancel_futures=True)
+                release.set()
+            return future
+
+        submitted, pool.submit = itertools.count(1), shut_down_at_the_second
+        first, second, third = kir.sweep(dense, batches=[1, 2, 3], executor=pool)
+    assert "was shut down" in first.error and "was shut down" in second.error
+    assert "did not take it" in third.error
+
+
+def test_a_dask_cluster_by_its_address_and_by_a_client():
+    from distributed import Client, LocalCluster
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard": False}}
     with LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
         (point,) = kir.sweep(dense, executor=cluster.scheduler_address)
+        with Client(cluster, set_as_default=False) as client:
+            assert kir.sweep(dense, executor=client).points == (point,)
+            assert client.status == "running"
+        assert kir.sweep(dense, executor=client).failures
     assert point.total_cycles == kir.compile(dense(1)).estimate().total_cycles
 
 

@@ -5,14 +5,20 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The release whose ONNX and .pt2 exporters the tests are written against.
 TORCH ?= torch==2.13.0
+# `make test-floors` runs pytest with these arguments, on the oldest dependencies that are declared.
+FLOORS_TESTS ?= -n 2
+FLOORS ?= .venv-floors
 
-.PHONY: demo test lint docs install clean
+.PHONY: demo test test-floors lint docs install clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/kohaku-ir demo
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -q
+
+test-floors: $(FLOORS)/.floors
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest -q $(FLOORS_TESTS)
 
 lint: install
 	$(BIN)/ruff check
@@ -37,3 +43,10 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 $(VENV)/.development: pyproject.toml | $(BIN)/python
 	$(INSTALL) '$(TORCH)' -e '.[dev,examples]'
 	touch $@ $(VENV)/.runtime
+
+# Each "name>=version" of pyproject.toml is installed as exactly that version.
+$(FLOORS)/.floors: pyproject.toml
+	$(PYTHON) -m venv $(FLOORS)
+	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' $< | sed 's/>=/==/' | sort -u > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/python -m pip install --quiet --disable-pip-version-check -r $(FLOORS)/floors.txt -e '.[dev,examples]'
+	touch $@

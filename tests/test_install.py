@@ -7,10 +7,13 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 SOURCES = ("kohaku_ir", "passes", "targets", "pyproject.toml", "README.md")
@@ -78,6 +81,16 @@ def run_demo(bin_folder, tmp_path, **variables):
         env=env,
     )
     return work
+
+
+def test_each_dependency_has_a_floor_and_numba_a_ceiling():
+    declared = map(
+        Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    )
+    for requirement in declared:
+        bounds = {each.operator for each in requirement.specifier}
+        assert bounds == ({">=", "<"} if requirement.name == "numba" else {">="}), requirement
+        assert metadata.version(requirement.name) in requirement.specifier, requirement
 
 
 def test_a_wheel_runs_the_demo_and_takes_the_example_plugin(source, tmp_path):

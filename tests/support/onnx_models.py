@@ -47,10 +47,10 @@ def run_onnxruntime(model, inputs):
 @functools.cache
 def node_cases():
     """ONNX's node tests that use supported ops alone."""
-    from onnx.backend.test.loader import load_model_tests
+    from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
+        cases = collect_testcases(None)
     known = set(supported_ops())
     return [case for case in cases if all(not n.domain and n.op_type in known for n in case.model.graph.node)]
 

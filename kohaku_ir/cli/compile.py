@@ -34,8 +34,9 @@ def compile(
       kohaku-ir compile model.onnx --grad x --machine 2+2 -o backward.kexe
     """
     output = kexe_path(output or model.path.stem + SUFFIX)
+    source = model.read()
     reserve_outputs(output)
-    executable = lowering.compile(model.read())
+    executable = lowering.compile(source)
     estimate = executable.estimate() if executable.counts_cycles else None
     executable.save(output)
 

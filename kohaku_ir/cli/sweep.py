@@ -9,7 +9,7 @@ import kohaku_ir as kir
 from kohaku_ir.cli.console import progress_bar
 from kohaku_ir.cli.options import Json, Model, with_effort
 from kohaku_ir.support.files import reserve_outputs, write_files
-from kohaku_ir.support.overwriting import SharedOutputError, allow_rewriting
+from kohaku_ir.support.overwriting import SharedOutputError
 from kohaku_ir.sweeps.results import output_path, rendered
 
 
@@ -78,7 +78,6 @@ def sweep(
         reserve_outputs(*paths, journal)
     except SharedOutputError as error:
         raise typer.BadParameter(str(error)) from None
-    allow_rewriting(journal)
     machines = [part for item in machine or () for part in ([item] if Path(item).is_file() else _parts(item))]
     with progress_bar("sweeping") as progress:
         results = kir.sweep(

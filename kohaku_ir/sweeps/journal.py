@@ -1,5 +1,6 @@
 """The finished points of sweeps, in a file that is whole at every moment."""
 
+import functools
 import json
 import os
 import warnings
@@ -11,6 +12,7 @@ from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.module import Module
 from kohaku_ir.support.errors import KohakuError, KohakuWarning
 from kohaku_ir.support.files import read_text, require_writable, write_files
+from kohaku_ir.support.overwriting import allow_rewriting
 from kohaku_ir.support.plugins import loaded_files
 from kohaku_ir.sweeps.fingerprints import compiler_digest, fingerprint
 from kohaku_ir.sweeps.workers import FIGURES, Figures, Parcel, Task
@@ -23,17 +25,22 @@ class Journal:
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self._path = None if path is None else Path(path)
-        self._points: dict[str, Figures] = {}
         if self._path is not None:
             require_writable(self._path)
-            self._points = read_journal(self._path)
+
+    @functools.cached_property
+    def _points(self) -> dict[str, Figures]:
+        """Read after the model and machines, so that one of those is refused as an input, not as damaged."""
+        if self._path is None:
+            return {}
+        allow_rewriting(self._path)
+        return read_journal(self._path)
 
     def parcel(self, value: Module | Pipeline) -> Parcel:
         return Parcel.of(value, None if self._path is None else _digest(value))
 
     def find(self, task: Task) -> Figures | None:
-        key = _key(task)
-        return None if key is None else self._points.get(key)
+        return self._points.get(_key(task) or "")
 
     def add(self, task: Task, figures: Figures) -> None:
         key = _key(task)

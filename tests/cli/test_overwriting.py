@@ -69,6 +69,9 @@ def contents(folder):
         "dot model.kir -o link.dot",
         "dot model.kir --target reference -p 'simplify, fold-constants' --each-pass -o step.dot",
         "sweep model.kir -o link.csv",
+        "sweep m.onnx --journal m.onnx",
+        "sweep m.onnx --journal w",
+        "sweep model.kir --machine mine.toml --journal mine.toml",
         "demo -o . --machine mine.toml",
     ],
 )
@@ -99,14 +102,6 @@ def test_two_outputs_are_not_one_file(line, code, folder):
     before = contents(folder)
     outcome = kohaku_ir(line)
     assert outcome.code == code and "another output takes it" in outcome.err
-    assert contents(folder) == before
-
-
-@pytest.mark.parametrize("journal", ["m.onnx", "w", "mine.toml"])
-def test_an_input_does_not_become_a_journal(journal, folder):
-    before = contents(folder)
-    code, _, err = kohaku_ir(f"sweep m.onnx --machine mine.toml --journal {journal}")
-    assert code == 1 and journal in err
     assert contents(folder) == before
 
 

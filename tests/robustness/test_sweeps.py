@@ -151,3 +151,6 @@ def test_the_command_writes_a_table_and_a_plot(tmp_path, monkeypatch):
     assert code == 0 and out.count("extrapolated") >= 1
     assert len((tmp_path / "model.sweep.csv").read_text().splitlines()) == 3
     assert "<svg" in (tmp_path / "model.sweep.svg").read_text()
+    journal = (tmp_path / "model.sweep.journal").stat()
+    assert kohaku_ir("sweep model.kir --machine 2+2,mine.toml --effort 0 -o again.csv").code == 0
+    assert (tmp_path / "model.sweep.journal").stat().st_mtime_ns == journal.st_mtime_ns

@@ -21,15 +21,15 @@ runpy.run_module("kohaku_ir", run_name="__main__")
 
 IN_A_FINALISER = """
 import signal
-import kohaku_ir as kir
+from kohaku_ir.cli.interrupts import handle_interrupts
 
 class Interrupter:
     def __del__(self):
         signal.raise_signal(signal.SIGINT)
 
-@kir.register_pass("litter")
-def litter(module, ctx):
-    Interrupter()
+handle_interrupts()
+Interrupter()
+print("went on")
 """
 
 AS_A_WORKER_STARTS = """
@@ -51,10 +51,8 @@ def test_while_starting(module):
     assert started("-c", AT_IMPORT.format(module=module), "passes") == (130, "", "")
 
 
-def test_where_python_cannot_raise(folder):
-    (folder / "litter.py").write_text(IN_A_FINALISER)
-    line = "-m kohaku_ir opt model.kir --load litter.py -p litter"
-    assert started(*line.split()) == (130, "", "")
+def test_where_python_cannot_raise():
+    assert started("-c", IN_A_FINALISER) == (130, "", "")
 
 
 def test_while_the_workers_of_a_sweep_start(folder):
@@ -65,8 +63,7 @@ def test_while_the_workers_of_a_sweep_start(folder):
 
 
 def test_a_job_that_ignores_the_signal_goes_on():
-    code, out, _ = started("-c", AT_IMPORT.format(module="typer"), "--version", handler=signal.SIG_IGN)
-    assert code == 0 and out.startswith("kohaku-ir")
+    assert started("-c", IN_A_FINALISER, handler=signal.SIG_IGN) == (0, "went on\n", "")
 
 
 def test_the_package_offers_its_names_and_folders_on_first_use():

@@ -21,7 +21,7 @@ SAMPLES = Path(__file__).parents[1] / "data" / "formats"
 
 def product():
     b = kir.Builder()
-    return b.finish({"c": b.matmul(b.input("a", (128, 1024)), b.input("b", (1024, 128)))})
+    return b.finish({"c": b.matmul(b.input("a", (64, 1024)), b.input("b", (1024, 64)))})
 
 
 class Counting(Executor):
@@ -134,14 +134,14 @@ def test_a_pass_that_cannot_be_compared_is_computed_again(number_of, tmp_path, m
         assert [number_of(step), number_of(step)] == [1, 2]
 
 
-def test_every_process_knows_a_pass_by_the_same_digest():
+def test_every_process_knows_a_pass_by_the_same_digest(capsys):
     script = (
         "import kohaku_ir as kir; from kohaku_ir.sweeps.fingerprints import fingerprint\n"
-        "names = {'a', 'b', 'c', 'd'}\n"
+        "names = set('abcdefgh')\n"
         "print(fingerprint(kir.Pipeline([lambda module, ctx: names])))"
     )
-    first, second = (python("-c", script, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
-    assert first.code == 0 and first == second
+    exec(script, {"__name__": "__main__"})
+    assert python("-c", script, env=os.environ | {"PYTHONHASHSEED": "random"}).out == capsys.readouterr().out
 
 
 def test_a_stored_journal_keeps_its_points_and_takes_more(number_of, tmp_path):

@@ -39,7 +39,7 @@ def plan_flow(module: BaseModule, sheet: Sheet) -> Flow:
 
 
 def _sources(module: BaseModule) -> dict[Op, Op]:
-    """For each op that only hands on a value, the op that computes it. A broken module must still be drawn."""
+    """For each op that only hands on a value, the op that computes it. The module may be broken."""
     sources: dict[Op, Op] = {}
     for op in module.walk():
         owner = op.parent

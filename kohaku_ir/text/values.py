@@ -51,7 +51,9 @@ class ValueReader:
         if first in "0123456789+-%":
             return self._number(tokens, start)
         if first in "\"'":
-            return _string(tokens, start)
+            while tokens.peek().startswith('"'):
+                tokens.at += 1
+            return "".join(_string(tokens, at) for at in range(start, tokens.at))
         if token in _WORDS:
             return _WORDS[token]
         try:

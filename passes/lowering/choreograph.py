@@ -29,7 +29,7 @@ from kohaku_ir.runtime.packing import is_masked
 
 @register_pass("choreograph", needs=[LAYOUTS])
 def choreograph(module: Module, ctx: Context) -> None:
-    """Replace a plan by tensors in global memory and a call for each fusion or group. Equal ones share a section."""
+    """Replace a plan by tensors in memory and a call for each fusion or group. Equal ones share a section."""
     if not any(isinstance(op, tensor.Output) for op in module.body):
         return
     # Older pipelines do not name every pass of the plan. After the default pipeline these change nothing.

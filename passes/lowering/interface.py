@@ -1,4 +1,7 @@
-"""What every kind of fusion provides. An operand or result is in memory or on a stream, so no kind knows another."""
+"""What every kind of fusion provides.
+
+An operand or result is in memory or on a stream, so no kind knows another.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -83,7 +86,7 @@ class Kind:
     def read_cycles(
         self, fusion: plan.Fusion, candidate: Candidate, operand: int, layout: Layout, machine: Machine
     ) -> float:
-        """A quick and hopeful guess at what reading an operand in that layout adds to the candidate's cycles."""
+        """A quick, low guess at what reading an operand in that layout adds to the candidate's cycles."""
         return 0
 
     def cycles(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> float:

@@ -53,7 +53,7 @@ class AssignLayouts(Pass):
 def _add_forks(module: Module, rewriter: Rewriter) -> list[tensor.Reshape]:
     """Put a view that changes nothing behind each gemm that has several readers.
 
-    The search may copy into any view. So it can weigh one copy that serves all the readers, and count it once.
+    The search may copy into any view. So it can count one copy that serves all the readers once.
     """
     forks = []
     for op in [op for op in module.body if isinstance(op, plan.Fusion) and op.kind == "gemm"]:

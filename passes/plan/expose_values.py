@@ -11,7 +11,7 @@ from kohaku_ir.passes.plan.form_fusions import needs_fusion
 
 @register_pass("expose-values")
 def expose_values(module: Module, ctx: Context) -> None:
-    """Add an output for each value that is computed and stored. After `assign-layouts`, that changes no result."""
+    """Add an output for each stored value. After `assign-layouts`, that changes no result."""
     on_host, taken = ctx.analysis(host_values), module.outputs
     for number, op in enumerate(list(module.body)):
         is_loose = needs_fusion(op) and op not in on_host and not isinstance(op, phase.Job)

@@ -81,7 +81,7 @@ def _own_jobs(interleave: phase.Interleave, rewriter: Rewriter) -> None:
 
 
 def _surface_pins(fusion: plan.Fusion, rewriter: Rewriter) -> None:
-    """A layout that was pinned inside a fusion goes to the fusion if it is the result's, and else splits it."""
+    """A layout pinned on the last op of a body goes to the fusion. One on any other op splits it."""
     pinned = [op for op in fusion.ops if is_pinned(op)]
     if not pinned or fusion.type is None:
         return

@@ -9,7 +9,7 @@ from kohaku_ir.passes.analysis.linearity import scaled_values
 
 @register_pass("scale-seeds")
 def scale_seeds(module: Module, ctx: Context) -> None:
-    """Put a `host.unscale` before each output that is linear in a gradient's seeds, or else in another input."""
+    """Put a `host.unscale` before each output that is linear in the seeds, or else in another input."""
     for stale in module.walk(host.Unscale):
         ctx.rewriter.replace(stale, stale.value)
     scaled = ctx.analysis(scaled_values)

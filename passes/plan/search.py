@@ -1,8 +1,8 @@
 """The search over the whole graph: one choice for each class of twins, for the fewest cycles in all.
 
-Costs lie on fusions, which depend on the layouts that they read, and on edges, where a copy may be needed. All
-start as hopeful guesses. Whatever the cheapest selection uses is then estimated with care, and the selection is
-made again, until it uses nothing that is only guessed. Last, what it uses is timed in the same way.
+Costs lie on fusions, which depend on the layouts that they read, and on edges, where a copy may be needed.
+All start as quick, low guesses. Whatever the cheapest selection uses is then estimated with care, and the
+selection is made again, until it uses nothing that is only guessed. Its gemms are timed in the same way.
 """
 
 import math
@@ -24,17 +24,17 @@ from kohaku_ir.passes.plan.selection import Factor, cheapest
 from kohaku_ir.passes.plan.twins import Site, Twins
 
 _IMPOSSIBLE = 1e12
-"""In place of infinity, so that a module that cannot run still gets a plan, and lowering says what is wrong."""
+"""In place of infinity. A module that cannot run still gets a plan, and lowering says what is wrong."""
 _BROKEN_STREAM = 1e16
 _HOPE_SHARE, _HOPE_CYCLES = 0.15, 1500
-"""A guess is taken to be as far off as the best estimate beside it was, up to this share plus these cycles."""
+"""A guess is taken to be as far off as the best one beside it was, up to this share plus these cycles."""
 _JOINT_OPERANDS = 2
 _ROLLING_CYCLES, _ROLLING_CYCLES_AN_ELEMENT = 300, 0.15
 """About a tenth of one pass of the cores over a value."""
 
 
 class _Cost:
-    """A table of guesses over the choices of some classes, whose entries are estimated when they are picked."""
+    """A table of guesses over the choices of some classes. An entry is estimated when it is picked."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Picks one choice for each node of a graph so that a sum of cost tables is least.
 
-It eliminates nodes one by one, those with the fewest neighbours first. That is dynamic programming along chains
-and around residual diamonds, and exact unless a node is joined to so many that its table would be huge.
+It eliminates nodes one by one, those with the fewest neighbours first. That is dynamic programming along
+chains and around residual diamonds. It is exact unless a node has so many neighbours that its table is huge.
 """
 
 import heapq

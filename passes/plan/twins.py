@@ -1,4 +1,4 @@
-"""Sorts the values of a module into twins, which get one choice: so equal layers roll, and are searched once."""
+"""Sorts values into classes of twins, which get one choice. So equal layers roll, and are searched once."""
 
 import functools
 from collections import Counter

@@ -14,6 +14,8 @@ from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.ir.verifier import check_form
 from kohaku_ir.layouts.matrices import Lanes
 from kohaku_ir.layouts.views import Reshaped
+from kohaku_ir.machine import resolve_machine
+from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.module import Module, register_upgrade
 from kohaku_ir.passes.analysis.host_values import derived_from_integers, is_view
@@ -24,6 +26,7 @@ from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH, GROUP_ROWS, Resid
 from kohaku_ir.passes.lowering.interface import chosen
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, feeding
 from kohaku_ir.passes.lowering.vector.schedule import CopySchedule, VectorSchedule
+from kohaku_ir.passes.plan.assign_layouts import AssignLayouts
 from kohaku_ir.passes.plan.recording import join_by_stream, record_choice, set_layout
 from kohaku_ir.support.errors import KohakuError
 
@@ -114,6 +117,8 @@ def upgrade(module: Module) -> None:
             set_layout(rewriter, op, None)
     for fusion in senders:
         join_by_stream(rewriter, fusion, streamed_tile(tiling_of(fusion, chosen(fusion), True), fusion.shape))
+    # Version 1 let the host do any arithmetic on integer inputs. What is now the machine's needs a plan.
+    AssignLayouts(effort=0).run(module, Context(module, resolve_machine("6+4")))
 
 
 def _fusion(rewriter: Rewriter, ops: list[Op]) -> plan.Fusion:

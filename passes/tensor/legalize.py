@@ -1,21 +1,19 @@
 """Rewrites the corner cases that the machine has no program for into ones that it has."""
 
-import math
-
 import numpy as np
 
 from kohaku_ir.dialects import phase, tensor
 from kohaku_ir.dialects.tensor.editing import replace_value, unplanned
 from kohaku_ir.dialects.tensor.known import folded
-from kohaku_ir.dialects.tensor.pooling import pooled_axes
+from kohaku_ir.dialects.tensor.pooling import Windowed
 from kohaku_ir.formula import LANES, Formula
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
 from kohaku_ir.passes.analysis.host_values import is_host_packed
+from kohaku_ir.passes.tensor.pool_splitting import split_pool
 
-_MOST_TAPS = 32
 _MOST_INPUTS = 16
 _MOST_NARROW_INPUTS = 6
 
@@ -23,26 +21,26 @@ _MOST_NARROW_INPUTS = 6
 @register_pass("legalize")
 def legalize(module: Module, ctx: Context) -> None:
     """Fold away empty tensors, and rewrite large pools, long concatenations and computed grouped weights."""
-    for op in unplanned(module, tensor.TensorOp):
-        simpler = _simpler(op) or _ungrouped(op)
-        if simpler is not None:
-            replace_value(ctx.rewriter, op, simpler)
+    version = None
+    while version != module.version:
+        version = module.version
+        for op in unplanned(module, tensor.TensorOp):
+            simpler = _simpler(op) or _ungrouped(op)
+            if simpler is not None:
+                replace_value(ctx.rewriter, op, simpler)
 
 
 def _simpler(op: Op) -> Op | None:
+    if isinstance(op, tensor.Constant) or (isinstance(op, tensor.Fused) and not op.inputs):
+        return None
     if any(not value.tensor_type.size for value in (op, *op.operands)):
         if isinstance(op, tensor.Concat) and op.tensor_type.size:
             return tensor.Concat(tuple(value for value in op.inputs if value.tensor_type.size), op.axis)
-        constant = folded(op)
-        return constant or (None if isinstance(op, tensor.Constant) else _zeros(op))
+        return folded(op) or _zeros(op)
     if isinstance(op, phase.Interleave) and not op.jobs:
         return _zeros(op)
-    if isinstance(op, tensor.MaxPool | tensor.AvgPool) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
-        return _separated(op)
-    if isinstance(op, tensor.AvgPoolGrad) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
-        return _separated_gradient(op)
-    if isinstance(op, tensor.MaxPoolGrad) and math.prod(w.size for w in op.windows) > _MOST_TAPS:
-        return _separated_winners(op)
+    if isinstance(op, Windowed):
+        return split_pool(op)
     if isinstance(op, tensor.Concat):
         return _nested(op)
     return None
@@ -75,49 +73,3 @@ def _ungrouped(op: Op) -> Op | None:
 
 def _zeros(op: Op) -> Op:
     return tensor.Fused((), Formula.of(0), type=op.type)
-
-
-def _only(windows: tuple[tensor.Window, ...], axis: int) -> tuple[tensor.Window, ...]:
-    return tuple(window if other == axis else tensor.Window() for other, window in enumerate(windows))
-
-
-def _separated(op: tensor.MaxPool | tensor.AvgPool) -> Op | None:
-    value = op.value
-    moving = pooled_axes(op.windows)
-    whole = [a for a in moving if op.windows[a].size == value.shape[a] and not any(op.windows[a].pad)]
-    if whole:
-        reduction = tensor.ReduceMax if isinstance(op, tensor.MaxPool) else tensor.ReduceMean
-        value = reduction(value, tuple(whole), keepdims=True)
-    elif len(moving) == 1:
-        return None
-    for axis in moving:
-        if axis not in whole:
-            value = op.copy({op.value: value}, windows=_only(op.windows, axis), type=None)
-    return value
-
-
-def _separated_winners(op: tensor.MaxPoolGrad) -> Op | None:
-    """A window's first maximum is the first one in the first row that has it."""
-    moving = pooled_axes(op.windows)
-    if (
-        len(moving) == 1
-        or not isinstance(op.winners, tensor.MaxPoolArgmax)
-        or op.winners.windows != op.windows
-    ):
-        return None
-    value, d, stages = op.winners.value, op.d, []
-    for axis in reversed(moving):
-        stages.append(tensor.MaxPoolArgmax(value, _only(op.windows, axis)))
-        value = tensor.MaxPool(value, _only(op.windows, axis))
-    for winners in reversed(stages):
-        d = tensor.MaxPoolGrad(d, winners, winners.windows, winners.value.shape)
-    return d
-
-
-def _separated_gradient(op: tensor.AvgPoolGrad) -> Op | None:
-    d = op.d
-    moving = pooled_axes(op.windows)
-    for axis in moving:
-        shape = (*d.shape[:axis], op.shape[axis], *d.shape[axis + 1 :])
-        d = tensor.AvgPoolGrad(d, _only(op.windows, axis), op.count_pad, shape)
-    return d if len(moving) > 1 else None

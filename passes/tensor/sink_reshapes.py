@@ -49,22 +49,21 @@ def _sunk_reduction(op: tensor.Reduction) -> Op | None:
 
 
 def _sunk_elementwise(op: tensor.Elementwise) -> Op | None:
-    unmerged = {
-        value: found for value in op.operands if value.shape == op.shape and (found := _unmerged(value))
-    }
-    if not unmerged:
+    whole = (_unmerged(value) for value in op.operands if value.shape == op.shape)
+    parts = next((found.parts for found in whole if found is not None), None)
+    if parts is None:
         return None
-    parts = next(iter(unmerged.values())).parts
     operands = {}
     for value in op.operands:
         sizes = (1,) * (len(parts) - len(value.shape)) + value.shape
         shape = tuple(
-            size if whole > 1 else 1 for whole, part in zip(sizes, parts, strict=True) for size in part
+            size if merged > 1 else 1 for merged, part in zip(sizes, parts, strict=True) for size in part
         )
-        if value in unmerged and unmerged[value].parts == parts:
-            operands[value] = unmerged[value].value
+        own = _unmerged(value)
+        if own is not None and own.value.shape == shape:
+            operands[value] = own.value
         elif is_host_packed(value) or all(
-            whole == 1 or len(part) == 1 for whole, part in zip(sizes, parts, strict=True)
+            merged == 1 or len(part) == 1 for merged, part in zip(sizes, parts, strict=True)
         ):
             operands[value] = (
                 value
@@ -77,7 +76,7 @@ def _sunk_elementwise(op: tensor.Elementwise) -> Op | None:
 
 
 def _unmerged(value: Op) -> _Unmerged | None:
-    """The same elements with no axes merged, if it is a computed value's reshape that merges, perhaps transposed."""
+    """If it is a merging reshape of a computed value, perhaps transposed: the same with its axes apart."""
     view = value.value if isinstance(value, tensor.Transpose) else value
     if not isinstance(view, tensor.Reshape) or is_pinned(view) or is_pinned(value) or is_host_packed(view):
         return None
@@ -92,7 +91,7 @@ def _unmerged(value: Op) -> _Unmerged | None:
 
 
 def _common_parts(before: Shape, after: Shape) -> list[Shape] | None:
-    """Each axis of `after`, cut wherever an axis of `before` ends. None if the two do not divide each other."""
+    """Each axis of `after`, cut wherever an axis of `before` ends. None if they do not divide."""
     ends = [1, *itertools.accumulate(after, operator.mul)]
     cuts = sorted({*ends, *itertools.accumulate(before, operator.mul)})
     if any(high % low for low, high in itertools.pairwise(cuts)):

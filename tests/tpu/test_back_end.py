@@ -7,7 +7,6 @@ from support.lowered import error_of, exported_rounds, model, residual_block, ru
 import kohaku_ir as kir
 from kohaku_ir.dialects.relayout import Relayout
 from kohaku_ir.layouts import Entry
-from kohaku_ir.passes.plan.assign_layouts import hosted_values
 from kohaku_ir.targets.tpu import cases
 
 
@@ -135,10 +134,11 @@ def test_activations_reuse_memory():
 
 
 def test_producers_write_what_consumers_need(compiled):
-    laid_out = kir.default_pipeline().until("assign-layouts").run(compiled[0])
-    assert all(op.type.layout for op in laid_out.body if op.name != "tensor.output")
-    on_the_machine = [op for op in laid_out.walk(Relayout) if op not in hosted_values(laid_out)]
-    assert len(on_the_machine) <= 1  # the mean, which is left in every lane, on its way into the matmul
+    laid_out = kir.default_pipeline().until("insert-relayouts").run(compiled[0])
+    assert all(op.type.layout for op in laid_out.walk("plan.fusion"))
+    assert (
+        len(list(laid_out.walk(Relayout))) <= 1
+    )  # the mean, which is left in every lane, on its way into the matmul
 
 
 def test_the_verifier_refuses_an_operand_in_another_order():

@@ -11,8 +11,6 @@ from support.lowered import error_of, model, residual_block, runs_in_dirty_memor
 
 import kohaku_ir as kir
 from kohaku_ir.machine import resolve_machine
-from kohaku_ir.passes.lowering.gemm.schedule import Scheduled
-from kohaku_ir.passes.plan import autotune
 
 
 def stem(b, weights, x):
@@ -48,41 +46,32 @@ MODELS = {
 }
 
 
-@pytest.fixture
-def any_schedule(monkeypatch):
-    """Makes the search take a seeded pick among all that the cost model lists, direct ones first."""
+def any_schedule(seed):
+    """A pipeline that pins a seeded pick among the candidates of each gemm."""
+    pick = random.Random(seed)
 
-    def use(seed):
-        pick = random.Random(seed)
-        monkeypatch.setattr(autotune, "_best", lambda choices, *_: pick.choice(choices)._replace(cycles=0))
-        monkeypatch.setattr(autotune, "_MAP_OVERHEAD", 1e3 if seed % 3 else 0)
-        autotune.best_schedule.cache_clear()
+    def pin(module, ctx):
+        for fusion in module.walk("plan.fusion"):
+            if fusion.kind == "gemm":
+                ctx.rewriter.update(fusion, schedule=pick.choice(kir.candidates(fusion, ctx)).schedule)
 
-    yield use
-    autotune.best_schedule.cache_clear()
+    return kir.default_pipeline().insert_after("form-fusions", pin)
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("name", MODELS)
-def test_any_schedule_is_right(name, seed, any_schedule, tmp_path):
-    any_schedule(seed)
+def test_any_schedule_is_right(name, seed, tmp_path):
     build, shapes = MODELS[name]
     module, inputs = model(build, **shapes)
     options = {"machine": "2+2"} if seed == 4 else {"mover": seed != 2}
-    executable = kir.compile(module, **options)
+    executable = kir.compile(module, pipeline=any_schedule(seed), **options)
     assert error_of(executable.run(inputs), module, inputs) < 0.025
     assert runs_in_dirty_memory(executable, inputs, tmp_path, dram_latency=32)
 
 
-def schedules_of(module, machine="6+4"):
-    laid_out = kir.default_pipeline().until("assign-layouts").run(module, machine)
-    layouts = [op.type.layout for op in laid_out.body if op.type]
-    return [layout.schedule for layout in layouts if isinstance(layout, Scheduled)]
-
-
 def test_wide_layers_drain_straight_into_the_cores():
     module, _ = model(residual_block, x=(1, 64, 28, 28))
-    assert [schedule.direct for schedule in schedules_of(module)] == [True, True]
+    assert len(list(kir.default_pipeline().until("assign-layouts").run(module).walk("plan.stream"))) == 2
     assert len(list(kir.compile(module).module.walk("choreo.call"))) == 2
 
 

@@ -73,7 +73,7 @@ class Region(TensorOp):
             yield self.body.last, self, "yield"
 
     def signature(self, *, planned: bool) -> Hashable:
-        """Equal for regions that compute the same. If `planned`, their schedules and layouts are equal too."""
+        """Equal for regions that compute the same. If `planned`, so are their schedules and layouts."""
         numbers = {inner: number for number, inner in enumerate(self.nested())}
         return tuple(
             (

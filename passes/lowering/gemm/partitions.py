@@ -23,7 +23,7 @@ class Worker(NamedTuple):
 
 @record
 class ClusterPartition:
-    """How clusters divide a contraction. The last three fields have an entry for each part, in row-major order."""
+    """How clusters divide a contraction. All but `parts` list the parts, in row-major order."""
 
     parts: tuple[int, int, int]
     """How many parts the batch, the rows and the columns are each cut into."""

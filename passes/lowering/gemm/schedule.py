@@ -77,7 +77,8 @@ class GemmSchedule(plan.Schedule):
             size = getattr(self, name)
             if size % unit or not unit <= size <= unit * MOST_GROUPS:
                 raise KohakuError(
-                    f"{name}={size} must be a multiple of {unit}, from {unit} to the limit of {unit * MOST_GROUPS}"
+                    f"{name}={size} must be a multiple of {unit}, "
+                    f"from {unit} to the limit of {unit * MOST_GROUPS}"
                 )
         if self.halo < 0 or self.halo % GROUP_ROWS:
             raise KohakuError(f"halo={self.halo} must be a multiple of {GROUP_ROWS}, and not negative")
@@ -197,8 +198,8 @@ def _check_layouts(fusion: plan.Fusion) -> None:
         if layout is not None and layout != needed:
             schedule = GemmSchedule.of(tiling)
             raise KohakuError(
-                f"tile_m={schedule.tile_m}, tile_n={schedule.tile_n} and tile_k={schedule.tile_k} need {role} in the "
-                f"layout {needed.key}, not {layout.key}; "
+                f"tile_m={schedule.tile_m}, tile_n={schedule.tile_n} and tile_k={schedule.tile_k} "
+                f"need {role} in the layout {needed.key}, not {layout.key}; "
                 "set a schedule before assign-layouts, which then finds layouts to match"
             )
     if stream is not None:

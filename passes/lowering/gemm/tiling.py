@@ -47,45 +47,43 @@ class Tiling(NamedTuple):
 
     def shape_fault(self) -> str | None:
         """Why the mapping cannot have this tile, on any machine."""
-        mapping, sizes = self.mapping, self.mapping.row_tiles
+        mapping, sizes, (m, n, _) = self.mapping, self.mapping.row_tiles, self._sizes
         if sizes is not None and self.gm not in sizes:
             allowed = sorted({GROUP_ROWS * size for size in sizes if size <= MOST_GROUPS})
-            return f"tile_m={GROUP_ROWS * self.gm} must be one of {allowed}, to hold whole matrices of the mapping 'merged'"
+            return f"{m} must be one of {allowed}, to hold whole matrices of the mapping 'merged'"
         if mapping.fused and self.gn != mapping.columns:
-            return f"tile_n={GROUP_ROWS * self.gn} must be {GROUP_ROWS * mapping.columns}, to hold all phases of the mapping {mapping.name!r}"
+            width = GROUP_ROWS * mapping.columns
+            return f"{n} must be {width}, to hold all phases of the mapping {mapping.name!r}"
         return None
 
     def capacity_fault(self, machine: Machine) -> str | None:
         """What a cluster of that machine has no room for."""
-        mapping = self.mapping
-        m, n, k = (
-            f"tile_m={GROUP_ROWS * self.gm}",
-            f"tile_n={GROUP_ROWS * self.gn}",
-            f"tile_k={BLOCK_DEPTH * self.fetched}",
-        )
-        if max(self.partition.clusters) >= len(machine.clusters):
-            return f"partition names cluster {max(self.partition.clusters)}, and the machine has {len(machine.clusters)}"
+        (m, n, _), last = self._sizes, max(self.partition.clusters)
+        if last >= len(machine.clusters):
+            return f"partition names cluster {last}, and the machine has {len(machine.clusters)}"
         if self.gm * self.gn > machine.acc_subtiles:
-            return f"{m} by {n} is {16 * self.gm * self.gn} elements, and the accumulator's limit is {16 * machine.acc_subtiles}"
-        taps = list(itertools.chain(*mapping.phases))
-        pages = [
-            page
-            for some in ([taps] if self.resident == "a" else mapping.phases)
-            for page in tap_pages(some, self.halo)
-        ]
-        halo = max(page.halo for page in pages)
-        a_fields = f"{m} and halo={GROUP_ROWS * self.halo}" if halo else m
-        for side, groups, count, fields in (
-            ("a", self.gm + halo, len(pages), a_fields),
-            ("b", self.gn, len(taps), n),
-        ):
-            page = groups * self.nk * (1 if side == self.resident else self.runs)
-            if page > machine.bank_entries:
-                return f"{k} with {fields} needs {page} entries of L1, and a bank's limit is {machine.bank_entries}"
-            needed, room = (
-                count * mapping.blocks // self.nk,
-                machine.l1_banks * (machine.bank_entries // page),
-            )
-            if side == self.resident and needed > room:
-                return f"resident={side!r} with {fields} and {k} needs {needed} pages of L1, and the limit is {room}"
+            elements, limit = (GROUP_ROWS**2 * count for count in (self.gm * self.gn, machine.acc_subtiles))
+            return f"{m} by {n} is {elements} elements, and the accumulator's limit is {limit}"
+        taps = list(itertools.chain(*self.mapping.phases))
+        sharing = [taps] if self.resident == "a" else self.mapping.phases
+        halos = [page.halo for some in sharing for page in tap_pages(some, self.halo)]
+        rows = f"{m} and halo={GROUP_ROWS * self.halo}" if any(halos) else m
+        a_fault = self._l1_fault("a", self.gm + max(halos), len(halos), rows, machine)
+        return a_fault or self._l1_fault("b", self.gn, len(taps), n, machine)
+
+    def _l1_fault(self, side: Resident, groups: int, pages: int, fields: str, machine: Machine) -> str | None:
+        """For an operand that has so many pages of so many groups in each chunk of K."""
+        entries, k = groups * self.nk * (1 if side == self.resident else self.runs), self._sizes[2]
+        if entries > machine.bank_entries:
+            return f"{k} with {fields} needs {entries} entries, and a bank's limit is {machine.bank_entries}"
+        needed = pages * self.mapping.blocks // self.nk
+        room = machine.l1_banks * (machine.bank_entries // entries)
+        if side == self.resident and needed > room:
+            return f"resident={side!r} with {fields} and {k} needs {needed} pages, and L1's limit is {room}"
         return None
+
+    @property
+    def _sizes(self) -> tuple[str, str, str]:
+        """The tile as a schedule gives it."""
+        rows, columns, depth = GROUP_ROWS * self.gm, GROUP_ROWS * self.gn, BLOCK_DEPTH * self.fetched
+        return f"tile_m={rows}", f"tile_n={columns}", f"tile_k={depth}"

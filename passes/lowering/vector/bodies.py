@@ -23,7 +23,7 @@ def is_relayout(fusion: plan.Fusion) -> bool:
 
 
 def feeding(fusion: plan.Fusion, value: Op, stop: Op | None = None) -> list[Op]:
-    """The arguments and ops of the body that a value is computed from, itself too, in order. `stop` hides its own."""
+    """The value and all in the body that it is computed from, in order. The search ends at `stop`."""
     needed = {value}
     for op in reversed(fusion.ops):
         if op in needed and op is not stop:

@@ -23,6 +23,8 @@ _LONG_SUM = 4096
 """A sum of more elements would lose their low bits in one accumulator of 16 bits."""
 _OVERESTIMATE = 1.15
 """The estimates of batches are meant to rank them, and lie about this far above the cycle model's times."""
+_RECOMPUTING = 2.5
+"""A shuffle of more words than there are registers recomputes values, and takes this much longer."""
 
 
 class Plan(NamedTuple):
@@ -86,11 +88,16 @@ class VectorPrograms:
         """An estimate for all its plans."""
         cores, total = len(self.machine.cores), 0.0
         for plan in self.plans:
-            # Only what is stored is divided among the cores, so a reduction with few results leaves some idle.
+            # Cores divide only the results, so a reduction with few of them leaves some cores idle.
             batches = math.prod(plan.store.counts)
             idling = round_up(batches, cores) / batches
-            total += plan.store.cycles + idling * sum(batching.cycles for batching in plan.accumulate)
+            total += self._with_spills(plan.store) + idling * sum(map(self._with_spills, plan.accumulate))
         return total / _OVERESTIMATE
+
+    def _with_spills(self, batching: Batching) -> float:
+        nest, registers = batching.nest, self.machine.core_registers
+        rotations = sum(step.kind == "rotate" for step in nest.formula.steps)
+        return batching.cycles * (_RECOMPUTING if min(len(nest.loads), rotations) >= registers else 1)
 
     def write_shares(self, plans: Sequence[Plan], cores: Sequence[int]) -> None:
         """Divide the plans among the cores, and end their programs."""

@@ -29,7 +29,8 @@ class VectorSchedule(plan.Schedule):
             raise KohakuError(f"lanes={self.lanes} must be axes below the limit of {rank}, or None")
         if isinstance(anchor, tensor.Gather) and set(self.lanes) & set(anchor.gathered_axes):
             raise KohakuError(
-                f"lanes={self.lanes} must leave out the axes {anchor.gathered_axes}, along which it looks up whole words"
+                f"lanes={self.lanes} must leave out the axes {anchor.gathered_axes}, "
+                "along which it looks up whole words"
             )
         if fusion.is_planned:
             self._check_layouts(fusion)

@@ -6,6 +6,7 @@ from kohaku_ir.passes.plan import assign_layouts, expose_values
 from kohaku_ir.passes.tensor import (
     center_lm_head,
     conv_grad_to_phases,
+    drop_gradient_marks,
     eliminate_common_subexpressions,
     eliminate_dead_code,
     fold_batch_norm,
@@ -14,6 +15,7 @@ from kohaku_ir.passes.tensor import (
     hoist_max_pools,
     hoist_slices,
     legalize,
+    multiply_by_reciprocals,
     recognize_gelu,
     recompute_rows,
     simplify,

@@ -1,20 +1,21 @@
 """The default pipelines."""
 
-TENSOR_PASSES = (
-    "eliminate-dead-code",
-    "simplify",
-    "fold-constants",
-    "simplify",
+_CLEANING = ("drop-gradient-marks", "eliminate-dead-code", "simplify", "fold-constants", "simplify")
+_JOINING = (
     "eliminate-common-subexpressions",
     "fold-batch-norm",
     "recognize-gelu",
     "center-lm-head",
     "fuse-elementwise",
 )
-"""What the default pipeline of an optimising target starts with."""
+
+TENSOR_PASSES = (*_CLEANING, *_JOINING)
+"""What every optimising target runs."""
 
 CHOREOGRAPHY_PASSES = (
-    *TENSOR_PASSES,
+    *_CLEANING,
+    "multiply-by-reciprocals",
+    *_JOINING,
     "hoist-max-pools",
     "fuse-elementwise",
     "hoist-slices",

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from kohaku_ir.autodiff.rules import composite_gradient, gradient, has_gradient
 from kohaku_ir.dialects.tensor import Add, BroadcastTo, Input, Output, constant, dtype_of
+from kohaku_ir.dialects.tensor.gradient_marks import StopGradient, SurrogateGradient
 from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.rewriter import Rewriter
@@ -99,17 +100,24 @@ def _require_free(ops: Sequence[Boundary], taken: Mapping[str, TensorType], side
             )
 
 
+def _differentiated_operands(op: Op) -> list[Op]:
+    if isinstance(op, SurrogateGradient):
+        return [op.surrogate]
+    return [] if isinstance(op, StopGradient) else op.operands
+
+
 def _active(forward: list[Op], inputs: Sequence[Op], outputs: Sequence[Op]) -> set[Op]:
     """The floats that lie on a path from the inputs to the outputs."""
     varying = set(inputs)
     for op in forward:
         holds_floats = op.type is not None and op.type.dtype == "float32" and op.type.size
-        if holds_floats and any(value in varying for value in op.operands):
+        if holds_floats and any(value in varying for value in _differentiated_operands(op)):
             varying.add(op)
     active = set(outputs)
     for op in reversed(forward):
         if op in active:
-            active.update(value for value in op.operands if value in varying and value.tensor_type.size)
+            used = _differentiated_operands(op)
+            active.update(value for value in used if value in varying and value.tensor_type.size)
     missing = {
         op.name: op for op in forward if op in active and not (isinstance(op, Boundary) or has_gradient(op))
     }

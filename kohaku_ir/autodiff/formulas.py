@@ -4,13 +4,22 @@ import functools
 import math
 from collections.abc import Callable
 
-from kohaku_ir.formula import Formula, Term, argument
+from kohaku_ir.formula import Formula, Term, argument, as_term
 
 _LN2 = math.log(2)
 
 
 def _routed(d: Term, test: Term) -> tuple[Term, Term]:
     return test.select(d, 0), test.select(0, d)
+
+
+def _power(d: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term | None]:
+    if b.kind == "const":
+        (power,) = b.numbers
+        return d * (a ** (power - 1) * power) if power else as_term(0), None
+    by_base = b.select(d * (b * a ** (b - 1)), 0)
+    # Zero to a power that is not negative counts as flat, as in PyTorch.
+    return by_base, d * a.select(1, b < 0).select(y * a.log(), 0)
 
 
 # For each step, what each argument receives, given the gradient d of the step's result y and its arguments.
@@ -32,8 +41,11 @@ _RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
     "rsqrt": lambda d, y, a: (d * y * y * y * -0.5,),
     "exp": lambda d, y, a: (d * y,),
     "log": lambda d, y, a: (d / a,),
+    "expm1": lambda d, y, a: (d * a.exp(),),
+    "log1p": lambda d, y, a: (d / (a + 1),),
+    "softplus": lambda d, y, a: (d * a.sigmoid(),),
     "sqrt": lambda d, y, a: (d * 0.5 / y,),
-    "pow": lambda d, y, a, b: (d * b * a ** (b - 1), (a > 0).select(d * y * a.log(), 0)),
+    "pow": _power,
     "sigmoid": lambda d, y, a: (d * (y * (1 - y)),),
     "tanh": lambda d, y, a: (d * (1 - y * y),),
     "erf": lambda d, y, a: (d * (-(a * a)).exp() * (2 / math.sqrt(math.pi)),),

@@ -7,11 +7,15 @@ import numpy as np
 
 from kohaku_ir.autodiff.formulas import pullback
 from kohaku_ir.dialects import tensor as t
+from kohaku_ir.dialects.tensor.discrete import FloorDivide, Remainder
 from kohaku_ir.dialects.tensor.editing import broadcast_to, reshaped_to
-from kohaku_ir.dialects.tensor.known import scalar_of
+from kohaku_ir.dialects.tensor.elementwise import ClampMax, ClampMin
+from kohaku_ir.dialects.tensor.gradient_marks import StopGradient, SurrogateGradient, UnknownGradient
 from kohaku_ir.dialects.tensor.patterns import match_gelu, match_normalization, match_softmax
 from kohaku_ir.formula import Formula, argument
+from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
 
 _IDENTITY = Formula.of(argument(0))
 _PRODUCT = Formula.of(argument(0) * argument(1))
@@ -76,15 +80,48 @@ def _elementwise(op: t.Elementwise, d: Op, index: int) -> Op | None:
 
 
 @gradient.register
-def _extremum(op: t.Maximum | t.Minimum, d: Op, index: int) -> Op | None:
-    """Two tensors share a tie equally. Against a constant bound, this is a ReLU."""
-    if scalar_of(op.b) is not None:
-        return _elementwise(op, d, index)
+def _extremum(op: t.Maximum | t.Minimum, d: Op, index: int) -> Op:
+    """The two share a tie equally."""
     own, other, gradient = map(argument, range(3))
-    wins = own > other if isinstance(op, t.Maximum) else own < other
-    formula = Formula.of(gradient * (wins + own.equals(other) * 0.5))
+    loses = own < other if isinstance(op, t.Maximum) else own > other
+    formula = Formula.of(loses.select(0, own.equals(other).select(gradient * 0.5, gradient)))
     value, rival = op.operands[index], op.operands[1 - index]
     return _summed_to(t.Fused((value, rival, d), formula), value.shape)
+
+
+@gradient.register
+def _clamp(op: ClampMin | ClampMax, d: Op, index: int) -> Op:
+    """A value that lies on the bound keeps all of the gradient."""
+    value, bound, gradient = map(argument, range(3))
+    is_outside = value < bound if isinstance(op, ClampMin) else value > bound
+    formula = Formula.of(is_outside.select(gradient, 0) if index else is_outside.select(0, gradient))
+    return _summed_to(t.Fused((op.a, op.b, d), formula), op.operands[index].shape)
+
+
+@gradient.register
+def _no_gradient(op: StopGradient | FloorDivide | t.MaxPoolArgmax, d: Op, index: int) -> None:
+    return None
+
+
+@gradient.register
+def _surrogate_gradient(op: SurrogateGradient, d: Op, index: int) -> Op | None:
+    return _summed_to(d, op.surrogate.shape) if index else None
+
+
+@gradient.register
+def _unknown_gradient(op: UnknownGradient, d: Op, index: int) -> None:
+    raise KohakuError(f"cannot differentiate {describe(op)}: {op.cause}")
+
+
+@gradient.register
+def _remainder(op: Remainder, d: Op, index: int) -> Op:
+    if index == 0:
+        return _summed_to(d, op.a.shape)
+    if op.sign_of == "divisor":
+        times: Op = FloorDivide(op.a, op.b)
+    else:
+        times = t.Div(t.Sub(op.a, op), op.b)
+    return _summed_to(t.Mul(d, t.Neg(times)), op.b.shape)
 
 
 @gradient.register
@@ -193,11 +230,6 @@ def _reduce_max(op: t.ReduceMax, d: Op, index: int) -> Op:
 @gradient.register
 def _max_pool(op: t.MaxPool, d: Op, index: int) -> Op:
     return t.MaxPoolGrad(d, t.MaxPoolArgmax(op.value, op.windows), op.windows, op.value.shape)
-
-
-@gradient.register
-def _max_pool_argmax(op: t.MaxPoolArgmax, d: Op, index: int) -> None:
-    return None
 
 
 @gradient.register

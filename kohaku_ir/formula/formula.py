@@ -108,13 +108,16 @@ class Formula:
     def evaluate(self, *args: np.ndarray) -> list[Any]:
         """The results on numpy arrays, in their precision."""
         values: list[Any] = []
+        has_integers = any(np.asarray(arg).dtype.kind == "i" for arg in args)
         with np.errstate(all="ignore"):
             for kind, uses, numbers in self.steps:
                 used = [values[use] for use in uses]
                 if kind == "arg":
                     values.append(args[int(numbers[0])])
                 elif kind == "const":
-                    values.append(numbers[0])
+                    # Beside a float, numpy would round 64-bit integers.
+                    is_whole = has_integers and numbers[0].is_integer() and abs(numbers[0]) < 2**63
+                    values.append(int(numbers[0]) if is_whole else numbers[0])
                 elif kind == "lanes":
                     values.append(np.array(numbers))
                 elif kind == "rotate":

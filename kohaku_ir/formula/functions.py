@@ -31,6 +31,8 @@ class Function(NamedTuple):
     arity: int
     meaning: Callable[..., Any]
     expansion: Callable[..., Term]
+    since: int = 1
+    """The first version of the text form that has it."""
 
 
 def _normal_logit(x: Term, inner: float, outer: float) -> Term:
@@ -50,13 +52,29 @@ def _tanh(x: Term) -> Term:
     return (square < 1 / 64).select(series, 1 - 2 / ((x * (2 * LOG2_E)).exp2() + 1))
 
 
+def _expm1(x: Term) -> Term:
+    series = x * (x * (x * (x * (1 / 24) + 1 / 6) + 1 / 2) + 1)
+    return (abs(x) < 1 / 16).select(series, (x * LOG2_E).exp2() - 1)
+
+
+def _log1p(x: Term) -> Term:
+    series = x * (x * (x * (x * (-1 / 4) + 1 / 3) - 1 / 2) + 1)
+    return (abs(x) < 1 / 16).select(series, (x + 1).log2() * math.log(2))
+
+
 def _power(base: Term, exponent: Term) -> Term:
-    # Folding about even numbers keeps the parity of exponents up to 2048, beyond which FP16 has no odd ones.
-    folded = abs(exponent)
-    for bit in range(10, 0, -1):
-        folded = abs(folded - 2**bit)
-    size = exponent.equals(0).select(1, (exponent * abs(base).log2()).exp2())
-    return ((base < 0) * folded.equals(1)).select(-size, size)
+    if exponent.kind == "const" and math.isfinite(power := exponent.numbers[0]):
+        if power != int(power):
+            return (base.log2() * power).exp2()
+        return 1 / base**-power if power < 0 else base**power
+    # Reflections that never round give the distance to an even number. Beyond 2048, FP16 has only those.
+    distance = abs(exponent).min(2048)
+    for bit in range(11, 0, -1):
+        distance = distance.min(2**bit - distance)
+    # A negative base has no fractional power, and its logarithm is the NaN that says so.
+    is_fraction = distance * (1 - distance)
+    size = exponent.select((exponent * is_fraction.select(base, abs(base)).log2()).exp2(), 1)
+    return ((base < 0) * distance).select(-size, size)
 
 
 def _each(function: Callable[[float], float]) -> Callable[[Any], Any]:
@@ -72,6 +90,11 @@ _erfc = _each(math.erfc)
 FUNCTIONS: dict[str, Function] = {
     "exp": Function(1, np.exp, lambda x: (x * LOG2_E).exp2()),
     "log": Function(1, np.log, lambda x: x.log2() * math.log(2)),
+    "expm1": Function(1, np.expm1, _expm1, since=2),
+    "log1p": Function(1, np.log1p, _log1p, since=2),
+    "softplus": Function(
+        1, lambda x: np.logaddexp(x, 0), lambda x: x.max(0) + _log1p((abs(x) * -LOG2_E).exp2()), since=2
+    ),
     "sqrt": Function(1, np.sqrt, lambda x: 1 / x.rsqrt()),
     "pow": Function(2, lambda a, b: np.power(a * 1.0, b), _power),
     "sigmoid": Function(1, lambda x: 1 / (1 + np.exp(-x)), lambda x: 1 / ((x * -LOG2_E).exp2() + 1)),

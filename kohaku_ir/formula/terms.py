@@ -41,10 +41,11 @@ class Term:
             return Term("pow", self, exponent)
         if exponent in (0.5, -0.5):
             return self.sqrt() if exponent > 0 else self.rsqrt()
-        if exponent != int(exponent):
-            return (self.log2() * exponent).exp2()
-        if exponent <= 0:
-            return 1 / self**-exponent if exponent else as_term(1)
+        # One step, since the derivative of its parts would be zero times infinity at zero.
+        if exponent != int(exponent) or exponent < 0:
+            return Term("pow", self, exponent)
+        if exponent == 0:
+            return as_term(1)
         result = self
         for bit in f"{int(exponent):b}"[1:]:
             result = result * result * self if bit == "1" else result * result

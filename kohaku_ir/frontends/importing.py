@@ -1,14 +1,18 @@
 """What the importers share: a builder that folds as it goes, and their errors."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import Shape, dtype_of
 from kohaku_ir.dialects.tensor.base import ints
+from kohaku_ir.dialects.tensor.discrete import Bitwise, FloorDivide, Remainder
+from kohaku_ir.dialects.tensor.elementwise import ClampMax, ClampMin
+from kohaku_ir.dialects.tensor.gradient_marks import SurrogateGradient, UnknownGradient
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.frontends.builder import Builder
 from kohaku_ir.frontends.builder.core import Operand, axis_of
@@ -32,6 +36,8 @@ class ImportBuilder(Builder):
         """The contents of a value that must not depend on the model's inputs."""
         if isinstance(value, tensor.Constant):
             return value.data.array
+        if isinstance(value, tensor.BroadcastTo) and isinstance(value.value, tensor.Constant):
+            return value.evaluate(value.value.data.array)
         if isinstance(value, Op):
             raise KohakuError(
                 f"{what} must be known when compiling, but depends on an input; make it a constant"
@@ -45,32 +51,65 @@ class ImportBuilder(Builder):
         scalar = self._value(value) if dtype is None else self.cast(value, dtype)
         return self.broadcast_to(self.reshape(scalar, ()), shape)
 
+    def with_gradient_of(self, surrogate: Op, value: Op) -> Op:
+        """The value, differentiated as if it were the surrogate."""
+        return self.emit(SurrogateGradient(value, surrogate)) if dtype_of(value) == "float32" else value
+
+    def without_known_gradient(self, value: Op, sources: Sequence[Op], cause: str) -> Op:
+        """The value, which `grad` refuses to differentiate with respect to any of the sources."""
+        totals = [self.sum(source) for source in sources if dtype_of(source) == "float32"]
+        if not totals:
+            return value
+        return self.with_gradient_of(
+            self.emit(UnknownGradient(functools.reduce(self.add, totals), cause)), value
+        )
+
+    def wrapped(self, x: Op, span: range) -> Op:
+        """Integers brought into the range of a narrow type, as its overflow does."""
+        offset = self.remainder(self.sub(self.cast(x, "int64"), span.start), len(span))
+        return self.cast(self.add(offset, span.start), dtype_of(x))
+
+    def is_nan(self, x: Op) -> Op:
+        # The machine compares by subtracting, so there a NaN equals itself.
+        return self.cast(self.elementwise(lambda x: abs(x).min(0), x), bool)
+
     def floor(self, x: Op) -> Op:
         if dtype_of(x) != "float32":
             return x
+        whole_part = self.trunc(x)
+        return self.sub(whole_part, self.lt(x, whole_part))
+
+    def trunc(self, x: Op) -> Op:
+        if dtype_of(x) != "float32":
+            return x
         whole_part = self.cast(self.cast(x, "int64"), "float32")
-        return self.where(self.lt(self.abs(x), 2.0**52), self.sub(whole_part, self.lt(x, whole_part)), x)
+        return self.where(self.lt(self.abs(x), 2.0**52), whole_part, self.detach(x))
 
     def trunc_divide(self, a: Operand, b: Operand) -> Op:
-        quotient = self.emit(tensor.Div(*self._promoted(a, b)))
-        if dtype_of(quotient) != "float32":
-            return quotient
-        return self.where(
-            self.lt(quotient, 0), self.neg(self.floor(self.neg(quotient))), self.floor(quotient)
-        )
+        return self.trunc(self.emit(tensor.Div(*self._promoted(a, b))))
+
+    def floor_divide(self, a: Operand, b: Operand) -> Op:
+        return self.emit(FloorDivide(*self._promoted(a, b)))
 
     def fmod(self, a: Operand, b: Operand) -> Op:
-        times = self.trunc_divide(a, b)
-        return self.where(self.eq(times, 0), a, self.sub(a, self.mul(times, b)))
+        return self.emit(Remainder(*self._promoted(a, b), "dividend"))
 
     def remainder(self, a: Operand, b: Operand) -> Op:
-        rest = self.fmod(a, b)
-        opposite = self.logical_and(self.ne(rest, 0), self.ne(self.lt(rest, 0), self.lt(b, 0)))
-        return self.where(opposite, self.add(rest, b), rest)
+        return self.emit(Remainder(*self._promoted(a, b)))
+
+    def bitwise(self, a: Operand, b: Operand, function: Literal["and", "or", "xor"]) -> Op:
+        a, b = self._promoted(a, b)
+        if dtype_of(a) == "bool":
+            return {"and": self.minimum, "or": self.maximum, "xor": self.ne}[function](a, b)
+        return self.emit(Bitwise(a, b, function))
+
+    def root_of_sum(self, total: Op, power: float) -> Op:
+        """The last step of a norm or a deviation. Where that is zero, so is its gradient."""
+        surrogate = self.elementwise(lambda total: total.select(total, 1) ** power, total)
+        return self.with_gradient_of(surrogate, self.pow(total, power))
 
     def cumsum(self, x: Op, dim: int) -> Op:
-        x = self.cast(x, "int64") if dtype_of(x) == "bool" else x
-        for power in range(max(x.shape[axis_of(dim, len(x.shape))] - 1, 0).bit_length()):
+        for power in range(max((x.shape or (1,))[axis_of(dim, len(x.shape) or 1)] - 1, 0).bit_length()):
             x = self.add(x, self.shifted(x, dim, 1 << power))
         return x
 
@@ -103,6 +142,8 @@ class ImportBuilder(Builder):
     def interpolate(self, x: Op, axis: int, positions: np.ndarray) -> Op:
         """x at fractional positions along an axis, linearly; positions outside take the edge."""
         positions = np.clip(positions, 0, x.shape[axis] - 1)
+        if np.array_equal(positions, np.arange(x.shape[axis])):
+            return x
         below = self.index_select(x, axis, np.floor(positions).astype(np.int64))
         weights = (positions % 1).reshape(-1, *(1,) * (len(x.shape) - 1 - axis))
         if not weights.any():
@@ -127,6 +168,12 @@ class ImportBuilder(Builder):
 
     def _location(self) -> str:
         return ""
+
+
+def picks_elements(result: Op) -> bool:
+    """Whether the op only moves or chooses elements, so that they stay in the range of a narrow type."""
+    choices = (tensor.Where, tensor.Maximum, tensor.Minimum, ClampMin, ClampMax, tensor.ReduceMax)
+    return isinstance(result, (tensor.Movement, *choices))
 
 
 def missing_ops_error(uses: Mapping[str, Sequence[str]], registrar: str) -> KohakuError:

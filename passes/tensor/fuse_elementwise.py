@@ -1,10 +1,10 @@
 """Joins elementwise ops into single formulas, so that what lies between them is never stored."""
 
-import math
+from collections.abc import Container
 
 import attrs
 
-from kohaku_ir.dialects.tensor import Cast, Compare, Div, Elementwise, Fused, dtype_of
+from kohaku_ir.dialects.tensor import Cast, Compare, Elementwise, Fused, dtype_of
 from kohaku_ir.dialects.tensor.editing import replace_value
 from kohaku_ir.dialects.tensor.known import index_values, scalar_of
 from kohaku_ir.formula import Formula, Term, argument, as_term
@@ -12,6 +12,8 @@ from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Pass, register_pass
 from kohaku_ir.module import Module
+
+_LEAST_NORMAL_FP16 = 2.0**-14
 
 
 @attrs.define
@@ -24,26 +26,27 @@ class _Group:
 
 @register_pass("fuse-elementwise")
 class FuseElementwise(Pass):
-    """Fuse elementwise ops and their scalar constants into formulas. No element is computed twice."""
+    """Fuse elementwise ops and their scalar constants into formulas. Only an epsilon is applied twice."""
 
     max_primitives: int = 24
     max_operands: int = 4
 
     def run(self, module: Module, ctx: Context) -> None:
-        for group in reversed(self._groups(module)):
+        # Masks and addresses stay as they are written: a host works them out, op by op.
+        on_host = index_values(module.body)
+        _inline_epsilons(module, on_host, ctx)
+        for group in reversed(self._groups(module, on_host)):
             root = group.members[0]
             has_scalars = any(scalar_of(value) is not None for value in root.operands)
             if group.tensors and (len(group.members) > 1 or has_scalars):
                 replace_value(ctx.rewriter, root, _fused(group.members[::-1]))
 
-    def _groups(self, module: Module) -> list[_Group]:
-        # Masks and addresses stay as they are written: a host works them out, op by op.
-        on_host = index_values(module.body)
+    def _groups(self, module: Module, on_host: Container[Op]) -> list[_Group]:
         groups: list[_Group] = []
         group_of: dict[Op, _Group] = {}
         costs: dict[Formula, int] = {}
         for op in reversed(list(module.walk(Elementwise))):
-            if op in on_host or dtype_of(op) not in ("float32", "bool"):
+            if op in on_host or _has_integer_arithmetic(op):
                 continue
             formula = op.formula
             if formula not in costs:
@@ -69,6 +72,27 @@ class FuseElementwise(Pass):
         )
 
 
+def _has_integer_arithmetic(op: Elementwise) -> bool:
+    """It would not stay exact in a formula with floats."""
+    values = (op, *op.operands) if isinstance(op, Compare) else (op,)
+    return any(dtype_of(value) in ("int32", "int64") for value in values)
+
+
+def _inline_epsilons(module: Module, on_host: Container[Op], ctx: Context) -> None:
+    """Repeat `norm + 1e-12` or `max(norm, 1e-12)` in each user. Stored in FP16, it could be zero."""
+    for op in module.walk(Elementwise):
+        if op not in on_host and _applies_epsilon(op):
+            for user in op.users:
+                if isinstance(user, Elementwise) and not _has_integer_arithmetic(user):
+                    replace_value(ctx.rewriter, user, _fused([op, user]))
+
+
+def _applies_epsilon(op: Elementwise) -> bool:
+    numbers = [scalar_of(value) for value in op.operands]
+    has_epsilon = any(number and abs(number) < _LEAST_NORMAL_FP16 for number in numbers)
+    return has_epsilon and all(step.kind in ("arg", "add", "max") for step in op.formula.steps)
+
+
 def _fused(members: list[Elementwise]) -> Fused:
     inputs: list[Op] = []
     terms: dict[Op, Term] = {}
@@ -84,9 +108,6 @@ def _fused(members: list[Elementwise]) -> Fused:
 
 
 def _traced(op: Elementwise, args: list[Term]) -> Term:
-    divisor = scalar_of(op.b) if isinstance(op, Div) else None
-    if divisor and 2**-100 < math.fabs(divisor) < 2**100:
-        return args[0] * (1 / divisor)
     (term,) = op.formula.apply(*args)
     # Storing a truth value would have made it 1 or 0.
     return term.select(1, 0) if dtype_of(op) == "bool" and not isinstance(op, Compare | Cast) else term

@@ -159,8 +159,6 @@ def _elementwise(op: t.Elementwise) -> Op | None:
     unchanged = _unchanged_operand(op)
     if unchanged is not None and dtype_of(unchanged) == dtype_of(op):
         return broadcast_to(unchanged, op.shape)
-    if isinstance(op, t.Div) and isinstance(op.b, t.Sqrt):
-        return t.Mul(op.a, t.Rsqrt(op.b.value))
     sources: dict[Op, Op] = {value: value.value for value in op.operands if isinstance(value, t.BroadcastTo)}
     if not sources:
         return None

@@ -9,9 +9,11 @@ from llvmlite import ir
 
 from kohaku_ir.dialects.tensor import Elementwise, dtype_of
 from kohaku_ir.formula import Formula
+from kohaku_ir.formula.functions import LOG2_E
 from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.cpu import costs
 from kohaku_ir.targets.cpu.emitter import F32, I8, I32, Code, Pointer, TaskCode, Value, zeros
+from kohaku_ir.targets.cpu.functions import expanded
 from kohaku_ir.targets.cpu.host import Host
 from kohaku_ir.targets.cpu.kernel import Kernel, compiled
 from kohaku_ir.targets.cpu.memory import Blank, Strides, dense, order_of
@@ -22,6 +24,8 @@ PIECE = 1 << 14
 _ELEMENTS = {"float32": F32, "bool": I8}
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "log2": "log2", "log": "log", "pow": "pow"}
+# The first has so few bits that its whole multiples are exact.
+_LN2_PARTS = (355 / 512, math.log(2) - 355 / 512)
 
 
 @attrs.frozen
@@ -65,7 +69,7 @@ def elementwise_step(op: Elementwise, strides: Sequence[Strides], setting: Setti
             size *= axes.pop()[0]
         axes.append((size, steps))
     dtypes = tuple(map(dtype_of, (*op.operands, op)))
-    formula = op.formula.expanded(keep=_INTRINSICS)
+    formula = expanded(op.formula)
     loop = ElementLoop(setting.host, formula, dtypes, tuple(axes) or ((1, (0,) * len(dtypes)),))
     cycles = op.tensor_type.size * (len(dtypes) * costs.FAR_FLOAT + len(loop.formula.steps) / 16)
     tasks = ceil_div(loop.rows, loop.rows_in_task) * loop.pieces
@@ -150,12 +154,12 @@ def _emit_formula(code: Code, formula: Formula, args: list[Value], lanes: int) -
         elif kind == "rsqrt":
             value = builder.fdiv(one, code.math("sqrt", *used))
         else:
-            value = _exp2(code, *used)
+            value = _exponential(code, used[0], is_natural=kind == "exp")
         values.append(value)
     return values[formula.results[0]]
 
 
-def _exp2(code: Code, x: Value) -> Value:
+def _exponential(code: Code, x: Value, is_natural: bool) -> Value:
     """2 to the nearest whole power, times a Taylor series of the rest. NaN passes through the clamps."""
     builder, lanes = code.builder, x.type.count
     for relation, bound in (("<", -160), (">", 160)):
@@ -163,13 +167,13 @@ def _exp2(code: Code, x: Value) -> Value:
         x = builder.select(builder.fcmp_ordered(relation, x, limit), limit, x)
     # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
     shifter = _constant(code, 1.5 * 2**23, lanes)
-    shifted = builder.fadd(x, shifter)
-    fraction = builder.fsub(x, builder.fsub(shifted, shifter))
-    value = zeros(lanes)
+    shifted = code.fma(x, _constant(code, LOG2_E, lanes), shifter) if is_natural else builder.fadd(x, shifter)
+    nearest, rest = builder.fsub(shifted, shifter), x
+    for part in _LN2_PARTS if is_natural else (1,):
+        rest = code.fma(nearest, _constant(code, -part, lanes), rest)
+    value, rate = zeros(lanes), 1 if is_natural else math.log(2)
     for power in range(7, -1, -1):
-        value = code.fma(
-            value, fraction, _constant(code, math.log(2) ** power / math.factorial(power), lanes)
-        )
+        value = code.fma(value, rest, _constant(code, rate**power / math.factorial(power), lanes))
     integers = ir.VectorType(I32, lanes)
     whole = builder.sub(builder.bitcast(shifted, integers), builder.bitcast(shifter, integers))
     # Two factors, so that the result overflows and underflows as it should.

@@ -33,7 +33,7 @@ def evaluate_rounded(formula, bits, *args):
 @pytest.mark.parametrize("name", [name for name, function in FUNCTIONS.items() if function.arity == 1])
 def test_expansions_are_accurate_in_short_floats(name, bits, tolerance):
     x = SIZES if name in ("log", "sqrt") else np.concatenate([SIZES, -SIZES])
-    x = x[x < 11] if name == "exp" else x
+    x = x[x < 11] if name in ("exp", "expm1") else x
     formula = Formula.of(Term(name, argument(0)))
     floor = 0 if name in ("tanh", "erf", "sqrt") else tolerance / 10
     np.testing.assert_allclose(

@@ -1,5 +1,6 @@
 """Operations on whole tensors: the level that models are imported to."""
 
+from kohaku_ir.dialects.tensor import discrete  # noqa: F401
 from kohaku_ir.dialects.tensor.base import (
     Constant,
     Input,
@@ -40,6 +41,7 @@ from kohaku_ir.dialects.tensor.elementwise import (
     Unary,
     Where,
 )
+from kohaku_ir.dialects.tensor.gradient_marks import StopGradient
 from kohaku_ir.dialects.tensor.movement import (
     BroadcastTo,
     Concat,
@@ -109,6 +111,7 @@ __all__ = [
     "Silu",
     "Slice",
     "Sqrt",
+    "StopGradient",
     "Sub",
     "Tanh",
     "TensorOp",

@@ -9,6 +9,7 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor.base import TensorOp, broadcast_shapes, dtype_of
 from kohaku_ir.formula import Formula, Term, argument
+from kohaku_ir.formula.functions import FUNCTIONS
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.types import DTYPES, TensorType
 from kohaku_ir.support.errors import KohakuError, unknown
@@ -50,12 +51,30 @@ class Elementwise(TensorOp):
         return TensorType(shape, self.gives or widest_dtype(map(dtype_of, operands)))
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
-        exact = dtype_of(self) != "float32" and all(array.dtype.kind != "f" for array in arrays)
-        numbers = [array.astype(np.int64 if exact else np.float64, copy=False) for array in arrays]
-        return np.broadcast_to(self.formula.evaluate(*numbers)[0], self.shape)
+        if dtype_of(self) == "float32":
+            result = self.formula.evaluate(*(array.astype(np.float64, copy=False) for array in arrays))[0]
+        else:
+            result = self._discrete_result(*map(as_stored, arrays))
+        return np.broadcast_to(result, self.shape)
+
+    def _discrete_result(self, *arrays: np.ndarray) -> np.ndarray:
+        """Integers or truth values, from operands in int64 or float64."""
+        return np.asarray(self.formula.evaluate(*arrays)[0])
 
 
 _TRACED: dict[tuple[type, int, str], Formula] = {}
+
+
+def as_stored(array: np.ndarray) -> np.ndarray:
+    """In int64, or in float64 with the values of float32: a step in a function magnifies any further bits."""
+    if array.dtype.kind == "f":
+        return array.astype(np.float32).astype(np.float64)
+    return array.astype(np.int64, copy=False)
+
+
+def require_divisors(array: np.ndarray) -> None:
+    if array.dtype.kind != "f" and not array.all():
+        raise KohakuError("an integer is divided by zero")
 
 
 def widest_dtype(dtypes: Iterable[str]) -> str:
@@ -79,6 +98,11 @@ class Fused(Elementwise):
 
     inputs: tuple[Op, ...] = operand(converter=tuple)
     formula: Formula = attrs.field()
+
+    @property
+    def since(self) -> int:  # type: ignore[override]
+        kinds = (step.kind for step in self.formula.steps)
+        return max((FUNCTIONS[kind].since for kind in kinds if kind in FUNCTIONS), default=1)
 
     def infer(self) -> TensorType:
         shape = broadcast_shapes(*(value.shape for value in self.inputs))
@@ -131,6 +155,11 @@ class Div(Binary):
     def trace(self, a: Term, b: Term) -> Term:
         return a / b
 
+    def _discrete_result(self, *arrays: np.ndarray) -> np.ndarray:
+        a, b = arrays
+        require_divisors(b)
+        return np.asarray((a - np.fmod(a, b)) // b)
+
 
 @op("tensor.pow")
 class Pow(Binary):
@@ -140,6 +169,11 @@ class Pow(Binary):
 
     def trace(self, a: Term, b: Term) -> Term:
         return a**b
+
+    def _discrete_result(self, *arrays: np.ndarray) -> np.ndarray:
+        a, b = arrays
+        # Of the negative powers, only those of 1 and -1 are not rounded to zero.
+        return np.where((b < 0) & (abs(a) != 1), 0, a ** np.where(b < 0, b % 2, b))
 
 
 @op("tensor.maximum")
@@ -156,6 +190,28 @@ class Maximum(Binary):
 class Minimum(Binary):
     """The smaller of a and b; of truth values, `and`."""
 
+    gives = None
+
+    def trace(self, a: Term, b: Term) -> Term:
+        return a.min(b)
+
+
+@op("tensor.clamp_min")
+class ClampMin(Binary):
+    """a, but at least b. Unlike in `tensor.maximum`, a has all of the gradient where the two are equal."""
+
+    since = 2
+    gives = None
+
+    def trace(self, a: Term, b: Term) -> Term:
+        return a.max(b)
+
+
+@op("tensor.clamp_max")
+class ClampMax(Binary):
+    """a, but at most b. Unlike in `tensor.minimum`, a has all of the gradient where the two are equal."""
+
+    since = 2
     gives = None
 
     def trace(self, a: Term, b: Term) -> Term:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.dialects.tensor.elementwise import widest_dtype
+from kohaku_ir.dialects.tensor.elementwise import ClampMax, ClampMin, widest_dtype
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.formula import Formula, Term, argument
 from kohaku_ir.frontends.builder.core import Axes, CoreBuilder, Operand, axes_of, dtype_name
@@ -27,6 +27,12 @@ def _binary(kind: type[tensor.Binary], *fields: Any) -> Callable[["ArithmeticBui
 
     method.__doc__ = kind.__doc__
     return method
+
+
+def elu_term(x: Term, alpha: float, input_scale: float = 1) -> Term:
+    # Zero belongs to the curved side, and a large x must not overflow there.
+    negative = (x > 0).select(0, x if input_scale == 1 else x * input_scale)
+    return (x > 0).select(x, Term("expm1", negative) * alpha)
 
 
 class ArithmeticBuilder(CoreBuilder):
@@ -52,6 +58,7 @@ class ArithmeticBuilder(CoreBuilder):
     silu = _unary(tensor.Silu)
     tanh = _unary(tensor.Tanh)
     erf = _unary(tensor.Erf)
+    detach = _unary(tensor.StopGradient)
 
     def cast(self, x: Operand, dtype: Any) -> Op:
         if not isinstance(x, Op):
@@ -83,8 +90,8 @@ class ArithmeticBuilder(CoreBuilder):
         return self.emit(tensor.Where(self._value(condition), *self._promoted(a, b)))
 
     def clamp(self, x: Operand, min: Operand = None, max: Operand = None) -> Op:
-        raised = self._value(x) if min is None else self.maximum(x, min)
-        return raised if max is None else self.minimum(raised, max)
+        raised = self._value(x) if min is None else self.emit(ClampMin(*self._promoted(x, min)))
+        return raised if max is None else self.emit(ClampMax(*self._promoted(raised, max)))
 
     def logical_not(self, x: Operand) -> Op:
         return self.eq(x, False)
@@ -104,16 +111,15 @@ class ArithmeticBuilder(CoreBuilder):
         return self.emit(tensor.Gelu(self.cast(x, "float32"), approximate))
 
     def elu(self, x: Operand, alpha: float = 1.0) -> Op:
-        return self.elementwise(lambda x: (x > 0).select(x, (x.min(0).exp() - 1) * alpha), x)
+        return self.elementwise(lambda x: elu_term(x, alpha), x)
 
     def softplus(self, x: Operand) -> Op:
-        return self.elementwise(lambda x: (x > 20).select(x, (x.min(20).exp() + 1).log()), x)
+        return self.elementwise(lambda x: Term("softplus", x), x)
 
     def sum(self, x: Operand, dim: Axes | None = None, keepdim: bool = False) -> Op:
         x = self._value(x)
-        return self._reduce(
-            tensor.ReduceSum, self.cast(x, "int64") if dtype_of(x) == "bool" else x, dim, keepdim
-        )
+        x = x if dtype_of(x) == "float32" else self.cast(x, "int64")
+        return self._reduce(tensor.ReduceSum, x, dim, keepdim)
 
     def mean(self, x: Operand, dim: Axes | None = None, keepdim: bool = False) -> Op:
         return self._reduce(tensor.ReduceMean, self.cast(x, "float32"), dim, keepdim)

@@ -9,6 +9,7 @@ from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import Shape, Window, dtype_of
 from kohaku_ir.dialects.tensor.base import ints
 from kohaku_ir.frontends.builder.core import Operand, whole
+from kohaku_ir.frontends.builder.max_pools import max_pool
 from kohaku_ir.frontends.builder.shapes import ShapeBuilder
 from kohaku_ir.ir.op import Op
 from kohaku_ir.support.errors import KohakuError, unknown
@@ -165,9 +166,7 @@ class LayerBuilder(ShapeBuilder):
         ceil_mode: bool = False,
     ) -> Op:
         x = self._float(x)
-        return self.emit(
-            tensor.MaxPool(x, pool_windows(x, 2, kernel_size, stride, padding, dilation, ceil_mode))
-        )
+        return max_pool(self, x, pool_windows(x, 2, kernel_size, stride, padding, dilation, ceil_mode))
 
     def avg_pool2d(
         self,
@@ -294,7 +293,7 @@ class LayerBuilder(ShapeBuilder):
 
 def masked_softmax(b: LayerBuilder, scores: Operand, bias: Operand) -> tuple[Op, Op]:
     """The softmax of `scores + bias`, never NaN, and which rows have a bias above minus infinity."""
-    weights = b.softmax(b.add(scores, b.maximum(bias, float(np.finfo(np.float32).min))))
+    weights = b.softmax(b.add(scores, b.clamp(bias, float(np.finfo(np.float32).min))))
     return weights, b.amax(b.gt(bias, -math.inf), -1, True)
 
 

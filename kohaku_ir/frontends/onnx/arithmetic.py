@@ -27,10 +27,28 @@ def _hard_sigmoid(x: Term, alpha: float, beta: float) -> Term:
     return (x * alpha + beta).max(0).min(1)
 
 
+def _sign(b: B, x: Op) -> Op:
+    if dtype_of(x) != "float32":
+        return b.clamp(x, -1, 1)
+    # What is left is zero or NaN, and stays so.
+    return b.detach(b.elementwise(lambda x: (x > 0).select(1, (x < 0).select(-1, x)), x))
+
+
+def _power(b: B, x: Op, y: Op) -> Op:
+    if dtype_of(x) == "float32" or dtype_of(y) != "float32":
+        return b.cast(b.pow(x, y), dtype_of(x))
+    whole = b.cast(y, "int64")
+    return b.cast(b.where(b.eq(whole, y), b.pow(x, whole), b.cast(b.pow(x, y), "int64")), dtype_of(x))
+
+
 _SIMPLE: dict[str, Callable[..., Op]] = {
     "Abs": B.abs,
     "Add": B.add,
     "And": B.logical_and,
+    "BitwiseAnd": lambda b, x, y: b.bitwise(x, y, "and"),
+    "BitwiseNot": lambda b, x: b.sub(-1, x),
+    "BitwiseOr": lambda b, x, y: b.bitwise(x, y, "or"),
+    "BitwiseXor": lambda b, x, y: b.bitwise(x, y, "xor"),
     "Ceil": lambda b, x: b.neg(b.floor(b.neg(x))),
     "Celu": lambda b, x, *, alpha=1.0: b.mul(b.elu(b.div(x, alpha)), alpha),
     "Clip": B.clamp,
@@ -48,7 +66,7 @@ _SIMPLE: dict[str, Callable[..., Op]] = {
         lambda x: _hard_sigmoid(x, alpha, beta), x
     ),
     "HardSwish": lambda b, x: b.elementwise(lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5), x),
-    "IsNaN": lambda b, x: b.ne(x, x),
+    "IsNaN": B.is_nan,
     "LeakyRelu": lambda b, x, *, alpha=0.01: b.leaky_relu(x, alpha),
     "Less": B.lt,
     "LessOrEqual": B.le,
@@ -63,12 +81,12 @@ _SIMPLE: dict[str, Callable[..., Op]] = {
     "Not": B.logical_not,
     "Or": B.logical_or,
     "PRelu": lambda b, x, slope: b.where(b.gt(x, 0), x, b.mul(x, slope)),
-    "Pow": lambda b, x, y: b.cast(b.pow(x, y), dtype_of(x)),
+    "Pow": _power,
     "Reciprocal": lambda b, x: b.div(1, x),
     "Relu": B.relu,
     "Selu": lambda b, x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: b.mul(b.elu(x, alpha), gamma),
     "Sigmoid": B.sigmoid,
-    "Sign": lambda b, x: b.sub(b.cast(b.gt(x, 0), dtype_of(x)), b.lt(x, 0)),
+    "Sign": _sign,
     "Sin": lambda b, x: b.constant(np.sin(b.known(x, "the angle").astype(float))),
     "Softplus": B.softplus,
     "Softsign": lambda b, x: b.elementwise(lambda x: x / (abs(x) + 1), x),
@@ -109,7 +127,7 @@ def _cumsum(b: B, x: Op, axis: Op, *, exclusive: int = 0, reverse: int = 0) -> O
 
 
 def _log_sum_exp(b: B, x: Op, *how: Any) -> Op:
-    peak = b.clamp(b.amax(x, how[0], True), -3e38, 3e38)
+    peak = b.detach(b.clamp(b.amax(x, how[0], True), -3e38, 3e38))
     total = b.log(b.sum(b.exp(b.sub(x, peak)), *how))
     return b.add(total, b.reshape(peak, total.shape))
 
@@ -124,17 +142,24 @@ def _reduction(reduce: Callable[..., Op]) -> Callable[..., Op]:
     return convert
 
 
+def _mean(b: B, x: Op, *how: Any) -> Op:
+    if dtype_of(x) == "float32":
+        return b.mean(x, *how)
+    total = b.sum(x, *how)
+    return b.trunc_divide(total, x.tensor_type.size // max(total.tensor_type.size, 1))
+
+
 def _product(b: B, x: Op, dims: Any, keepdims: bool) -> Op:
     return b.constant(b.known(x, "the operand of a product").prod(dims, keepdims=keepdims))
 
 
 _REDUCTIONS: dict[str, Callable[..., Op]] = {
     "ReduceL1": lambda b, x, *how: b.sum(b.abs(x), *how),
-    "ReduceL2": lambda b, x, *how: b.sqrt(b.sum(b.mul(x, x), *how)),
+    "ReduceL2": lambda b, x, *how: b.root_of_sum(b.cast(b.sum(b.mul(x, x), *how), float), 0.5),
     "ReduceLogSum": lambda b, x, *how: b.log(b.sum(x, *how)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": B.amax,
-    "ReduceMean": B.mean,
+    "ReduceMean": _mean,
     "ReduceMin": B.amin,
     "ReduceProd": _product,
     "ReduceSum": B.sum,

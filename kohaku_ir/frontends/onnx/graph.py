@@ -13,7 +13,7 @@ from onnx import inliner
 from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.frontends.importing import MALFORMED, missing_ops_error
 from kohaku_ir.frontends.onnx import reading
-from kohaku_ir.frontends.onnx.narrow import narrow_result, wrapped
+from kohaku_ir.frontends.onnx.narrow import narrow_result, narrowed
 from kohaku_ir.frontends.onnx.registry import CONVERTERS, WIDENED_DTYPES, OnnxBuilder, plain_domain
 from kohaku_ir.frontends.sizes import bind_shapes
 from kohaku_ir.ir.op import Op
@@ -152,7 +152,7 @@ class _Importer:
             if name and at < len(results):
                 self.values[name] = results[at]
                 if element_type is not None and dtype_of(results[at]) == WIDENED_DTYPES[element_type]:
-                    self.values[name] = wrapped(self.b, node, results[at], element_type)
+                    self.values[name] = narrowed(self.b, node, results[at], element_type)
                     self.narrow[name] = element_type
             elif name and name in self.used:
                 raise KohakuError(f"its output {at}, {name!r}, is not supported")
@@ -170,8 +170,9 @@ class _Importer:
             raise KohakuError(
                 f"its form in opset {opset} is not supported; export at an opset from 11 to {NEWEST_OPSET}"
             )
-        # The checker would look for a constant's external data in the working directory.
-        if node.op_type != "Constant":
+        # The checker would look for a constant's external data in the working directory, and it refuses
+        # the withdrawn form of GroupNormalization, which exporters still write.
+        if node.op_type != "Constant" and (node.op_type, version) != ("GroupNormalization", 18):
             context = onnx.checker.C.CheckerContext()
             context.ir_version, context.opset_imports = onnx.IR_VERSION, {node.domain: opset}
             onnx.checker.check_node(node, context)

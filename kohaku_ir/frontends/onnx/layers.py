@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from kohaku_ir.dialects import tensor
 from kohaku_ir.frontends.builder.core import axis_of
 from kohaku_ir.frontends.builder.layers import pool_windows
+from kohaku_ir.frontends.builder.max_pools import max_pool
 from kohaku_ir.frontends.onnx.registry import OnnxBuilder as B
 from kohaku_ir.frontends.onnx.registry import register_converter
 from kohaku_ir.ir.op import Op
@@ -137,7 +140,7 @@ def _max_pool(
     storage_order: int = 0,
 ) -> Op:
     # storage_order concerns the output of indices alone, which is refused if it is used.
-    return b.emit(tensor.MaxPool(x, _windows(x, kernel_shape, ceil_mode, strides, dilations, pads, auto_pad)))
+    return max_pool(b, x, _windows(x, kernel_shape, ceil_mode, strides, dilations, pads, auto_pad))
 
 
 @register_converter("AveragePool")
@@ -215,8 +218,10 @@ def _instance_norm(b: B, x: Op, scale: Op, bias: Op, *, epsilon: float = 1e-5) -
 def _group_norm(
     b: B, x: Op, scale: Op, bias: Op, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Op:
-    if b.opset < 21:
-        raise KohakuError("its form before opset 21 was withdrawn; export at opset 21 or later")
+    if b.opset < 21 and scale.shape == (num_groups,):
+        # That form has a scale and a bias for each group, not each channel.
+        groups = np.arange(num_groups).repeat(x.shape[1] // num_groups)
+        scale, bias = b.index_select(scale, 0, groups), b.index_select(bias, 0, groups)
     return b.group_norm(x, num_groups, scale, bias, epsilon)
 
 

@@ -57,7 +57,9 @@ def _constant_of_shape(b: B, shape: Op, *, value: Any = 0.0) -> Op:
 @register_converter("Range")
 def _range(b: B, start: Op, limit: Op, delta: Op, *, stash_type: int = 1) -> Op:
     first, end, step = (b.known(value, "a range").item() for value in (start, limit, delta))
-    count = max(math.ceil((end - first) / step), 0)
+    count = max(
+        math.ceil((end - first) / step) if isinstance(step, float) else ceil_div(end - first, step), 0
+    )
     limits.require("file_bytes", 8 * count, f"a range of {count} numbers")
     return b.constant(first + step * np.arange(count), dtype_of(start))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kohaku_ir.frontends.torch import arithmetic, layers, movement  # noqa: F401
+from kohaku_ir.frontends.torch import arithmetic, layers, movement, reductions, resize  # noqa: F401
 from kohaku_ir.frontends.torch.registry import register_converter, supported_ops
 from kohaku_ir.module import Module
 from kohaku_ir.support.errors import KohakuError
@@ -23,7 +23,8 @@ def from_torch(model: Any, example_args: Any = (), example_kwargs: Mapping[str, 
     from kohaku_ir.frontends.torch.exporting import export
     from kohaku_ir.frontends.torch.graph import import_program
 
-    return import_program(export(model, example_args, example_kwargs), None)
+    program = export(model, example_args, example_kwargs)
+    return import_program(program, None, is_traced_here=program is not model)
 
 
 def load_pt2(path: str | os.PathLike[str], shapes: Mapping[str, Any] | None = None) -> Module:
@@ -32,7 +33,7 @@ def load_pt2(path: str | os.PathLike[str], shapes: Mapping[str, Any] | None = No
     from kohaku_ir.frontends.torch.exporting import read_program
     from kohaku_ir.frontends.torch.graph import import_program
 
-    return import_program(read_program(Path(path)), shapes)
+    return import_program(read_program(Path(path)), shapes, is_traced_here=False)
 
 
 def _require_torch() -> None:

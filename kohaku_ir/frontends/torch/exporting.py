@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kohaku_ir.frontends.torch.autograd import tracing_autograd
 from kohaku_ir.frontends.torch.registry import converter_for
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import require_readable
@@ -28,7 +29,8 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Any:
     if "use_cache" in list(inspect.signature(model.forward).parameters)[len(args) :]:
         keywords.setdefault("use_cache", False)
     try:
-        return torch.export.export(model, args, keywords, strict=False)
+        with tracing_autograd():
+            return torch.export.export(model, args, keywords, strict=False)
     except Exception as error:
         raise KohakuError(
             f"torch.export cannot trace {type(model).__name__}: {_first_line(error)}"

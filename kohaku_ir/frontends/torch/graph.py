@@ -1,8 +1,9 @@
 """Hands each node of an exported program to its converter, or to torch if no input reaches it."""
 
+import contextlib
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.utils import _pytree as pytree
 
 from kohaku_ir.frontends.importing import MALFORMED, ImportBuilder, missing_ops_error
 from kohaku_ir.frontends.sizes import bind_shapes
+from kohaku_ir.frontends.torch.autograd import detaching, gradient_obstacle
 from kohaku_ir.frontends.torch.exporting import decomposed
 from kohaku_ir.frontends.torch.registry import converter_for
+from kohaku_ir.frontends.torch.values import as_constant, converted, holding_dtype
 from kohaku_ir.ir.op import Op
 from kohaku_ir.module import Module
 from kohaku_ir.support.errors import KohakuError
@@ -25,28 +28,66 @@ _STORAGE_KEYWORDS = ("device", "dtype", "layout", "memory_format", "non_blocking
 _SHAPE_READERS = ("aten.sym_size", "aten.sym_numel", "aten.full_like", "aten.empty_like")
 
 
-def import_program(program: Any, shapes: Mapping[str, Any] | None) -> Module:
+def import_program(program: Any, shapes: Mapping[str, Any] | None, *, is_traced_here: bool) -> Module:
     load_plugins()
     input_names = _input_names(program)
-    program = decomposed(program)
+    with detaching(program):
+        obstacle = gradient_obstacle(program, is_traced_here)
+        program = decomposed(program)
     outputs = _outputs(program)
     nodes = _needed(program.graph, outputs)
     b = ImportBuilder()
-    values = _add_inputs(b, program, input_names, shapes)
-    _require_converters(nodes, set(values))
+    inputs = _add_inputs(b, program, input_names, shapes)
+    varying = _varying(nodes, set(inputs))
+    _require_converters([node for node in nodes if node in varying])
+    values = _Values(b, inputs)
     weights = {**program.state_dict, **program.constants}
     sources = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
     for node in nodes:
-        try:
-            if node.op == "placeholder" and node not in values:
+        with _errors_of(node), b.layer(_layer_name(node)):
+            if node.op == "placeholder" and node not in inputs:
                 spec = sources[node.name]
-                values[node] = node.meta["val"] if spec.target is None else b.constant(weights[spec.target])
+                values.known[node] = node.meta["val"] if spec.target is None else weights[spec.target]
+            elif node.op == "call_function" and node in varying:
+                values.built[node] = _convert(b, node, *map_arg((node.args, node.kwargs), values.for_builder))
             elif node.op == "call_function":
-                with b.layer(_layer_name(node)):
-                    values[node] = _convert(b, node, *map_arg((node.args, node.kwargs), values.__getitem__))
-        except (*MALFORMED, RuntimeError) as error:
-            raise KohakuError(f"{node.target} in {_layer_name(node)!r}: {error}") from error
-    return b.finish({name: map_arg(source, values.__getitem__) for name, source in outputs.items()})
+                values.known[node] = _compute(node, values)
+    results = {name: map_arg(source, values.for_builder) for name, source in outputs.items()}
+    for name, result in results.items():
+        if obstacle and isinstance(result, Op):
+            results[name] = b.without_known_gradient(result, list(inputs.values()), obstacle)
+    return b.finish(results)
+
+
+class _Values:
+    """Each node's result: ops if an input reaches it, and else torch's own value."""
+
+    def __init__(self, b: ImportBuilder, inputs: Mapping[Any, Op]) -> None:
+        self.b = b
+        self.built: dict[Any, Any] = dict(inputs)
+        self.known: dict[Any, Any] = {}
+
+    def for_builder(self, node: Any) -> Any:
+        if node not in self.built:
+            with _errors_of(node):
+                self.built[node] = pytree.tree_map_only(
+                    torch.Tensor, lambda x: as_constant(self.b, x, node.op != "placeholder"), self.known[node]
+                )
+        return self.built[node]
+
+    def for_torch(self, node: Any) -> Any:
+        if node in self.known:
+            return self.known[node]
+        # Only its shape and dtype are read.
+        return torch.zeros((), dtype=node.meta["val"].dtype).expand(self.built[node].shape)
+
+
+@contextlib.contextmanager
+def _errors_of(node: Any) -> Iterator[None]:
+    try:
+        yield
+    except (*MALFORMED, RuntimeError) as error:
+        raise KohakuError(f"{node.target} in {_layer_name(node)!r}: {error}") from error
 
 
 def _leaf_paths(spec: Any) -> list[list[Any]]:
@@ -72,10 +113,12 @@ def _input_names(program: Any) -> list[str]:
 def _outputs(program: Any) -> dict[str, Any]:
     specs, sources = program.graph_signature.output_specs, program.graph.output_node().args[0]
     for spec in specs:
-        if spec.kind != OutputKind.USER_OUTPUT:
-            raise KohakuError(
-                f"the model changes {spec.target!r} as it runs; call model.eval(), and modify no input"
-            )
+        # A run works on its own copy of each input, so a change to one is not handed back.
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
+            raise KohakuError(f"the model changes {spec.target!r} as it runs; call model.eval()")
+    sources = [
+        source for spec, source in zip(specs, sources, strict=True) if spec.kind == OutputKind.USER_OUTPUT
+    ]
     outputs = {}
     for path, source in zip(_leaf_paths(program.call_spec.out_spec), sources, strict=True):
         if source is not None:
@@ -115,20 +158,33 @@ def _add_inputs(
             # torch traces as if sizes were at least 2, but allows 0 and 1.
             if dim in ranges and not ranges[dim].lower <= max(size, 2) <= ranges[dim].upper:
                 raise KohakuError(f"input {name!r} was exported for sizes in {ranges[dim]}, not for {size}")
-    return {node: b.input(name, bound[name], node.meta["val"].dtype) for name, node in nodes.items()}
+    return {
+        node: b.input(name, bound[name], holding_dtype(node.meta["val"].dtype))
+        for name, node in nodes.items()
+    }
 
 
-def _require_converters(nodes: list[Any], varying: set[Any]) -> None:
+def _varying(nodes: list[Any], inputs: set[Any]) -> set[Any]:
+    """The nodes that torch cannot compute while importing."""
+    varying = set(inputs)
+    for node in nodes:
+        if node.op == "call_function" and not str(node.target).startswith(_SHAPE_READERS):
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            is_control_flow = any(used.op == "get_attr" for used in node.all_input_nodes)
+            if is_random or is_control_flow or not varying.isdisjoint(node.all_input_nodes):
+                varying.add(node)
+    return varying
+
+
+def _require_converters(nodes: list[Any]) -> None:
     missing: dict[str, list[str]] = {}
     for node in nodes:
-        if node.op != "call_function" or str(node.target).startswith(_SHAPE_READERS):
-            continue
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        is_control_flow = any(used.op == "get_attr" for used in node.all_input_nodes)
-        if is_random or is_control_flow or not varying.isdisjoint(node.all_input_nodes):
-            varying.add(node)
-            if node.target is not operator.getitem and converter_for(node.target) is None:
-                missing.setdefault(str(node.target), []).append(_layer_name(node))
+        if (
+            node.op == "call_function"
+            and node.target is not operator.getitem
+            and not converter_for(node.target)
+        ):
+            missing.setdefault(str(node.target), []).append(_layer_name(node))
     if missing:
         raise missing_ops_error(missing, "kohaku_ir.frontends.torch.register_converter")
 
@@ -139,25 +195,36 @@ def _layer_name(node: Any) -> str:
 
 
 def _convert(b: ImportBuilder, node: Any, args: Any, kwargs: Any) -> Any:
+    expected = node.meta.get("val")
+    dtypes = [
+        used.meta["val"].dtype for used in node.all_input_nodes if torch.is_tensor(used.meta.get("val"))
+    ]
     if node.target is operator.getitem:
         if args[1] >= len(args[0]):
             raise KohakuError(f"result {args[1]} of {node.args[0].target} is not supported")
         result = args[0][args[1]]
-    elif convert := converter_for(node.target):
-        result = convert(b, *args, **{name: kwargs[name] for name in kwargs if name not in _STORAGE_KEYWORDS})
     else:
-        args, kwargs = map_aggregate((args, kwargs), lambda value: _for_torch(b, value))
-        result = pytree.tree_map_only(torch.Tensor, b.constant, node.target(*args, **kwargs))
-    expected = node.meta.get("val")
+        if kwargs.get("dtype") is not None and args and isinstance(args[0], Op):
+            # A sum, say, converts its operand and not its result.
+            args, dtypes = (converted(b, args[0], kwargs["dtype"], dtypes), *args[1:]), [kwargs["dtype"]]
+        convert = converter_for(node.target)
+        assert convert is not None
+        result = convert(b, *args, **{name: kwargs[name] for name in kwargs if name not in _STORAGE_KEYWORDS})
     if not torch.is_tensor(expected):
         return result
-    result = b.cast(result, expected.dtype)
+    is_handed_on = any(result is arg for arg in args) and dtypes[:1] == [expected.dtype]
+    result = result if is_handed_on else converted(b, result, expected.dtype, dtypes)
     if all(isinstance(size, int) for size in expected.shape) and result.shape != tuple(expected.shape):
         raise KohakuError(f"the converter gave the shape {result.shape}, not {tuple(expected.shape)}")
     return result
 
 
-def _for_torch(b: ImportBuilder, value: Any) -> Any:
-    if isinstance(value, torch.device):
-        return torch.device("cpu")
-    return torch.from_numpy(b.known(value, "its operand").copy()) if isinstance(value, Op) else value
+def _compute(node: Any, values: _Values) -> Any:
+    args, kwargs = map_aggregate(
+        map_arg((node.args, node.kwargs), values.for_torch),
+        lambda value: torch.device("cpu") if isinstance(value, torch.device) else value,
+    )
+    with torch.no_grad():
+        result = node.target(*args, **kwargs)
+    # Whatever the memory held would differ from one process to the next.
+    return result.zero_() if str(node.target).startswith("aten.empty") else result

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor.pooling import pool_divisors
 from kohaku_ir.frontends.builder.layers import pool_windows
+from kohaku_ir.frontends.builder.max_pools import max_pool
 from kohaku_ir.frontends.importing import ImportBuilder as B
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
@@ -47,9 +46,8 @@ def _max_pool(rank: int) -> Callable[..., list[Op]]:
     def convert(
         b: B, x: Op, kernel: Ints, stride: Ints = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
     ) -> list[Op]:
-        return [
-            b.emit(tensor.MaxPool(x, pool_windows(x, rank, kernel, stride or None, padding, dilation, ceil)))
-        ]
+        windows = pool_windows(x, rank, kernel, stride or None, padding, dilation, ceil)
+        return [max_pool(b, x, windows)]
 
     return convert
 
@@ -113,21 +111,6 @@ def _attention(
     return b.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale)
 
 
-def _upsample(
-    b: B, x: Op, sizes: Ints | None, factors: Sequence[float] | None, corners: bool | None = None
-) -> Op:
-    """To the nearest element if `corners` is None, and otherwise linearly."""
-    for at, extent in enumerate(x.shape[2:]):
-        count = int(extent * factors[at]) if factors else (sizes or ())[at]
-        step, places = 1 / factors[at] if factors else extent / count, np.arange(count)
-        if corners is None:
-            positions = np.floor(places.astype(np.float32) * np.float32(step))
-        else:
-            positions = places * (extent - 1) / max(count - 1, 1) if corners else (places + 0.5) * step - 0.5
-        x = x if count == extent else b.interpolate(x, 2 + at, positions)
-    return x
-
-
 register_aten(
     {
         "convolution": _convolution,
@@ -148,9 +131,5 @@ register_aten(
         ],
         "native_dropout": _dropout,
         "scaled_dot_product_attention": _attention,
-        "upsample_nearest2d.vec": _upsample,
-        "upsample_bilinear2d.vec": lambda b, x, sizes, corners, factors: _upsample(
-            b, x, sizes, factors, corners
-        ),
     }
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kohaku_ir.dialects.tensor import dtype_of
+from kohaku_ir.dialects.tensor import Constant, dtype_of
 from kohaku_ir.frontends.importing import ImportBuilder as B
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
@@ -52,9 +52,28 @@ def _select_scatter(b: B, x: Op, source: Op, dim: int, index: int) -> Op:
     return _slice_scatter(b, x, b.unsqueeze(source, dim), dim, at, at + 1)
 
 
+def _embedding(
+    b: B,
+    weight: Op,
+    indices: Op,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Op:
+    rows = surrogate = b.embedding(indices, weight)
+    if isinstance(weight, Constant):
+        return rows
+    names = b.unsqueeze(indices, -1)
+    if padding_idx >= 0:
+        surrogate = b.where(b.eq(names, padding_idx), 0, surrogate)
+    if scale_grad_by_freq:
+        surrogate = b.div(surrogate, b.sum(b.eq(names, b.flatten(indices)), -1, True))
+    return rows if surrogate is rows else b.with_gradient_of(surrogate, rows)
+
+
 register_aten(
     {
-        "alias clone detach _to_copy lift_fresh_copy": lambda b, x: x,
+        "alias clone _to_copy lift_fresh_copy": lambda b, x: x,
         "copy.default": lambda b, x, source, non_blocking=False: b.broadcast_to(source, x.shape),
         "view.default _unsafe_view": B.reshape,
         "permute": B.permute,
@@ -74,11 +93,6 @@ register_aten(
         "index.Tensor": _index,
         "index_select.default": lambda b, x, dim, index: b.index_select(x, dim, b.flatten(index)),
         "gather.default": lambda b, x, dim, index, sparse_grad=False: b.gather(x, dim, index),
-        # The further arguments concern the gradient of the table.
-        "embedding": lambda b, weight, indices, *_: b.embedding(indices, weight),
-        "full_like": lambda b, x, fill_value: b.full(x.shape, fill_value),
-        "empty_like": lambda b, x: b.full(x.shape, 0),
-        "sym_size.int": lambda b, x, dim: x.shape[dim],
-        "sym_numel": lambda b, x: x.tensor_type.size,
+        "embedding": _embedding,
     }
 )

@@ -1,0 +1,104 @@
+"""ATen's reductions, norms and softmaxes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kohaku_ir.dialects.tensor import dtype_of
+from kohaku_ir.frontends.builder.core import axis_of
+from kohaku_ir.frontends.importing import ImportBuilder as B
+from kohaku_ir.frontends.torch.registry import register_aten
+from kohaku_ir.ir.op import Op
+
+_EXACT_IN_FP16 = 2048
+
+
+def _reduction(reduce: Callable[..., Op]) -> Callable[..., Op]:
+    # An empty list of axes means all of them.
+    return lambda b, x, dim=None, keepdim=False: reduce(b, x, None if dim in ([], ()) else dim, keepdim)
+
+
+def _first_extreme(reduce: Callable[..., Op]) -> Callable[..., list[Op]]:
+    """`max(dim)` and `min(dim)` name one element, the first of equals, which has all of the gradient."""
+
+    def convert(b: B, x: Op, dim: int, keepdim: bool = False) -> list[Op]:
+        extreme = reduce(b, x, dim, keepdim)
+        if dtype_of(x) != "float32" or not x.shape:
+            return [extreme]
+        axis = axis_of(dim, len(x.shape))
+        chosen = b.eq(x, b.reshape(extreme, (*x.shape[:axis], 1, *x.shape[axis + 1 :])))
+        from_end = np.arange(x.shape[axis])[::-1].reshape(-1, *(1,) * (len(x.shape) - 1 - axis))
+        # Positions are compared digit by digit, since the machine would round larger numbers.
+        units = [_EXACT_IN_FP16**place for place in (2, 1, 0) if _EXACT_IN_FP16**place < x.shape[axis]]
+        for unit in units:
+            digits = b.where(chosen, b.constant(from_end // unit % _EXACT_IN_FP16, float), -1)
+            chosen = b.eq(digits, b.amax(digits, axis, True))
+        return [b.with_gradient_of(b.sum(b.where(chosen, x, 0), axis, keepdim), extreme)]
+
+    return convert
+
+
+def _variance(b: B, x: Op, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Op:
+    centred = b.sub(x, b.mean(x, dim or None, True))
+    mean = b.mean(b.mul(centred, centred), dim or None, keepdim)
+    count = x.tensor_type.size // max(mean.tensor_type.size, 1)
+    return b.mul(mean, b.div(count, max(count - (1 if correction is None else correction), 0)))
+
+
+def _deviation(b: B, x: Op, dim: Any = None, **options: Any) -> Op:
+    return b.root_of_sum(_variance(b, x, dim, **options), 0.5)
+
+
+def _with_mean(spread: Callable[..., Op]) -> Callable[..., list[Op]]:
+    def convert(b: B, x: Op, dim: Any = None, **options: Any) -> list[Op]:
+        return [spread(b, x, dim, **options), b.mean(x, dim or None, options.get("keepdim", False))]
+
+    return convert
+
+
+def _norm(b: B, x: Op, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Op:
+    if ord == 0:
+        return b.sum(b.cast(b.ne(x, 0), float), dim or None, keepdim)
+    if ord == 1 or math.isinf(ord):
+        reduce = b.sum if ord == 1 else b.amax if ord > 0 else b.amin
+        return reduce(b.abs(x), dim or None, keepdim)
+    powers = b.pow(x if ord == 2 else b.abs(x), ord)
+    if ord < 1:
+        # The slope is infinite at zero, and torch takes it as none.
+        powers = b.with_gradient_of(b.elementwise(lambda x: x.select(abs(x), 1) ** ord, x), powers)
+    return b.root_of_sum(b.sum(powers, dim or None, keepdim), 1 / ord)
+
+
+def _safe_softmax(b: B, x: Op, dim: int, dtype: Any = None) -> Op:
+    """A row of nothing but minus infinity gives zeros."""
+    x = b.cast(x, float)
+    is_empty = b.eq(b.amax(x, dim, True), -math.inf)
+    return b.where(is_empty, 0, b.softmax(b.where(is_empty, 0, x), dim))
+
+
+def _cumsum(b: B, x: Op, dim: int) -> Op:
+    return b.cumsum(x if dtype_of(x) == "float32" else b.cast(x, "int64"), dim)
+
+
+register_aten(
+    {
+        "sum": _reduction(B.sum),
+        "mean": _reduction(B.mean),
+        "amax max.default": _reduction(B.amax),
+        "amin min.default": _reduction(B.amin),
+        "max.dim": _first_extreme(B.amax),
+        "min.dim": _first_extreme(B.amin),
+        "any": lambda b, x, dim=None, keepdim=False: b.amax(b.cast(x, bool), dim, keepdim),
+        "cumsum": _cumsum,
+        "linalg_vector_norm": _norm,
+        "var.correction": _variance,
+        "std.correction": _deviation,
+        "var_mean.correction": _with_mean(_variance),
+        "std_mean.correction": _with_mean(_deviation),
+        "_softmax": lambda b, x, dim, half_to_float: b.softmax(x, dim),
+        "_safe_softmax": _safe_softmax,
+        "_log_softmax": lambda b, x, dim, half_to_float: b.log_softmax(x, dim),
+    }
+)

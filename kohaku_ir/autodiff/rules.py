@@ -10,7 +10,12 @@ from kohaku_ir.dialects import tensor as t
 from kohaku_ir.dialects.tensor.discrete import FloorDivide, Remainder
 from kohaku_ir.dialects.tensor.editing import broadcast_to, reshaped_to
 from kohaku_ir.dialects.tensor.elementwise import ClampMax, ClampMin
-from kohaku_ir.dialects.tensor.gradient_marks import StopGradient, SurrogateGradient, UnknownGradient
+from kohaku_ir.dialects.tensor.gradient_marks import (
+    ScaledGradient,
+    StopGradient,
+    SurrogateGradient,
+    UnknownGradient,
+)
 from kohaku_ir.dialects.tensor.patterns import match_gelu, match_normalization, match_softmax
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.ir.diagnostics import describe
@@ -109,6 +114,11 @@ def _surrogate_gradient(op: SurrogateGradient, d: Op, index: int) -> Op | None:
 
 
 @gradient.register
+def _scaled_gradient(op: ScaledGradient, d: Op, index: int) -> Op | None:
+    return None if index else _summed_to(t.Mul(d, op.slope), op.value.shape)
+
+
+@gradient.register
 def _unknown_gradient(op: UnknownGradient, d: Op, index: int) -> None:
     raise KohakuError(f"cannot differentiate {describe(op)}: {op.cause}")
 
@@ -120,7 +130,9 @@ def _remainder(op: Remainder, d: Op, index: int) -> Op:
     if op.sign_of == "divisor":
         times: Op = FloorDivide(op.a, op.b)
     else:
-        times = t.Div(t.Sub(op.a, op), op.b)
+        quotient = t.Div(op.a, op.b)
+        fraction = Remainder(quotient, t.constant(1), "dividend")
+        times = t.Where(t.Compare(fraction, fraction, "eq"), t.Sub(quotient, fraction), quotient)
     return _summed_to(t.Mul(d, t.Neg(times)), op.b.shape)
 
 

@@ -12,7 +12,7 @@ from kohaku_ir.dialects.tensor import Shape, dtype_of
 from kohaku_ir.dialects.tensor.base import ints
 from kohaku_ir.dialects.tensor.discrete import Bitwise, FloorDivide, Remainder
 from kohaku_ir.dialects.tensor.elementwise import ClampMax, ClampMin
-from kohaku_ir.dialects.tensor.gradient_marks import SurrogateGradient, UnknownGradient
+from kohaku_ir.dialects.tensor.gradient_marks import ScaledGradient, SurrogateGradient, UnknownGradient
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.frontends.builder import Builder
 from kohaku_ir.frontends.builder.core import Operand, axis_of
@@ -54,6 +54,11 @@ class ImportBuilder(Builder):
     def with_gradient_of(self, surrogate: Op, value: Op) -> Op:
         """The value, differentiated as if it were the surrogate."""
         return self.emit(SurrogateGradient(value, surrogate)) if dtype_of(value) == "float32" else value
+
+    def with_slopes(self, value: Op, *slopes: tuple[Operand, Op]) -> Op:
+        """The value, with the given derivative with respect to each of its operands."""
+        terms = [self.emit(ScaledGradient(self.cast(x, float), slope)) for x, slope in slopes]
+        return self.with_gradient_of(functools.reduce(self.add, terms), value)
 
     def without_known_gradient(self, value: Op, sources: Sequence[Op], cause: str) -> Op:
         """The value, which `grad` refuses to differentiate with respect to any of the sources."""

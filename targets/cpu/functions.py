@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from kohaku_ir.formula import Formula, Term
+from kohaku_ir.formula import Formula, Term, as_term
 
 NATIVE = ("exp", "log", "pow", "sqrt")
 """The functions that the code generator has beside the primitives."""
@@ -27,6 +27,13 @@ def _tanh(x: Term) -> Term:
     return grown / (grown + 2)
 
 
+def _erf(x: Term) -> Term:
+    square, series = x * x, as_term(0)
+    for k in range(7, -1, -1):
+        series = series * square + (-1) ** k * 2 / (math.sqrt(math.pi) * math.factorial(k) * (2 * k + 1))
+    return (square < 0.5).select(series * x, x.erf())
+
+
 def _power(base: Term, exponent: Term) -> Term:
     # A few products are as accurate as the C library, and far faster.
     if exponent.kind == "const" and exponent.numbers[0] in (-1, -2, -3):
@@ -35,6 +42,7 @@ def _power(base: Term, exponent: Term) -> Term:
 
 
 _EXPANSIONS: dict[str, Callable[..., Term]] = {
+    "erf": _erf,
     "expm1": _expm1,
     "log1p": _log1p,
     "pow": _power,

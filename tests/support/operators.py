@@ -130,18 +130,29 @@ def _judge_together(samples, targets):
             given = given if _eager(sample, given) else sample.inputs
             inputs.update({f"x_{at}_{i}": x for i, x in enumerate(given)})
             single, double = _eager(sample, given), _eager(sample, given, wide=True)
+            # What a gradient makes of an overflow depends on the order of its terms.
+            overflows = family == "extremes" and any(map(_is_beyond_float32, single.values()))
             for key, array in single.items():
                 name = key.format(at)
                 if name.startswith("d_output"):
                     inputs[name] = array
                 else:
-                    expected[name] = at, array, (double or single).get(key, array)
+                    expected[name] = (
+                        at,
+                        array,
+                        (double or single).get(key, array),
+                        overflows and name[0] == "d",
+                    )
         for target, executable in executables.items():
             result = executable.run({name: inputs[name] for name in module.inputs})
-            for name, (at, single, double) in expected.items():
-                if fault := _difference(result[name], single, double):
+            for name, (at, *right) in expected.items():
+                if fault := _difference(result[name], *right):
                     faults.setdefault(at, f"{name} on {target}, {family} values: {fault}")
     return [Verdict("wrong", faults[at]) if at in faults else Verdict("passes") for at in range(len(samples))]
+
+
+def _is_beyond_float32(array):
+    return array.float().isinf().any() or (array.dtype == torch.float64 and array.isnan().any())
 
 
 def _filled(tensors, values):
@@ -176,13 +187,17 @@ def _eager(sample, inputs, wide=False):
             )
         except RuntimeError:
             gradients = []
-    return arrays | {f"d_x_{{}}_{i}": d for i, d in enumerate(gradients) if d is not None}
+    return arrays | {f"d_x_{{}}_{i}": d.clone() for i, d in enumerate(gradients) if d is not None}
 
 
-def _difference(actual, single, double):
+def _difference(actual, single, double, is_after_overflow):
     """Each element must be torch's in float32 or in float64, or as close to the second as the first is."""
-    single, double = (x.detach().double() if x.is_floating_point() else x for x in (single, double))
-    single, double = single.numpy(), double.numpy()
+    # Every float is float32 in the IR, so both sides are brought to the narrower of the two types.
+    if single.dtype in (torch.float16, torch.bfloat16):
+        actual = torch.tensor(actual).to(single.dtype).float().numpy()
+    single, double = (
+        (x.float().double() if x.is_floating_point() else x).numpy(force=True) for x in (single, double)
+    )
     if actual.shape != single.shape or (actual.dtype.kind == "f") != (single.dtype.kind == "f"):
         return f"{actual.dtype}{actual.shape} for {single.dtype}{single.shape}"
     agrees = np.asarray((actual == single) | (actual == double))
@@ -194,6 +209,8 @@ def _difference(actual, single, double):
                 room = RELATIVE * np.abs(right) + ABSOLUTE * scale + rounding
                 agrees = agrees | np.isfinite(right) & (np.abs(actual - right) <= room)
                 agrees = agrees | np.isnan(right) & np.isnan(actual)
+        if is_after_overflow:
+            agrees = agrees | ~np.isfinite(actual) | ~np.isfinite(single)
     if agrees.all():
         return None
     ours, theirs = actual[~agrees], single[~agrees]

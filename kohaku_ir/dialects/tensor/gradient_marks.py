@@ -26,6 +26,13 @@ class SurrogateGradient(GradientMark):
     surrogate: Op = operand()
 
 
+@op("tensor.scaled_gradient")
+class ScaledGradient(GradientMark):
+    """The value. Its gradient is multiplied by the slope."""
+
+    slope: Op = operand()
+
+
 @op("tensor.unknown_gradient")
 class UnknownGradient(GradientMark):
     """The value. `grad` refuses to pass it, and gives the cause."""

@@ -123,18 +123,15 @@ class ShapeBuilder(ArithmeticBuilder):
         if mode != "constant" and mode not in _NUMPY_PAD_MODES:
             raise unknown("padding mode", mode, ["constant", *_NUMPY_PAD_MODES])
         amounts += (0,) * (2 * rank - len(amounts))
-        before, after = amounts[0::2][::-1], amounts[1::2][::-1]
-        for axis, extent in enumerate(x.shape):
-            start, end = max(-before[axis], 0), extent + min(after[axis], 0)
-            if start > end:
-                raise KohakuError(f"an axis of {extent} is too short to crop by {start} and {extent - end}")
-            x = self.slice(x, axis, start, end)
-        before, after = (tuple(max(n, 0) for n in side) for side in (before, after))
-        if mode == "constant" and not isinstance(value, Op) and value == 0:
-            return self.emit(tensor.Pad(x, before, after, (0,) * rank))
-        for axis in range(rank):
-            if before[axis] or after[axis]:
-                x = self._pad_axis(x, axis, (before[axis], after[axis]), mode, value)
+        pairs = list(zip(amounts[0::2], amounts[1::2], strict=True))[::-1]
+        for extent, (before, after) in zip(x.shape, pairs, strict=True):
+            if extent + before + after < 0:
+                raise KohakuError(f"an axis of {extent} is too short to crop by {-before} and {-after}")
+        if mode == "constant":
+            return self._pad_with(x, pairs, value)
+        for axis, (before, after) in enumerate(pairs):
+            if before or after:
+                x = self.index_select(x, axis, _padded_positions(x.shape[axis], before, after, mode))
         return x
 
     def index_select(self, x: Operand, dim: int, index: Operand) -> Op:
@@ -145,15 +142,32 @@ class ShapeBuilder(ArithmeticBuilder):
     def embedding(self, indices: Operand, weight: Operand) -> Op:
         return self.index_select(self._float(weight), 0, indices)
 
-    def _pad_axis(self, x: Op, axis: int, amounts: tuple[int, int], mode: str, value: Operand) -> Op:
-        if mode != "constant":
-            if not x.shape[axis]:
-                raise KohakuError(f"an empty axis cannot be padded in the mode {mode!r}")
-            return self.index_select(
-                x, axis, np.pad(np.arange(x.shape[axis]), amounts, _NUMPY_PAD_MODES[mode])
-            )
+    def _pad_with(self, x: Op, pairs: Sequence[tuple[int, int]], value: Operand) -> Op:
+        added = []
+        for axis, (before, after) in enumerate(pairs):
+            extent = x.shape[axis]
+            x = self.slice(x, axis, max(-before, 0), max(extent + after, 0))
+            # A crop that is longer than the axis goes on into the padding at its other end.
+            added.append([min(max(n, 0), extent + before + after) for n in (before, after)])
+        if not isinstance(value, Op) and value == 0:
+            befores, afters = (tuple(pair[side] for pair in added) for side in (0, 1))
+            return self.emit(tensor.Pad(x, befores, afters, (0,) * len(added)))
         filler = self.reshape(self.cast(value, dtype_of(x)), ())
-        before, after = (
-            self.broadcast_to(filler, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in amounts
-        )
-        return self.cat([before, x, after], axis)
+        for axis, amounts in enumerate(added):
+            if any(amounts):
+                ends = [
+                    self.broadcast_to(filler, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in amounts
+                ]
+                x = self.cat([ends[0], x, ends[1]], axis)
+        return x
+
+
+def _padded_positions(extent: int, before: int, after: int, mode: str) -> np.ndarray:
+    """As in PyTorch, circular padding wraps what cropping leaves, and the other modes see the whole axis."""
+    positions, added = np.arange(extent), (max(before, 0), max(after, 0))
+    kept = slice(max(-before, 0), after if after < 0 else None)
+    source = positions[kept] if mode == "circular" else positions
+    if not source.size and extent + before + after:
+        raise KohakuError(f"an empty axis cannot be padded in the mode {mode!r}")
+    padded = np.pad(source, added, _NUMPY_PAD_MODES[mode]) if source.size else source
+    return padded if mode == "circular" else padded[kept]

@@ -149,7 +149,11 @@ def _pad(
     for dim, before, after in zip(dims, amounts[: len(dims)], amounts[len(dims) :], strict=True):
         pairs[axis_of(dim, rank)] = (before, after)
     is_zero = value is None or (isinstance(value, Op) and scalar_of(value) == 0)
-    return b.pad(x, [n for pair in reversed(pairs) for n in pair], _PAD_MODES[mode], 0 if is_zero else value)
+    flat = [n for pair in reversed(pairs) for n in pair]
+    if mode != "constant" and min(flat, default=0) < 0:
+        # Unlike PyTorch, ONNX repeats only what cropping leaves.
+        x, flat = b.pad(x, [min(n, 0) for n in flat]), [max(n, 0) for n in flat]
+    return b.pad(x, flat, _PAD_MODES[mode], 0 if is_zero else value)
 
 
 @register_converter("GatherND")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kohaku_ir.frontends.torch import arithmetic, layers, movement, reductions, resize  # noqa: F401
+from kohaku_ir.frontends.torch import arithmetic, layers, losses, movement, reductions, resize  # noqa: F401
 from kohaku_ir.frontends.torch.registry import register_converter, supported_ops
 from kohaku_ir.module import Module
 from kohaku_ir.support.errors import KohakuError

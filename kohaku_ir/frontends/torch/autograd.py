@@ -56,34 +56,44 @@ def tracing_autograd() -> Iterator[None]:
         yield
 
 
+def _multi_margin_loss(
+    x: Any, target: Any, p: int = 1, margin: float = 1, weight: Any = None, reduction: int = 1
+) -> Any:
+    """torch always decomposes it, even if it has a converter, and its `clamp` has a gradient on the margin."""
+    rows, labels = torch.atleast_2d(x), target.reshape(-1, 1)
+    losses = (margin - rows.gather(1, labels) + rows).relu() ** p * (1 if weight is None else weight[labels])
+    losses = torch.where(torch.arange(rows.shape[1], device=x.device) != labels, losses, 0).mean(1)
+    return (losses.reshape(target.shape), losses.mean(), losses.sum())[reduction]
+
+
+_RESPELLED = {aten.detach_.default: aten.detach.default, aten.multi_margin_loss.default: _multi_margin_loss}
+
+
 @contextlib.contextmanager
-def detaching(program: Any) -> Iterator[None]:
-    """Meanwhile the program spells `no_grad` and `detach_` with `detach`, which decomposing keeps."""
-    added, renamed = [], []
+def keeping_gradients(program: Any) -> Iterator[None]:
+    """Meanwhile the program is spelled so that decomposing keeps its gradients: `no_grad` as `detach`, say."""
+    added, targets = [], {}
     for node in _nodes(program):
-        # Export puts `detach_` after every `torch.tensor([...])`.
-        if node.target is aten.detach_.default and node.args[0].target is not aten.lift_fresh_copy.default:
-            renamed.append(node)
-            node.target = aten.detach.default
+        # Export puts `detach_` after every `torch.tensor([...])`, which the model may go on to fill.
+        if node.target in _RESPELLED and node.args[0].target is not aten.lift_fresh_copy.default:
+            targets[node], node.target = node.target, _RESPELLED[node.target]
         elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled and not node.args[0]:
             region = node.graph.owning_module.get_submodule(node.args[1].target).graph
-            added += [
-                _detach(region, given) for given in region.find_nodes(op="placeholder") if _is_float(given)
-            ]
+            added += [_detach(region, x) for x in region.find_nodes(op="placeholder") if _is_float(x)]
     try:
-        _recompile(added + renamed)
+        _recompile([*added, *targets])
         yield
     finally:
-        for node in renamed:
-            node.target = aten.detach_.default
+        for node, target in targets.items():
+            node.target = target
         for node in added:
             node.replace_all_uses_with(node.args[0])
             node.graph.erase_node(node)
-        _recompile(added + renamed)
+        _recompile([*added, *targets])
 
 
 def gradient_obstacle(program: Any, is_traced_here: bool) -> str | None:
-    """Why no gradient of a program that is `detaching` can be trusted, if there is a reason."""
+    """Within `keeping_gradients`, why no gradient of the program can be trusted, if there is a reason."""
     for node in _nodes(program):
         written = (
             _aliased(node) if getattr(getattr(node.target, "_schema", None), "is_mutable", False) else None

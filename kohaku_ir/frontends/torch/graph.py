@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from kohaku_ir.frontends.importing import MALFORMED, ImportBuilder, missing_ops_error
 from kohaku_ir.frontends.sizes import bind_shapes
-from kohaku_ir.frontends.torch.autograd import detaching, gradient_obstacle
+from kohaku_ir.frontends.torch.autograd import gradient_obstacle, keeping_gradients
 from kohaku_ir.frontends.torch.exporting import decomposed
 from kohaku_ir.frontends.torch.registry import converter_for
 from kohaku_ir.frontends.torch.values import as_constant, converted, holding_dtype
@@ -31,7 +31,7 @@ _SHAPE_READERS = ("aten.sym_size", "aten.sym_numel", "aten.full_like", "aten.emp
 def import_program(program: Any, shapes: Mapping[str, Any] | None, *, is_traced_here: bool) -> Module:
     load_plugins()
     input_names = _input_names(program)
-    with detaching(program):
+    with keeping_gradients(program):
         obstacle = gradient_obstacle(program, is_traced_here)
         program = decomposed(program)
     outputs = _outputs(program)
@@ -47,7 +47,7 @@ def import_program(program: Any, shapes: Mapping[str, Any] | None, *, is_traced_
         with _errors_of(node), b.layer(_layer_name(node)):
             if node.op == "placeholder" and node not in inputs:
                 spec = sources[node.name]
-                values.known[node] = node.meta["val"] if spec.target is None else weights[spec.target]
+                values.known[node] = node.meta["val"] if spec.target is None else weights[spec.target].cpu()
             elif node.op == "call_function" and node in varying:
                 values.built[node] = _convert(b, node, *map_arg((node.args, node.kwargs), values.for_builder))
             elif node.op == "call_function":
@@ -114,7 +114,7 @@ def _outputs(program: Any) -> dict[str, Any]:
     specs, sources = program.graph_signature.output_specs, program.graph.output_node().args[0]
     for spec in specs:
         # A run works on its own copy of each input, so a change to one is not handed back.
-        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN):
             raise KohakuError(f"the model changes {spec.target!r} as it runs; call model.eval()")
     sources = [
         source for spec, source in zip(specs, sources, strict=True) if spec.kind == OutputKind.USER_OUTPUT

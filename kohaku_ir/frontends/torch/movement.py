@@ -52,6 +52,18 @@ def _select_scatter(b: B, x: Op, source: Op, dim: int, index: int) -> Op:
     return _slice_scatter(b, x, b.unsqueeze(source, dim), dim, at, at + 1)
 
 
+def _index_select(b: B, x: Op, dim: int, index: Op) -> Op:
+    return b.index_select(x, dim, b.flatten(index)) if x.shape else _gather(b, x, dim, b.reshape(index, ()))
+
+
+def _gather(b: B, x: Op, dim: int, index: Op, sparse_grad: bool = False) -> Op:
+    if not index.tensor_type.size:
+        return b.full(index.shape, 0)
+    # A scalar counts as a vector.
+    picked = b.gather(b.reshape(x, x.shape or (1,)), dim, b.reshape(index, index.shape or (1,)))
+    return b.reshape(picked, index.shape)
+
+
 def _embedding(
     b: B,
     weight: Op,
@@ -91,8 +103,8 @@ register_aten(
         "slice_scatter": _slice_scatter,
         "select_scatter": _select_scatter,
         "index.Tensor": _index,
-        "index_select.default": lambda b, x, dim, index: b.index_select(x, dim, b.flatten(index)),
-        "gather.default": lambda b, x, dim, index, sparse_grad=False: b.gather(x, dim, index),
+        "index_select.default": _index_select,
+        "gather.default": _gather,
         "embedding": _embedding,
     }
 )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.frontends.builder.core import axis_of
+from kohaku_ir.frontends.builder.core import axes_of, axis_of
 from kohaku_ir.frontends.importing import ImportBuilder as B
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
@@ -20,6 +20,20 @@ def _reduction(reduce: Callable[..., Op]) -> Callable[..., Op]:
     return lambda b, x, dim=None, keepdim=False: reduce(b, x, None if dim in ([], ()) else dim, keepdim)
 
 
+def _attaining(b: B, x: Op, extreme: Op) -> Op:
+    return b.logical_or(b.eq(x, extreme), b.is_nan(x))
+
+
+def _shared_extreme(b: B, reduce: Callable[..., Op], x: Op, dim: Any = None, keepdim: bool = False) -> Op:
+    """Equal extremes share the gradient as in `amax`, but here NaNs count as extremes."""
+    extreme = reduce(b, x, dim, True)
+    if dtype_of(x) == "float32":
+        chosen = _attaining(b, x, extreme)
+        share = b.div(b.sum(b.where(chosen, x, 0), dim, True), b.sum(b.cast(chosen, float), dim, True))
+        extreme = b.with_gradient_of(share, extreme)
+    return extreme if keepdim else b.squeeze(extreme, dim)
+
+
 def _first_extreme(reduce: Callable[..., Op]) -> Callable[..., list[Op]]:
     """`max(dim)` and `min(dim)` name one element, the first of equals, which has all of the gradient."""
 
@@ -28,7 +42,7 @@ def _first_extreme(reduce: Callable[..., Op]) -> Callable[..., list[Op]]:
         if dtype_of(x) != "float32" or not x.shape:
             return [extreme]
         axis = axis_of(dim, len(x.shape))
-        chosen = b.eq(x, b.reshape(extreme, (*x.shape[:axis], 1, *x.shape[axis + 1 :])))
+        chosen = _attaining(b, x, b.reshape(extreme, (*x.shape[:axis], 1, *x.shape[axis + 1 :])))
         from_end = np.arange(x.shape[axis])[::-1].reshape(-1, *(1,) * (len(x.shape) - 1 - axis))
         # Positions are compared digit by digit, since the machine would round larger numbers.
         units = [_EXACT_IN_FP16**place for place in (2, 1, 0) if _EXACT_IN_FP16**place < x.shape[axis]]
@@ -61,9 +75,10 @@ def _with_mean(spread: Callable[..., Op]) -> Callable[..., list[Op]]:
 def _norm(b: B, x: Op, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Op:
     if ord == 0:
         return b.sum(b.cast(b.ne(x, 0), float), dim or None, keepdim)
-    if ord == 1 or math.isinf(ord):
-        reduce = b.sum if ord == 1 else b.amax if ord > 0 else b.amin
-        return reduce(b.abs(x), dim or None, keepdim)
+    if ord == 1 or all(x.shape[axis] == 1 for axis in axes_of(dim or None, len(x.shape) or 1) if x.shape):
+        return b.sum(b.abs(x), dim or None, keepdim)
+    if math.isinf(ord):
+        return _shared_extreme(b, B.amax if ord > 0 else B.amin, b.abs(x), dim or None, keepdim)
     powers = b.pow(x if ord == 2 else b.abs(x), ord)
     if ord < 1:
         # The slope is infinite at zero, and torch takes it as none.
@@ -86,8 +101,10 @@ register_aten(
     {
         "sum": _reduction(B.sum),
         "mean": _reduction(B.mean),
-        "amax max.default": _reduction(B.amax),
-        "amin min.default": _reduction(B.amin),
+        "amax": _reduction(B.amax),
+        "amin": _reduction(B.amin),
+        "max.default": lambda b, x: _shared_extreme(b, B.amax, x),
+        "min.default": lambda b, x: _shared_extreme(b, B.amin, x),
         "max.dim": _first_extreme(B.amax),
         "min.dim": _first_extreme(B.amin),
         "any": lambda b, x, dim=None, keepdim=False: b.amax(b.cast(x, bool), dim, keepdim),

@@ -23,7 +23,12 @@ def _axes(x: Op, sizes: Sizes, factors: Factors) -> list[tuple[int, int, np.floa
 
 def _nearest(offset: float) -> Callable[..., Op]:
     def convert(b: B, x: Op, sizes: Sizes, factors: Factors) -> Op:
-        for axis, count, step in _axes(x, sizes, factors):
+        axes = _axes(x, sizes, factors)
+        # torch's kernel for small images ignores the factor of an axis that keeps or doubles its size.
+        is_small_image = not offset and len(axes) == 2 and sum(count for _, count, _ in axes) <= 128
+        for axis, count, step in axes:
+            if is_small_image and count in (x.shape[axis], 2 * x.shape[axis]):
+                step = np.float32(x.shape[axis] / count)
             x = b.interpolate(x, axis, np.floor((np.arange(count, dtype=np.float32) + offset) * step))
         return x
 

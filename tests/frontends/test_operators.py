@@ -1,0 +1,39 @@
+"""A seeded share of PyTorch's own operator samples. `benchmarks/operators.py` runs them all."""
+
+import numpy as np
+import pytest
+import torch
+from support import operators
+
+from kohaku_ir.frontends.torch import registry
+
+FLOAT_OPERATORS = (
+    "__rpow__ _safe_softmax clamp div.floor_rounding linalg.vector_norm logit xlogy maximum pow "
+    "remainder std nn.functional.celu nn.functional.embedding nn.functional.hardswish nn.functional.softplus "
+    "nn.functional.interpolate.linear nn.functional.normalize nn.functional.pad.reflect"
+)
+INTEGER_OPERATORS = "bitwise_xor cumsum floor_divide fmod mul neg sum"
+
+
+@pytest.mark.parametrize(
+    "names, dtype",
+    [(FLOAT_OPERATORS, torch.float32), (INTEGER_OPERATORS, torch.int64), (INTEGER_OPERATORS, torch.uint8)],
+    ids=["float32", "int64", "uint8"],
+)
+def test_delicate_operators_pass(names, dtype):
+    samples = [sample for name in names.split() for sample in operators.samples_of(name, dtype, 2)]
+    assert len(samples) > len(names.split())
+    assert [verdict for verdict in operators.judge(samples) if verdict.kind != "passes"] == []
+
+
+def test_a_seeded_share_passes_or_is_refused():
+    names = np.random.default_rng(0).choice(list(operators.operators()), 8, replace=False)
+    verdicts = [v for name in names for v in operators.judge(operators.samples_of(name, torch.float32, 1))]
+    assert [verdict for verdict in verdicts if verdict.kind not in ("passes", "refused")] == []
+    assert any(verdict.kind == "passes" for verdict in verdicts)
+
+
+def test_the_judge_sees_a_gradient_that_is_wrong_at_one_point(monkeypatch):
+    monkeypatch.setitem(registry.CONVERTERS, "aten.relu", lambda b, x: b.clamp(x, 0))
+    (verdict,) = operators.judge(operators.samples_of("nn.functional.relu", torch.float32)[-1:])
+    assert verdict.kind == "wrong" and "zeros values" in verdict.detail

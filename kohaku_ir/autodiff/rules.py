@@ -131,8 +131,8 @@ def _remainder(op: Remainder, d: Op, index: int) -> Op:
         times: Op = FloorDivide(op.a, op.b)
     else:
         quotient = t.Div(op.a, op.b)
-        fraction = Remainder(quotient, t.constant(1), "dividend")
-        times = t.Where(t.Compare(fraction, fraction, "eq"), t.Sub(quotient, fraction), quotient)
+        fits = t.Compare(t.Abs(quotient), t.constant(2.0**52), "lt")
+        times = t.Where(fits, t.Cast(t.Cast(quotient, "int64"), "float32"), quotient)
     return _summed_to(t.Mul(d, t.Neg(times)), op.b.shape)
 
 

@@ -39,6 +39,7 @@ def test_integers_and_quotients_are_exact():
             ),
             "bytes": (lambda x: torch.stack([x + x, -x, x * x // 3, ~x]), BYTES),
             "signed_bytes": (lambda x: x.to(torch.int8).abs(), BYTES),
+            "byte_comparisons": (lambda x: torch.stack([x == -1, x < 300, x >= torch.tensor(-56)]), BYTES),
             "byte_sum": (lambda x: x.sum(), BYTES),
             "byte_pool": (lambda x: F.max_pool2d(x, 2, padding=1), BYTES),
         }

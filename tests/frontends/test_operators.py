@@ -8,7 +8,8 @@ from support import operators
 from kohaku_ir.frontends.torch import registry
 
 FLOAT_OPERATORS = (
-    "__rpow__ _safe_softmax clamp div.floor_rounding linalg.vector_norm logit xlogy maximum pow "
+    "__rpow__ torch.ops.aten._safe_softmax.default "
+    "clamp div.floor_rounding linalg.vector_norm logit xlogy maximum pow "
     "remainder std nn.functional.celu nn.functional.embedding nn.functional.hardswish nn.functional.softplus "
     "nn.functional.interpolate.linear nn.functional.normalize nn.functional.pad.reflect"
 )

@@ -128,6 +128,9 @@ def _judge_together(samples, targets):
             given = sample.inputs if values is None else _filled(sample.inputs, values)
             # Where torch refuses our values, as indices or divisors say, its own stand in.
             given = given if _eager(sample, given) else sample.inputs
+            # Floats are float32 in the IR, so they cannot follow torch's float64 from 64-bit integers.
+            if dtype == torch.int64 and family == "extremes" and _gives_floats(sample):
+                given = sample.inputs
             inputs.update({f"x_{at}_{i}": x for i, x in enumerate(given)})
             single, double = _eager(sample, given), _eager(sample, given, wide=True)
             # What a gradient makes of an overflow depends on the order of its terms.
@@ -149,6 +152,10 @@ def _judge_together(samples, targets):
                 if fault := _difference(result[name], *right):
                     faults.setdefault(at, f"{name} on {target}, {family} values: {fault}")
     return [Verdict("wrong", faults[at]) if at in faults else Verdict("passes") for at in range(len(samples))]
+
+
+def _gives_floats(sample):
+    return any(y.is_floating_point() for y in _eager(sample, sample.inputs).values())
 
 
 def _is_beyond_float32(array):

@@ -59,7 +59,7 @@ def tracing_autograd() -> Iterator[None]:
 def _multi_margin_loss(
     x: Any, target: Any, p: int = 1, margin: float = 1, weight: Any = None, reduction: int = 1
 ) -> Any:
-    """torch always decomposes it, even if it has a converter, and its `clamp` has a gradient on the margin."""
+    """torch decomposes it even if it has a converter, into a `clamp` with a gradient on the margin."""
     rows, labels = torch.atleast_2d(x), target.reshape(-1, 1)
     losses = (margin - rows.gather(1, labels) + rows).relu() ** p * (1 if weight is None else weight[labels])
     losses = torch.where(torch.arange(rows.shape[1], device=x.device) != labels, losses, 0).mean(1)
@@ -71,7 +71,7 @@ _RESPELLED = {aten.detach_.default: aten.detach.default, aten.multi_margin_loss.
 
 @contextlib.contextmanager
 def keeping_gradients(program: Any) -> Iterator[None]:
-    """Meanwhile the program is spelled so that decomposing keeps its gradients: `no_grad` as `detach`, say."""
+    """For a while, spell the program so that decomposing keeps its gradients: `no_grad` as `detach`."""
     added, targets = [], {}
     for node in _nodes(program):
         # Export puts `detach_` after every `torch.tensor([...])`, which the model may go on to fill.

@@ -63,6 +63,10 @@ def read_program(path: Path) -> Any:
 
 def decomposed(program: Any) -> Any:
     """The program in core ATen operators, except that those with a converter stay whole."""
+    for node in program.graph.nodes:
+        is_spaced = str(node.target).startswith("aten.linspace.") and node.all_input_nodes
+        if is_spaced and not node.meta["val"].is_floating_point():
+            raise KohakuError("linspace of integers between tensors is not supported: it would be inexact")
     table = torch.export.default_decompositions()
     for target in [target for target in table if converter_for(target)]:
         del table[target]

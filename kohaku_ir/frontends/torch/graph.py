@@ -26,6 +26,11 @@ from kohaku_ir.support.plugins import load_plugins
 _STORAGE_KEYWORDS = ("device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory")
 # Their results follow from their operand's shape.
 _SHAPE_READERS = ("aten.sym_size", "aten.sym_numel", "aten.full_like", "aten.empty_like")
+# Wrapping their results would not make up for operands that did not wrap.
+_PROMOTING = (
+    *("aten.eq.", "aten.ne.", "aten.lt.", "aten.le.", "aten.gt.", "aten.ge."),
+    *("aten.div.", "aten.floor_divide.", "aten.fmod.", "aten.remainder.", "aten.maximum.", "aten.minimum."),
+)
 
 
 def import_program(program: Any, shapes: Mapping[str, Any] | None, *, is_traced_here: bool) -> Module:
@@ -207,6 +212,8 @@ def _convert(b: ImportBuilder, node: Any, args: Any, kwargs: Any) -> Any:
         if kwargs.get("dtype") is not None and args and isinstance(args[0], Op):
             # A sum, say, converts its operand and not its result.
             args, dtypes = (converted(b, args[0], kwargs["dtype"], dtypes), *args[1:]), [kwargs["dtype"]]
+        if str(node.target).startswith(_PROMOTING):
+            args = _in_common_dtype(b, node, args)
         convert = converter_for(node.target)
         assert convert is not None
         result = convert(b, *args, **{name: kwargs[name] for name in kwargs if name not in _STORAGE_KEYWORDS})
@@ -217,6 +224,18 @@ def _convert(b: ImportBuilder, node: Any, args: Any, kwargs: Any) -> Any:
     if all(isinstance(size, int) for size in expected.shape) and result.shape != tuple(expected.shape):
         raise KohakuError(f"the converter gave the shape {result.shape}, not {tuple(expected.shape)}")
     return result
+
+
+def _in_common_dtype(b: ImportBuilder, node: Any, args: Any) -> Any:
+    """Beside bytes, torch takes the number -1 for 255."""
+    examples = map_arg(node.args[:2], lambda used: used.meta["val"])
+    common = torch.result_type(*examples)
+    if holding_dtype(common) == common or node.meta["val"].is_floating_point():
+        return args
+    return [
+        arg if getattr(example, "dtype", None) == common else converted(b, arg, common, [torch.int64])
+        for arg, example in zip(args, examples, strict=True)
+    ]
 
 
 def _compute(node: Any, values: _Values) -> Any:

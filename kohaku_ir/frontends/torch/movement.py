@@ -35,6 +35,12 @@ def _index(b: B, x: Op, indices: Sequence[Op | None]) -> Op:
     return b.take(b.permute(x, axes + rest), 0, list(chosen.values()))
 
 
+def _masked_index(b: B, x: Op, mask: Op, indices: Sequence[Op | None], fill: float) -> Op:
+    """torch's decomposition takes a negative index for 0, and its kernel does not."""
+    inside = [at and b.clamp(at, -n, n - 1) for at, n in zip(indices, x.shape, strict=False)]
+    return b.where(mask, _index(b, x, inside), fill) if x.tensor_type.size else b.full(mask.shape, fill)
+
+
 def _slice_scatter(
     b: B, x: Op, source: Op, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Op:
@@ -103,6 +109,7 @@ register_aten(
         "slice_scatter": _slice_scatter,
         "select_scatter": _select_scatter,
         "index.Tensor": _index,
+        "_unsafe_masked_index": _masked_index,
         "index_select.default": _index_select,
         "gather.default": _gather,
         "embedding": _embedding,

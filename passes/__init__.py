@@ -17,6 +17,7 @@ from kohaku_ir.passes.plan import (
 from kohaku_ir.passes.tensor import (
     center_lm_head,
     conv_grad_to_phases,
+    drop_gradient_marks,
     eliminate_common_subexpressions,
     eliminate_dead_code,
     fold_batch_norm,
@@ -25,6 +26,7 @@ from kohaku_ir.passes.tensor import (
     hoist_max_pools,
     hoist_slices,
     legalize,
+    multiply_by_reciprocals,
     recognize_gelu,
     recompute_rows,
     simplify,

@@ -34,7 +34,7 @@ def plan_flow(module: BaseModule, sheet: Sheet) -> Flow:
         if fusion is not None and fusion in hidden.get(op, ()) and fusion.type and fusion.type.layout:
             lines += (faint(f"in {fusion.type.layout.key}"),)
         nodes.append(Node((*hidden.get(op, ()), op), colour_of(op), lines))
-    boxes = {op: (_title(op, sheet), _fill(op)) for op in module.walk(Region)}
+    boxes: dict[Op, tuple[str, str]] = {op: (_title(op, sheet), _fill(op)) for op in module.walk(Region)}
     return Flow(nodes, list(dict.fromkeys(edges)), boxes=boxes)
 
 

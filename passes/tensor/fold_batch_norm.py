@@ -5,8 +5,8 @@ A batch norm is imported as such a scale and shift, and its gradient is such a s
 
 import numpy as np
 
-from kohaku_ir.dialects.tensor import Add, Constant, Conv2d, Conv2dInputGrad, Matmul, Mul, constant, dtype_of
-from kohaku_ir.dialects.tensor.editing import replace_value
+from kohaku_ir.dialects.tensor import Add, Constant, Conv2d, Conv2dInputGrad, Matmul, Mul, TensorOp, constant, dtype_of
+from kohaku_ir.dialects.tensor.editing import is_absorbable, replace_value, unplanned
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
@@ -16,7 +16,7 @@ from kohaku_ir.module import Module
 @register_pass("fold-batch-norm")
 def fold_batch_norm(module: Module, ctx: Context) -> None:
     """Fold a constant scale by channel into the weights of the convolution or matrix product beside it."""
-    for op in module.walk():
+    for op in unplanned(module, TensorOp):
         new = _scale_after(op) or _shift_after_shift(op) or _scale_before_gradient(op)
         if new is not None:
             replace_value(ctx.rewriter, op, new)
@@ -44,7 +44,7 @@ def _scaled(producer: Op, scale: np.ndarray) -> Op | None:
         if len(producer.shape) > 1
         else None
     )
-    if vector is None or producer.user_count != 1:
+    if vector is None or not is_absorbable(producer):
         return None
     if isinstance(producer, Matmul) and isinstance(producer.b, Constant):
         return producer.copy(b=constant(producer.b.data.array * vector))
@@ -62,7 +62,7 @@ def _scale_after(op: Op) -> Op | None:
     if match is None:
         return None
     value, scale = match
-    biased = _with_constant(value, Add) if value.user_count == 1 else None
+    biased = _with_constant(value, Add) if is_absorbable(value) else None
     if biased is None:
         return _scaled(value, scale)
     scaled = _scaled(biased[0], scale)
@@ -71,7 +71,7 @@ def _scale_after(op: Op) -> Op | None:
 
 def _shift_after_shift(op: Op) -> Op | None:
     outer = _with_constant(op, Add)
-    inner = _with_constant(outer[0], Add) if outer and outer[0].user_count == 1 else None
+    inner = _with_constant(outer[0], Add) if outer and is_absorbable(outer[0]) else None
     if (
         outer is None
         or inner is None
@@ -83,7 +83,7 @@ def _shift_after_shift(op: Op) -> Op | None:
 
 def _scale_before_gradient(op: Op) -> Op | None:
     # Only here is a scale folded into what follows it: a norm's gain makes a matrix quantise worse.
-    if not (isinstance(op, Conv2dInputGrad) and isinstance(op.w, Constant) and op.d.user_count == 1):
+    if not (isinstance(op, Conv2dInputGrad) and isinstance(op.w, Constant) and is_absorbable(op.d)):
         return None
     match = _with_constant(op.d, Mul)
     vector = None if match is None else _along(match[1], op.d, 1)

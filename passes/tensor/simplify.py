@@ -7,7 +7,7 @@ import numpy as np
 
 from kohaku_ir.dialects import tensor as t
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.dialects.tensor.editing import broadcast_to, replace_value, reshaped_to, unplanned
+from kohaku_ir.dialects.tensor.editing import broadcast_to, is_absorbable, replace_value, reshaped_to, unplanned
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.dialects.tensor.pooling import pooled_axes
 from kohaku_ir.ir.op import Op
@@ -48,7 +48,7 @@ def _unflattened_linear(op: t.Reshape) -> Op | None:
     if not (isinstance(product, t.Matmul) and isinstance(product.a, t.Reshape) and len(product.shape) == 2):
         return None
     keeps_rows = len(op.shape) > 2 and op.shape[-1] == product.shape[-1] and op.value.shape == product.shape
-    if not keeps_rows or op.value.user_count > 1 or product.user_count > 1:
+    if not keeps_rows or not (is_absorbable(op.value) and is_absorbable(product)):
         return None
     rows = reshaped_to(product.a.value, op.shape[:-1] + product.a.shape[-1:])
     unflattened = product.copy(a=rows, type=None)
@@ -159,8 +159,6 @@ def _elementwise(op: t.Elementwise) -> Op | None:
     unchanged = _unchanged_operand(op)
     if unchanged is not None and dtype_of(unchanged) == dtype_of(op):
         return broadcast_to(unchanged, op.shape)
-    if isinstance(op, t.Div) and isinstance(op.b, t.Sqrt):
-        return t.Mul(op.a, t.Rsqrt(op.b.value))
     sources: dict[Op, Op] = {value: value.value for value in op.operands if isinstance(value, t.BroadcastTo)}
     if not sources:
         return None

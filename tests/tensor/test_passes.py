@@ -6,7 +6,7 @@ from support.random_graphs import relative_error
 
 import kohaku_ir as kir
 from kohaku_ir.dialects import tensor
-from kohaku_ir.dialects.tensor.known import index_values
+from kohaku_ir.passes.analysis.host_values import host_values
 from kohaku_ir.passes.pipelines import TENSOR_PASSES
 from kohaku_ir.passes.tensor.fuse_elementwise import FuseElementwise
 
@@ -125,7 +125,7 @@ def test_masks_stay_apart_from_the_arithmetic_that_uses_them():
     y = b.relu(b.add(b.add(x, b.mul(b.sub(1.0, mask), -1e4)), b.embedding(mask, normal(9))))
     module = optimised(b.finish({"y": y}))
     assert work(module) == "cast sub mul gather fused"
-    assert [op.name for op in index_values(module.body)] == [
+    assert [op.name for op in host_values(module)] == [
         f"tensor.{n}" for n in ("input", "cast", "sub", "mul")
     ]
 

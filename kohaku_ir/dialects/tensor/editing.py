@@ -10,13 +10,21 @@ from kohaku_ir.ir.rewriter import Rewriter
 
 
 def unplanned(module: BaseModule, kind: type[OpT]) -> Iterator[OpT]:
-    """The ops of that class that a tensor pass may rewrite: not fusions, nor what is inside them."""
-    return (op for op in module.walk(kind) if not op.has_body and not isinstance(op.parent, TensorOp))
+    """The ops of that class that a tensor pass may rewrite: not fusions, their bodies or their results."""
+    for op in module.walk(kind):
+        picks_a_result = any(value.type is None for value in op.operands)
+        if not (op.has_body or picks_a_result or isinstance(op.parent, TensorOp)):
+            yield op
 
 
 def is_pinned(value: Op) -> bool:
     """Whether a pass has given it a layout, so that it must be stored."""
     return value.tensor_type.layout is not None
+
+
+def is_absorbable(value: Op) -> bool:
+    """Whether its one user may take over its work, so that the value itself is never stored."""
+    return value.user_count == 1 and not is_pinned(value)
 
 
 def replace_value(rewriter: Rewriter, old: Op, new: OpT) -> OpT:

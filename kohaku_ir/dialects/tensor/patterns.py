@@ -1,5 +1,6 @@
 """Finds the softmaxes, normalisations and GELUs that tensor ops spell out."""
 
+from kohaku_ir.dialects.tensor.editing import is_pinned
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +83,7 @@ def _probe(root: Op, x: Op) -> np.ndarray | None:
         number = scalar_of(op)
         if number is not None:
             values[stack.pop()] = np.array(number)
-        elif not isinstance(op, Add | Mul | Div | Erf | Tanh):
+        elif not isinstance(op, Add | Mul | Div | Erf | Tanh) or (op is not root and is_pinned(op)):
             return None
         elif missing := [value for value in op.operands if value not in values]:
             stack.append(missing[0])

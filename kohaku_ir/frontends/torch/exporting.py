@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kohaku_ir.frontends.torch.autograd import tracing_autograd
 from kohaku_ir.frontends.torch.registry import converter_for
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import require_readable
@@ -28,7 +29,8 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Any:
     if "use_cache" in list(inspect.signature(model.forward).parameters)[len(args) :]:
         keywords.setdefault("use_cache", False)
     try:
-        return torch.export.export(model, args, keywords, strict=False)
+        with tracing_autograd():
+            return torch.export.export(model, args, keywords, strict=False)
     except Exception as error:
         raise KohakuError(
             f"torch.export cannot trace {type(model).__name__}: {_first_line(error)}"
@@ -61,6 +63,10 @@ def read_program(path: Path) -> Any:
 
 def decomposed(program: Any) -> Any:
     """The program in core ATen operators, except that those with a converter stay whole."""
+    for node in program.graph.nodes:
+        is_spaced = str(node.target).startswith("aten.linspace.") and node.all_input_nodes
+        if is_spaced and not node.meta["val"].is_floating_point():
+            raise KohakuError("linspace of integers between tensors is not supported: it would be inexact")
     table = torch.export.default_decompositions()
     for target in [target for target in table if converter_for(target)]:
         del table[target]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kohaku_ir.dialects.tensor import dtype_of
+from kohaku_ir.dialects.tensor import Constant, dtype_of
 from kohaku_ir.frontends.importing import ImportBuilder as B
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
@@ -35,6 +35,12 @@ def _index(b: B, x: Op, indices: Sequence[Op | None]) -> Op:
     return b.take(b.permute(x, axes + rest), 0, list(chosen.values()))
 
 
+def _masked_index(b: B, x: Op, mask: Op, indices: Sequence[Op | None], fill: float) -> Op:
+    """torch's decomposition takes a negative index for 0, and its kernel does not."""
+    inside = [at and b.clamp(at, -n, n - 1) for at, n in zip(indices, x.shape, strict=False)]
+    return b.where(mask, _index(b, x, inside), fill) if x.tensor_type.size else b.full(mask.shape, fill)
+
+
 def _slice_scatter(
     b: B, x: Op, source: Op, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Op:
@@ -52,9 +58,40 @@ def _select_scatter(b: B, x: Op, source: Op, dim: int, index: int) -> Op:
     return _slice_scatter(b, x, b.unsqueeze(source, dim), dim, at, at + 1)
 
 
+def _index_select(b: B, x: Op, dim: int, index: Op) -> Op:
+    return b.index_select(x, dim, b.flatten(index)) if x.shape else _gather(b, x, dim, b.reshape(index, ()))
+
+
+def _gather(b: B, x: Op, dim: int, index: Op, sparse_grad: bool = False) -> Op:
+    if not index.tensor_type.size:
+        return b.full(index.shape, 0)
+    # A scalar counts as a vector.
+    picked = b.gather(b.reshape(x, x.shape or (1,)), dim, b.reshape(index, index.shape or (1,)))
+    return b.reshape(picked, index.shape)
+
+
+def _embedding(
+    b: B,
+    weight: Op,
+    indices: Op,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Op:
+    rows = surrogate = b.embedding(indices, weight)
+    if isinstance(weight, Constant):
+        return rows
+    names = b.unsqueeze(indices, -1)
+    if padding_idx >= 0:
+        surrogate = b.where(b.eq(names, padding_idx), 0, surrogate)
+    if scale_grad_by_freq:
+        surrogate = b.div(surrogate, b.sum(b.eq(names, b.flatten(indices)), -1, True))
+    return rows if surrogate is rows else b.with_gradient_of(surrogate, rows)
+
+
 register_aten(
     {
-        "alias clone detach _to_copy lift_fresh_copy": lambda b, x: x,
+        "alias clone _to_copy lift_fresh_copy": lambda b, x: x,
         "copy.default": lambda b, x, source, non_blocking=False: b.broadcast_to(source, x.shape),
         "view.default _unsafe_view": B.reshape,
         "permute": B.permute,
@@ -72,13 +109,9 @@ register_aten(
         "slice_scatter": _slice_scatter,
         "select_scatter": _select_scatter,
         "index.Tensor": _index,
-        "index_select.default": lambda b, x, dim, index: b.index_select(x, dim, b.flatten(index)),
-        "gather.default": lambda b, x, dim, index, sparse_grad=False: b.gather(x, dim, index),
-        # The further arguments concern the gradient of the table.
-        "embedding": lambda b, weight, indices, *_: b.embedding(indices, weight),
-        "full_like": lambda b, x, fill_value: b.full(x.shape, fill_value),
-        "empty_like": lambda b, x: b.full(x.shape, 0),
-        "sym_size.int": lambda b, x, dim: x.shape[dim],
-        "sym_numel": lambda b, x: x.tensor_type.size,
+        "_unsafe_masked_index": _masked_index,
+        "index_select.default": _index_select,
+        "gather.default": _gather,
+        "embedding": _embedding,
     }
 )

@@ -8,6 +8,7 @@ HEADINGS = ("layer", "cycles", "of run", "MMACs", "of peak", "saturated", "flush
 ALIGN = "<>>>>>><"
 _TOTALS = ("total_cycles", "share_of_peak", "rounds", "host_waits")
 _BY_LAYER = ("name", "cycles", "macs", "share_of_peak", "saturated", "flushed", "limit", "bound")
+_BY_HOST_STEP = ("op", "layer", "elements")
 
 
 def has_cycles(report: Any) -> bool:
@@ -15,10 +16,20 @@ def has_cycles(report: Any) -> bool:
 
 
 def headline(report: Any) -> str:
-    return (
+    line = (
         f"{report.total_cycles:,} cycles, {report.share_of_peak:.1%} of peak, "
         f"{report.rounds:,} rounds, {report.host_waits:,} host waits"
-    ) + (" (extrapolated: this machine was never measured)" if _is_extrapolated(report) else "")
+    )
+    if _is_extrapolated(report):
+        line += " (extrapolated: this machine was never measured)"
+    if steps := _host_steps(report):
+        ops = "1 op" if len(steps) == 1 else f"{len(steps):,} ops"
+        line += f"; the host first computes {ops} with {sum(step.elements for step in steps):,} elements"
+    return line
+
+
+def _host_steps(report: Any) -> Sequence[Any]:
+    return getattr(report, "host", ())
 
 
 def _is_extrapolated(report: Any) -> bool:
@@ -46,6 +57,7 @@ def as_dict(report: Any) -> dict[str, Any]:
     return {name: getattr(report, name) for name in _TOTALS} | {
         "extrapolated": _is_extrapolated(report),
         "layers": layers,
+        "host": [{name: getattr(step, name) for name in _BY_HOST_STEP} for step in _host_steps(report)],
     }
 
 

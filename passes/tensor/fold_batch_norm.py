@@ -5,7 +5,17 @@ A batch norm is imported as such a scale and shift, and its gradient is such a s
 
 import numpy as np
 
-from kohaku_ir.dialects.tensor import Add, Constant, Conv2d, Conv2dInputGrad, Matmul, Mul, TensorOp, constant, dtype_of
+from kohaku_ir.dialects.tensor import (
+    Add,
+    Constant,
+    Conv2d,
+    Conv2dInputGrad,
+    Matmul,
+    Mul,
+    TensorOp,
+    constant,
+    dtype_of,
+)
 from kohaku_ir.dialects.tensor.editing import is_absorbable, replace_value, unplanned
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context

@@ -4,11 +4,11 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor import Constant, Div, Mul, Rsqrt, Sqrt, constant, dtype_of
 from kohaku_ir.dialects.tensor.editing import is_pinned, replace_value, unplanned
-from kohaku_ir.passes.analysis.host_values import host_values
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
+from kohaku_ir.passes.analysis.host_values import host_values
 
 
 @register_pass("multiply-by-reciprocals")

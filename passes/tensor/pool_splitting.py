@@ -90,12 +90,12 @@ def _mean_gradient(op: tensor.AvgPoolGrad) -> Op | None:
 def _is_large(op: Windowed) -> bool:
     present = [op.index_map(0)[axis] >= 0 for axis in pooled_axes(op.windows)]
     taps = math.prod(int(each.sum(1).max()) for each in present)
+    if math.prod(window.size for window in op.windows) > _MOST_TAPS:
+        return True
     if len(present) == 1:
         return taps > _MOST_IN_A_ROW
     kernels = math.prod(len(np.unique(each, axis=0)) for each in present)
-    return (
-        max(taps, math.prod(window.size for window in op.windows)) > _MOST_TAPS or taps * kernels > _MOST_WORK
-    )
+    return taps > _MOST_TAPS or taps * kernels > _MOST_WORK
 
 
 def _only(windows: Windows, axis: int, window: Window | None = None) -> Windows:

@@ -7,7 +7,13 @@ import numpy as np
 
 from kohaku_ir.dialects import tensor as t
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.dialects.tensor.editing import broadcast_to, is_absorbable, replace_value, reshaped_to, unplanned
+from kohaku_ir.dialects.tensor.editing import (
+    broadcast_to,
+    is_absorbable,
+    replace_value,
+    reshaped_to,
+    unplanned,
+)
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.dialects.tensor.pooling import pooled_axes
 from kohaku_ir.ir.op import Op

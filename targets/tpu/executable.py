@@ -52,7 +52,7 @@ class TpuExecutable(Executable):
         simulation = self._simulator().estimate(self._program.rounds(timed, {}), trace=trace)
         if picks is not None and len(timed) < len(stages):
             simulation = sampling.spread(simulation, picks)
-        return report_of(simulation, stages, [False] * len(stages))
+        return report_of(self.module, simulation, stages, [False] * len(stages))
 
     def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
         stages, values, report, written = self._run(self._checked(inputs), None)
@@ -107,7 +107,9 @@ class TpuExecutable(Executable):
             progress=progress and (lambda done, _: progress(done, total)),
             uncounted=(program.code.scratch * WORD_BYTES, program.code.constants_address * WORD_BYTES),
         )
-        report = report_of(simulation, stages, scaling.scaled_calls(stage.invocation for stage in stages))
+        report = report_of(
+            self.module, simulation, stages, scaling.scaled_calls(stage.invocation for stage in stages)
+        )
         written = {
             tensor: simulator.read(_byte_address(tensor), tensor.words * WORD_BYTES)
             for tensor in [*(op.tensor for op in self._outputs), *self._states]

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 import attrs
 
+from kohaku_ir.dialects.host import Prologue
+from kohaku_ir.dialects.tensor import Constant
+from kohaku_ir.module import Module
 from kohaku_ir.runtime import summary
 from kohaku_ir.targets.tpu.codegen.program import Stage
 from kohaku_ir.targets.tpu.sim.report import Report
@@ -36,6 +39,15 @@ class Layer:
 
 
 @attrs.frozen
+class HostStep:
+    """An op that the host computes before the run."""
+
+    op: str
+    layer: str
+    elements: int
+
+
+@attrs.frozen
 class RunReport:
     simulation: Report = attrs.field(repr=False)
     """The simulator's own account, round by round."""
@@ -45,6 +57,8 @@ class RunReport:
     """The power of two by which the host multiplied the gradient inputs."""
     reruns: int = 0
     """Earlier runs at other scales, which saturated or flushed. Their cycles are not counted."""
+    host: tuple[HostStep, ...] = attrs.field(default=(), repr=False)
+    """What the host computed besides packing. It takes no cycles of the machine."""
 
     @property
     def macs(self) -> int:
@@ -92,7 +106,18 @@ def _loses_small_values(simulation: Report, rounds: slice) -> bool:
     return flushed > _HEAVY_FLUSHING * (flushed + kept) and max(simulation.round_peak[rounds]) < _SMALL_PEAK
 
 
-def report_of(simulation: Report, stages: Sequence[Stage], scaled: Sequence[bool]) -> RunReport:
+def _host_steps(module: Module) -> tuple[HostStep, ...]:
+    ops = [op for prologue in module.body if isinstance(prologue, Prologue) for op in prologue.ops]
+    return tuple(
+        HostStep(op.name, op.origin, op.tensor_type.size)
+        for op in ops
+        if not (op.is_view or isinstance(op, Constant))
+    )
+
+
+def report_of(
+    module: Module, simulation: Report, stages: Sequence[Stage], scaled: Sequence[bool]
+) -> RunReport:
     """Neighbouring calls of one origin make one layer."""
     layers, first = [], 0
     ends = (0, *simulation.round_ends)
@@ -125,4 +150,4 @@ def report_of(simulation: Report, stages: Sequence[Stage], scaled: Sequence[bool
             )
         )
         first = last
-    return RunReport(simulation, simulation.total_cycles, tuple(layers))
+    return RunReport(simulation, simulation.total_cycles, tuple(layers), host=_host_steps(module))

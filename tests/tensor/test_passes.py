@@ -125,9 +125,7 @@ def test_masks_stay_apart_from_the_arithmetic_that_uses_them():
     y = b.relu(b.add(b.add(x, b.mul(b.sub(1.0, mask), -1e4)), b.embedding(mask, normal(9))))
     module = optimised(b.finish({"y": y}))
     assert work(module) == "cast sub mul gather fused"
-    assert [op.name for op in host_values(module)] == [
-        f"tensor.{n}" for n in ("input", "cast", "sub", "mul")
-    ]
+    assert [op.name for op in host_values(module)] == [f"tensor.{n}" for n in ("input", "cast", "sub", "mul")]
 
 
 @pytest.mark.parametrize(

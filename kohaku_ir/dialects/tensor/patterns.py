@@ -1,11 +1,11 @@
 """Finds the softmaxes, normalisations and GELUs that tensor ops spell out."""
 
-from kohaku_ir.dialects.tensor.editing import is_pinned
 from typing import NamedTuple
 
 import numpy as np
 
 from kohaku_ir.dialects.tensor.base import Shape, dtype_of
+from kohaku_ir.dialects.tensor.editing import is_pinned
 from kohaku_ir.dialects.tensor.elementwise import Add, Div, Erf, Exp, Gelu, Mul, Rsqrt, Sqrt, Sub, Tanh
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.dialects.tensor.reduction import ReduceMax, ReduceMean, ReduceSum, Reduction

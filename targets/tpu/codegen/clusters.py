@@ -63,9 +63,7 @@ class Clusters:
             heapq.heappush(self._pending[piece.sites[0]], piece)
 
     def _may_move(self, load: Load) -> bool:
-        is_constant = (
-            load.words is not None and self._stream.tensor_of(load.words) not in self._stream.written
-        )
+        is_constant = load.words is not None and not self._stream.aliases.is_written(load.words)
         return is_constant and not any(buffer.alias for buffer in self._starts)
 
     def sweep(self, number: int, action: Compute, following: Action | None) -> bool:
@@ -108,8 +106,6 @@ class Clusters:
         site, stream = action.site, self._stream
         if isinstance(action.to, Place):
             core, word = action.to.buffer.site, self._starts[action.to.buffer] + action.to.tile
-            if action.to.buffer.space != "local":
-                raise inexpressible(action.op, "a cluster sends its results only to vector cores")
             stream.wait_for(core)
             to_core = cluster.sent_to(stream.units[core], cluster.TO_CORE_L1, self._machine.agent)
             flit: Flit = cluster.DRAIN(n=action.tiles, addr=32 * word, **to_core)
@@ -123,7 +119,7 @@ class Clusters:
     def fetch_all_of(self, tensor: int) -> None:
         """Send the loads of a tensor that is about to be overwritten."""
         pending = [piece for heap in self._pending.values() for piece in sorted(heap)]
-        if any(self._stream.tensor_of(piece.words) == tensor for piece in pending):
+        if any(self._stream.aliases.tensor_of(piece.words) == tensor for piece in pending):
             for heap in self._pending.values():
                 heap.clear()
             self._fill(pending)

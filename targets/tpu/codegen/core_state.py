@@ -1,6 +1,7 @@
 """What a vector core is known to hold, so that only changes are sent to it. A section assumes nothing."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,10 @@ class CoreTransfer(NamedTuple):
     base: Base
     start: int
     walk: Walk
+
+    @property
+    def words(self) -> int:
+        return math.prod(count for count, _ in self.walk)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,6 +3,7 @@
 In that order the port has work while the lanes do, and from the first cycle of a round.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -74,11 +75,7 @@ class Cores:
     def _is_held(self, load: Load) -> bool:
         """Whether its slot has these words already, as that of a bias has after the first batches."""
         (buffer, tile), words = load.places[0], load.words
-        if (
-            buffer in self._overwritten
-            or words is None
-            or self._stream.tensor_of(words) in self._stream.written
-        ):
+        if buffer in self._overwritten or words is None or self._stream.aliases.is_written(words):
             self._overwritten.add(buffer)
             return False
         held = self._pages[buffer, tile // buffer.page_tiles]
@@ -138,7 +135,7 @@ class Cores:
     def fetch_all_of(self, tensor: int) -> None:
         """Send the loads of a tensor that is about to be overwritten."""
         for site, loads in self._pending.items():
-            if any(load.words is not None and self._stream.tensor_of(load.words) == tensor for load in loads):
+            if any(load.words and self._stream.aliases.tensor_of(load.words) == tensor for load in loads):
                 self._run(site, self._take(site, None))
 
     def flush(self) -> None:
@@ -232,8 +229,7 @@ class Cores:
         descriptors: Descriptors = (),
     ) -> None:
         stores = [transfer for _, transfer in self._stores.pop(site, ())]
-        # A FILL waits for the one before it, so the longest should be the one left running.
-        transfers = [*stores, *needed, *sorted(ahead, key=lambda one: math.prod(n for n, _ in one.walk))]
+        transfers = [*stores, *needed, *_longest_last(ahead)]
         if not (transfers or body):
             return
         if site in self._arriving:
@@ -250,3 +246,11 @@ class Cores:
         if body and needed and early < len(stores) + len(needed):
             head.insert(len(stores) + len(needed) - early, None)
         self._stream.send({site: state.run(head, body, descriptors, kept)})
+
+
+def _longest_last(fills: Sequence[CoreTransfer]) -> Sequence[CoreTransfer]:
+    """A FILL waits for the one before it, so the longest should be left running, unless the order matters."""
+    by_place = sorted(fills, key=lambda fill: fill.first)
+    if any(low.first + low.words > high.first for low, high in itertools.pairwise(by_place)):
+        return fills
+    return sorted(fills, key=lambda fill: fill.words)

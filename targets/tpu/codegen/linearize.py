@@ -11,6 +11,7 @@ import attrs
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.ir.affine import value_at
+from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.ir.op import Op
 from kohaku_ir.targets.tpu.codegen.actions import (
     Action,
@@ -26,9 +27,25 @@ from kohaku_ir.targets.tpu.codegen.actions import (
     Words,
     inexpressible,
 )
+from kohaku_ir.targets.tpu.codegen.aliases import Aliases
 
 Blocker = Hashable | None
 """What an engine waits for, or None if its op ran."""
+
+
+@attrs.define(eq=False)
+class _Page:
+    """What a page was filled with. Its reads become actions as late as they can, since a send may share them."""
+
+    loads: list[Load] = attrs.Factory(list)
+    is_fetched: bool = False
+    """It holds nothing but what its own site read."""
+    packed: int = 0
+    """Tiles of the accumulator."""
+    issued: int = 0
+    """How many of the loads are actions already."""
+    overwriter: choreo.WriteTiles | None = None
+    """A write that has since changed words which it read, so that they cannot be read again."""
 
 
 @attrs.define
@@ -41,13 +58,12 @@ class _Ring:
     filled: int = 0
     pushed: int = 0
     popped: int = 0
-    pages: dict[int, list[Load] | int] = attrs.Factory(dict)
-    """The reads that fill a page, or the accumulator tiles packed into it."""
+    pages: dict[int, _Page] = attrs.Factory(dict)
 
     def place(self, page: int, tile: int = 0) -> Place:
         return Place(self.buffer, page % self.depth * self.buffer.page_tiles + tile)
 
-    def fill(self, contents: list[Load] | int) -> Place:
+    def fill(self, contents: _Page) -> Place:
         self.pages[self.filled] = contents
         self.filled += 1
         return self.place(self.filled - 1)
@@ -64,9 +80,14 @@ class _Engine:
 
 class Linearizer:
     def __init__(
-        self, section: choreo.Section, depths: Mapping[choreo.Fifo, int], trips: Mapping[choreo.Trip, int]
+        self,
+        section: choreo.Section,
+        depths: Mapping[choreo.Fifo, int],
+        trips: Mapping[choreo.Trip, int],
+        aliases: Aliases,
     ) -> None:
         self.actions: list[Action] = []
+        self._aliases = aliases
         self._params = {param: number for number, param in enumerate(section.params)}
         self._rings = {buffer: _Ring(buffer, depth) for buffer, depth in depths.items()}
         self._cells = {
@@ -79,8 +100,8 @@ class Linearizer:
         self._pushes: Counter[str] = Counter()
         self._first: dict[str, choreo.Gemm | choreo.Kernel] = {}
         """The first body to use each accumulator since it was acquired. It zeroes only what it uses."""
-        self._packed: dict[str, choreo.Fifo] = {}
-        """The sites whose accumulator still stands for a page of a virtual buffer."""
+        self._packed: defaultdict[str, dict[choreo.Fifo, None]] = defaultdict(dict)
+        """By site, the virtual buffers with a page for which the accumulator still stands."""
         self._posted: set[str] = set()
         self._waiters: defaultdict[Hashable, list[_Engine]] = defaultdict(list)
         self._engines = []
@@ -146,15 +167,26 @@ class Linearizer:
     def _push(self, engine: _Engine, op: choreo.Push) -> None:
         ring = self._rings[op.buffer]
         for page in range(ring.pushed, ring.pushed + op.pages):
-            loads = ring.pages[page]
-            if isinstance(loads, list) and op.buffer.space != "virtual":
-                for load in loads:
-                    if len(load.places) == 1:
-                        load.rank = self._pushes[engine.site]
-                        self.actions.append(load)
+            self._issue(ring.pages[page], op.buffer)
             self._pushes[engine.site] += 1
         ring.pushed += op.pages
         self._wake(op.buffer)
+
+    def _issue(self, page: _Page, buffer: choreo.Fifo) -> None:
+        if buffer.space != "virtual":
+            for load in page.loads[page.issued :]:
+                load.rank = self._pushes[buffer.site]
+                self.actions.append(load)
+            page.issued = len(page.loads)
+
+    def _before_overwriting(self, op: choreo.WriteTiles, words: Words) -> None:
+        """Reads of these words that are still held back must come first."""
+        for buffer, ring in self._rings.items() if self._aliases.is_read(words) else ():
+            for number in range(ring.popped if buffer.space == "virtual" else ring.pushed, ring.filled):
+                page = ring.pages[number]
+                if any(load.words and self._aliases.overlap(load.words, words) for load in page.loads):
+                    self._issue(page, buffer)
+                    page.overwriter = op
 
     def _wait(self, engine: _Engine, op: choreo.Wait) -> Blocker:
         ring = self._rings[op.buffer]
@@ -168,33 +200,31 @@ class Linearizer:
         self._emptied(ring)
 
     def _emptied(self, ring: _Ring) -> None:
-        if self._packed.get(ring.buffer.site) is ring.buffer and not ring.pages:
-            del self._packed[ring.buffer.site]
+        if not ring.pages:
+            self._packed[ring.buffer.site].pop(ring.buffer, None)
         self._wake(ring.buffer)
 
     def _read(self, engine: _Engine, op: choreo.ReadTiles) -> None:
         ring = self._rings[op.buffer]
         if not op.offset:
-            ring.fill([])
+            ring.fill(_Page(is_fetched=True))
         words = None if op.tensor is None else self._words(op.tensor, op.pattern, engine.counters)
-        loads = ring.pages[ring.filled - 1]
-        assert isinstance(loads, list)
-        loads.append(Load(op, words, op.tiles, [ring.place(ring.filled - 1, op.offset)]))
+        page = ring.pages[ring.filled - 1]
+        if page.packed:
+            raise inexpressible(op, "a page that stands for the accumulator cannot be read into")
+        page.loads.append(Load(op, words, op.tiles, [ring.place(ring.filled - 1, op.offset)]))
 
     def _write(self, engine: _Engine, op: choreo.WriteTiles) -> None:
         ring = self._rings[op.buffer]
-        words, contents = self._words(op.tensor, op.pattern, engine.counters), ring.pages[ring.popped]
+        words, page = self._words(op.tensor, op.pattern, engine.counters), ring.pages[ring.popped]
+        self._before_overwriting(op, words)
         if op.buffer.space == "local":
             self.actions.append(Store(op, ring.place(ring.popped, op.offset), words))
-        elif op.buffer.space == "virtual" and isinstance(contents, int) and not op.offset:
+        elif page.packed and not op.offset:
             self.actions.append(Drain(op, engine.site, op.pattern.words, words))
-        elif (
-            engine.site == choreo.MOVER
-            and isinstance(contents, list)
-            and len(contents) == 1
-            and not op.offset
-        ):
-            self.actions.append(Move(op, contents[0].words, words))
+        elif engine.site == choreo.MOVER and len(page.loads) == 1 and not op.offset:
+            _require_intact(page, op, "the mover reads as it writes")
+            self.actions.append(Move(op, page.loads[0].words, words))
         else:
             raise inexpressible(
                 op, "a cluster writes only its accumulator, and the mover only one read, from the start"
@@ -202,23 +232,31 @@ class Linearizer:
 
     def _send(self, engine: _Engine, op: choreo.McastSend) -> None:
         ring, receivers = self._rings[op.buffer], [self._rings[buffer] for buffer in op.group.receivers]
-        for page in range(ring.filled - op.pages, ring.filled):
-            contents, places = ring.pages[page], [receiver.fill([]) for receiver in receivers]
-            if isinstance(contents, int):
-                self.actions += [Drain(op, engine.site, contents, place) for place in places]
-            elif not (contents and op.buffer.holds_entries):
+        sent = range(ring.filled - op.pages, ring.filled)
+        for number in sent:
+            page, places = ring.pages[number], [receiver.fill(_Page()) for receiver in receivers]
+            if page.packed:
+                if any(place.buffer.space != "local" for place in places):
+                    raise inexpressible(op, "a cluster sends its results only to vector cores")
+                self.actions += [Drain(op, engine.site, page.packed, place) for place in places]
+            elif page.is_fetched and op.buffer.holds_entries:
+                self._share(op, page, places)
+            else:
                 raise inexpressible(op, "only what a cluster has itself fetched or computed can be sent on")
-            for load in contents if isinstance(contents, list) else ():
-                sent = load if len(load.places) == 1 else attrs.evolve(load, places=load.places[:1])
-                sent.places += [place._replace(tile=place.tile + load.op.offset) for place in places]
-                sent.rank = self._pushes[places[0].buffer.site]
-                self.actions.append(sent)
         if op.discard:
-            for page in range(ring.filled - op.pages, ring.filled):
-                del ring.pages[page]
+            for number in sent:
+                del ring.pages[number]
             ring.filled -= op.pages
             ring.reserved -= op.pages
             self._emptied(ring)
+
+    def _share(self, op: choreo.McastSend, page: _Page, places: list[Place]) -> None:
+        _require_intact(page, op, "a cluster sends entries as it fetches them")
+        for load in page.loads:
+            copies = [place._replace(tile=place.tile + load.op.offset) for place in places]
+            rank = self._pushes[places[0].buffer.site]
+            self.actions.append(attrs.evolve(load, places=[*load.places, *copies], rank=rank))
+        page.issued = len(page.loads)
 
     def _post(self, semaphore: choreo.Semaphore, site: str, value: int) -> None:
         self._cells[semaphore, site] = value
@@ -257,8 +295,8 @@ class Linearizer:
     def _compute(self, engine: _Engine, op: choreo.Compute) -> Blocker:
         if op.acc_reload is not None:
             raise inexpressible(op, "an accumulator cannot be reloaded", "keep it held across the whole sum")
-        if engine.site in self._packed:
-            return self._packed[engine.site]
+        if self._packed[engine.site]:
+            return next(iter(self._packed[engine.site]))
         counters = engine.counters
         ins = [
             (ring := self._rings[view.buffer]).place(
@@ -266,7 +304,7 @@ class Linearizer:
             )
             for view in op.ins
         ]
-        outs = [self._rings[buffer].fill([]) for buffer in op.outs]
+        outs = [self._rings[buffer].fill(_Page()) for buffer in op.outs]
         fresh = bool(op.function.acc_tiles) and engine.site not in self._first
         if op.function.acc_tiles and not _lies_within(
             op.function, self._first.setdefault(engine.site, op.function)
@@ -279,8 +317,17 @@ class Linearizer:
     def _pack(self, engine: _Engine, op: choreo.PackAcc) -> None:
         if op.accumulate or op.buffer.space != "virtual" or op.buffer.dtype != "fp16":
             raise inexpressible(op, "an accumulator leaves a cluster only as FP16, through a virtual buffer")
-        self._rings[op.buffer].fill(op.tiles)
-        self._packed[engine.site] = op.buffer
+        self._rings[op.buffer].fill(_Page(packed=op.tiles))
+        self._packed[engine.site][op.buffer] = None
+
+
+def _require_intact(page: _Page, op: Op, limit: str) -> None:
+    if page.overwriter is op:
+        reason = f"{limit}, so its source and its destination must not overlap"
+        raise inexpressible(op, reason, "copy through another tensor, or through a vector core")
+    if page.overwriter is not None:
+        reason = f"{limit}, and by now {describe(page.overwriter)} has overwritten the source"
+        raise inexpressible(op, reason, "order that write after this op")
 
 
 def _lies_within(body: choreo.Gemm | choreo.Kernel, first: choreo.Gemm | choreo.Kernel) -> bool:

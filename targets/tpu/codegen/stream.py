@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.access import walk
 from kohaku_ir.machine import Coord, Machine
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu.codegen.actions import SCRATCH, Base, Tick, Words
+from kohaku_ir.targets.tpu.codegen.aliases import Aliases
 from kohaku_ir.targets.tpu.codegen.placement import units_of
 from kohaku_ir.targets.tpu.isa import Field, cluster
 
@@ -84,6 +84,8 @@ class _Marks:
         self._first, self._marks = 0, np.zeros(0, np.int64)
 
     def at(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not len(words):
+            return self._marks, words
         before, after = self._first - int(words.min()), int(words.max()) + 1 - self._first - len(self._marks)
         if before > 0 or after > 0:
             before, after = max(before, 0), max(after, len(self._marks)) if after > 0 else 0
@@ -92,26 +94,17 @@ class _Marks:
 
 
 class Stream:
-    def __init__(self, section: choreo.Section, machine: Machine, aliases: Sequence[tuple[int, int]]) -> None:
-        """`aliases` gives, for each parameter, the first one with its tensor and its distance from that."""
-        self.machine, self.units = machine, units_of(machine)
+    def __init__(self, machine: Machine, aliases: Aliases) -> None:
+        self.machine, self.units, self.aliases = machine, units_of(machine), aliases
         self.items: list[Item] = []
         self.settle: Callable[[], None] = lambda: None
         """Sends whatever has been held back, before a fence."""
-        self._aliases = aliases
         self._writers: list[str] = [""]
         self._landed = 0
         """Writes up to this number are known to be in memory."""
         self._last_write: defaultdict[int, _Marks] = defaultdict(_Marks)
         self._readers: defaultdict[int, dict[str, None]] = defaultdict(dict)
         self._busy: set[str] = set()
-        number = {param: aliases[k][0] for k, param in enumerate(section.params)}
-        ops = section.nested()
-        self.written = {number[op.tensor] for op in ops if isinstance(op, choreo.WriteTiles)}
-        self.read = {number[op.tensor] for op in ops if isinstance(op, choreo.ReadTiles) and op.tensor}
-
-    def tensor_of(self, words: Words) -> int:
-        return self._aliases[words.base.param][0]
 
     def send(self, flits: Mapping[str, Sequence[Flit]], acknowledged: tuple[str, int] | None = None) -> None:
         acks = acknowledged and (self.units[acknowledged[0]], acknowledged[1])
@@ -129,19 +122,19 @@ class Stream:
             self.items.append(AwaitMover() if site == choreo.MOVER else Await(self.units[site]))
 
     def before_read(self, site: str, words: Words | None) -> None:
-        if words is not None and self.tensor_of(words) in self.written:
+        if words is not None and self.aliases.is_written(words):
             marks, at = self._marks(words)
-            if marks[at].max() > self._landed:
+            if marks[at].max(initial=0) > self._landed:
                 self._fence()
-            self._readers[self.tensor_of(words)][site] = None
+            self._readers[self.aliases.tensor_of(words)][site] = None
 
     def before_write(self, site: str, words: Words) -> None:
-        for reader in self._readers[self.tensor_of(words)]:
+        for reader in self._readers[self.aliases.tensor_of(words)]:
             if reader != site:
                 self.wait_for(reader)
         marks, at = self._marks(words)
         earlier = marks[at]
-        if earlier.max() > self._landed and any(
+        if earlier.max(initial=0) > self._landed and any(
             self._writers[k] != site for k in earlier[earlier > self._landed]
         ):
             self._fence()
@@ -153,13 +146,7 @@ class Stream:
         return sorted({self.machine.port_of(self.units[site]) for site in sites})
 
     def _marks(self, words: Words) -> tuple[np.ndarray, np.ndarray]:
-        tensor, shift = self._aliases[words.base.param]
-        offsets = walk(words.dims) + (words.start + shift)
-        if words.base.indirection is not None:
-            offsets = np.add.outer(
-                walk(((words.base.indirection.extent, words.base.indirection.stride),)), offsets
-            )
-        return self._last_write[tensor].at(offsets.reshape(-1))
+        return self._last_write[self.aliases.tensor_of(words)].at(self.aliases.offsets(words))
 
     def _fence(self) -> None:
         self.settle()

@@ -17,6 +17,7 @@ from kohaku_ir.targets.tpu.codegen.actions import (
     Tick,
     Words,
 )
+from kohaku_ir.targets.tpu.codegen.aliases import Aliases
 from kohaku_ir.targets.tpu.codegen.clusters import Clusters
 from kohaku_ir.targets.tpu.codegen.cores import Cores
 from kohaku_ir.targets.tpu.codegen.linearize import Linearizer
@@ -36,16 +37,16 @@ class Template(NamedTuple):
 @without_collections()
 def template_of(
     section: choreo.Section,
-    aliases: Sequence[tuple[int, int]],
+    firsts: Sequence[tuple[int, int]],
     trips: Mapping[choreo.Trip, int],
     machine: Machine,
 ) -> Template:
     check_sites(section, machine)
     section.require_unrollable()
-    depths = fitted_depths(section, machine)
-    actions = _handovers_last(Linearizer(section, depths, trips).run())
+    depths, aliases = fitted_depths(section, machine), Aliases(section, firsts)
+    actions = _handovers_last(Linearizer(section, depths, trips, aliases).run())
     starts = place_buffers(depths, actions, machine)
-    stream = Stream(section, machine, aliases)
+    stream = Stream(machine, aliases)
     clusters, cores = Clusters(stream, actions, starts), Cores(stream, actions, starts, depths)
 
     def settle() -> None:
@@ -60,9 +61,9 @@ def template_of(
             (clusters if action.op.buffer.holds_entries else cores).load(action)
             continue
         written = action.words if isinstance(action, Store) else getattr(action, "to", None)
-        if isinstance(written, Words) and stream.tensor_of(written) in stream.read:
-            clusters.fetch_all_of(stream.tensor_of(written))
-            cores.fetch_all_of(stream.tensor_of(written))
+        if isinstance(written, Words) and aliases.is_read(written):
+            clusters.fetch_all_of(aliases.tensor_of(written))
+            cores.fetch_all_of(aliases.tensor_of(written))
         if isinstance(action, Tick):
             if not preloaded:
                 cores.preload()
@@ -80,7 +81,7 @@ def template_of(
         elif isinstance(action.op.function, choreo.Kernel):
             cores.compute(action)
         else:
-            following = _following(actions, number, stream)
+            following = _following(actions, number, aliases)
             emitted = following if clusters.sweep(number, action, following) else None
     stream.items.append(Tick())
     cores.flush()
@@ -107,11 +108,11 @@ def _handovers_last(actions: Sequence[Action]) -> list[Action]:
     return ordered + held
 
 
-def _following(actions: Sequence[Action], number: int, stream: Stream) -> Drain | None:
+def _following(actions: Sequence[Action], number: int, aliases: Aliases) -> Drain | None:
     """The next action, loads aside, if it drains to a tensor that nothing here reads."""
     action = next(
         (actions[k] for k in range(number + 1, len(actions)) if not isinstance(actions[k], Load)), None
     )
     if isinstance(action, Drain) and isinstance(action.to, Words):
-        return None if stream.tensor_of(action.to) in stream.read else action
+        return None if aliases.is_read(action.to) else action
     return None

@@ -116,7 +116,7 @@ class RandomSection:
         # Few bases, so that transfers often meet and often repeat.
         base = min(rng.choice([0, 0, 3, 8, 16, 21, 32, 48]), WORDS - 1 - high + low) - low
         bounds = ()
-        if bounded and rng.random() < 0.3:
+        if bounded and rng.random() < 0.25:
             steps = (1, *[0] * (len(dims) - 1))
             bounds = (Bound(rng.randint(-2, 1), steps, rng.randint(0, dims[0][0])),)
             if dims == ((count, 1),):
@@ -163,7 +163,7 @@ class RandomSection:
             if buffer.site in self.clusters:
                 at, words = self.pattern(1, tiles)
             else:
-                at, words = self.pattern(tiles, bounded=buffer.site == "mover" and rng.random() < 0.3)
+                at, words = self.pattern(tiles, bounded=buffer.site == "mover" and rng.random() < 0.4)
 
             def ops(i, at=at, tensor=tensor, offset=offset):
                 return [choreo.WriteTiles(buffer, tensor, at(i), offset), choreo.WriteBarrier()]
@@ -204,7 +204,7 @@ class RandomSection:
         results, stores = [-argument(0)], [Access(0, 0, (1,))]
         if rng.random() < 0.1:
             results.append(argument(0))
-            stores.append(Access(0, rng.randint(0, min(points, out.page_tiles - points)), (1,)))
+            stores.append(Access(0, min(points - (rng.random() < 0.3), out.page_tiles - points), (1,)))
         body = Kernel(Formula.of(*results), (points,), (load,), tuple(stores))
         compute = choreo.Compute(body, (View(page),), (out,))
         yield plain(computer, choreo.Wait(page), choreo.Reserve(out), compute, choreo.Pop(page))

@@ -6,6 +6,7 @@ overlaps only the sweep before it, and loads that buffers have room for are spre
 
 import functools
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -205,7 +206,7 @@ class Clusters:
 
     def _fill(self, pieces: Iterable[Piece]) -> None:
         merged: list[Piece] = []
-        for piece in sorted(pieces, key=_order if self._alternating else _by_stream):
+        for piece in self._after_overwritten(sorted(pieces, key=_order if self._alternating else _by_stream)):
             if merged and piece.follows(merged[-1]):
                 merged[-1].count += piece.count
             else:
@@ -218,6 +219,24 @@ class Clusters:
                 self._send_fill(
                     piece.cut(min(piece.count, self._machine.fill_entries, bank - piece.entries[0] % bank))
                 )
+
+    def _after_overwritten(self, pieces: list[Piece]) -> list[Piece]:
+        """The pieces in their order, but each after all unsent ones that it overwrites, due or not."""
+        replaced = [p for p in itertools.chain(pieces, *self._pending.values()) if p.replaced_in]
+        if not replaced:
+            return pieces
+        ordered: dict[Piece, None] = {}
+        stack = pieces[::-1]
+        while stack:
+            earlier = next((p for p in replaced if p not in ordered and stack[-1].overwrites(p)), None)
+            if earlier is None:
+                ordered[stack.pop()] = None
+            else:
+                stack.append(earlier)
+        if len(ordered) > len(pieces):
+            for heap in self._pending.values():
+                heap[:] = sorted(piece for piece in heap if piece not in ordered)
+        return list(ordered)
 
     def _send_fill(self, piece: Piece) -> None:
         stream, (fetcher, *followers) = self._stream, piece.sites

@@ -34,6 +34,8 @@ class Piece:
     count: int
     kept: bool
     """The fetcher uses its own copy."""
+    replaced_in: tuple[choreo.Fifo, ...]
+    """The buffers in which a later load overwrites part of its load before any GEMM has read it."""
     is_early: bool = False
 
     def __lt__(self, other: "Piece") -> bool:
@@ -45,6 +47,13 @@ class Piece:
         self.words = self.words._replace(start=self.words.start + count * self.entry_words)
         self.entries, self.count = tuple(entry + count for entry in self.entries), self.count - count
         return head
+
+    def overwrites(self, other: "Piece") -> bool:
+        firsts = dict(zip(other.sites, other.entries, strict=True))
+        return (self.side == other.side and self.issued > other.issued) and any(
+            site in firsts and -self.count < first - firsts[site] < other.count
+            for site, first in zip(self.sites, self.entries, strict=True)
+        )
 
     def follows(self, other: "Piece") -> bool:
         return (
@@ -91,12 +100,20 @@ def pieces_of(
             needs = np.minimum.reduce([read[memory][span] for memory, span in spans])
             unused = needs == _NEVER
             kept = bool(read[spans[0][0]][spans[0][1]].min() < _NEVER)
-            # A copy that the fetcher discards must still come before the load that overwrites it.
+            # A copy that the fetcher discards is due with the load that overwrites it.
             needs = np.where(unused, _NEVER, np.minimum(needs, overwritten[spans[0][0]][spans[0][1]]))
+            # What no site reads is never fetched, so the order matters only where a fetch is shared.
+            replaced_in = tuple(
+                buffer
+                for (buffer, _), (memory, span) in zip(action.places, spans, strict=True)
+                if len(spans) > 1
+                and (~unused & (read[memory][span] == _NEVER) & (overwritten[memory][span] < _NEVER)).any()
+            )
             for memory, span in spans:
                 read[memory][span] = _NEVER
                 overwritten[memory][span] = np.minimum(needs, overwritten[memory][span])
-            pieces[action] = list(_cut(action, number, needs, tuple(span.start for _, span in spans), kept))
+            firsts = tuple(span.start for _, span in spans)
+            pieces[action] = list(_cut(action, number, needs, firsts, kept, replaced_in))
     return pieces
 
 
@@ -119,7 +136,14 @@ def _check(load: Load, starts: Mapping[choreo.Fifo, int], machine: Machine) -> N
         )
 
 
-def _cut(load: Load, issued: int, needs: np.ndarray, entries: tuple[int, ...], kept: bool) -> Iterator[Piece]:
+def _cut(
+    load: Load,
+    issued: int,
+    needs: np.ndarray,
+    entries: tuple[int, ...],
+    kept: bool,
+    replaced_in: tuple[choreo.Fifo, ...],
+) -> Iterator[Piece]:
     assert load.words is not None
     entry_words = load.op.buffer.tile_words(load.op.tensor)
     *outer, (run, stride) = simplest(load.words.dims) or ((1, 1),)
@@ -144,6 +168,7 @@ def _cut(load: Load, issued: int, needs: np.ndarray, entries: tuple[int, ...], k
                 at,
                 high - low,
                 kept,
+                replaced_in,
             )
 
 
@@ -157,9 +182,13 @@ def early_pieces(
 
     The page is popped only when all of it is done with, but each part can be fetched anew before that.
     """
-    # A copy that the fetcher discards passes through the same page, and would overwrite what came early.
-    passed_through = {load.op.buffer for load, some in pieces.items() if not all(p.kept for p in some)}
-    single = [load for load in pieces if load.op.buffer.depth == 1 and load.op.buffer not in passed_through]
+    # A copy that nothing reads, such as one that the fetcher discards, would overwrite what came early.
+    passed_through = {buffer for some in pieces.values() for piece in some for buffer in piece.replaced_in}
+    single = [
+        load
+        for load in pieces
+        if load.op.buffer.depth == 1 and passed_through.isdisjoint(buffer for buffer, _ in load.places)
+    ]
     movable = dict.fromkeys(filter(may_move, single))
     if len({load.op for load in movable}) == len(movable):
         return {}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.access import walk
 from kohaku_ir.formula import LANES, Formula
 from kohaku_ir.machine import Machine
 from kohaku_ir.machine.registers import CHUNKS, register_block
@@ -45,6 +46,8 @@ def assemble(kernel: choreo.Kernel, pinned: int, machine: Machine) -> Body:
     block = register_block(kernel.space)
     if kernel.accumulators and block != kernel.space:
         raise KohakuError(f"accumulators are registers, which hold {CHUNKS} points and not {kernel.points}")
+    if _stores_twice(kernel):
+        raise KohakuError("a core reorders a kernel's stores, so no two of them may reach the same tile")
     operations = _scheduled(
         kernel.formula, len(kernel.loads), len(kernel.stores), machine.core_registers, pinned
     )
@@ -62,6 +65,15 @@ def assemble(kernel: choreo.Kernel, pinned: int, machine: Machine) -> Body:
     if len(assembler.descriptors) > machine.core_descriptors:
         raise KohakuError(f"its views and strides need more than the {machine.core_descriptors} descriptors")
     return Body(tuple(map(tuple, parts)), tuple(assembler.descriptors), tuple(assembler.constants))
+
+
+def _stores_twice(kernel: choreo.Kernel) -> bool:
+    tiles = {
+        (store.view, store.offset + offset)
+        for store in kernel.stores
+        for offset in walk(kernel.dims(store)).tolist()
+    }
+    return len(tiles) < len(kernel.stores) * kernel.points
 
 
 def _e8m15(number: float) -> int:

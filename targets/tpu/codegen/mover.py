@@ -15,6 +15,10 @@ _AXES = 2
 
 def move(stream: Stream, action: Move) -> None:
     source, to = action.source, action.to
+    if _has_empty_bound(to):
+        return
+    if source is not None and _has_empty_bound(source):
+        source = None
     stream.before_read(choreo.MOVER, source)
     stream.before_write(choreo.MOVER, to)
     spare = [Words(SCRATCH, scratch_words(stream.machine) - k, ()) for k in (1, 2)]
@@ -31,6 +35,11 @@ def move(stream: Stream, action: Move) -> None:
             _start(stream, _side(mover.SOURCE, spare[0]) + _side(mover.DESTINATION, part), mover.FILL)
     except EncodingError as error:
         raise inexpressible(action.op, str(error)) from error
+
+
+def _has_empty_bound(words: Words) -> bool:
+    """The mover would take an extent of 0 for no bound at all."""
+    return any(bound.extent < 1 for bound in words.bounds)
 
 
 def _parts(to: Words) -> list[Words]:

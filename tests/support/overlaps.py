@@ -22,7 +22,7 @@ from kohaku_ir.dialects.choreo.access import span, walk
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.layouts import Flat
 
-WORDS = 64
+WORDS = 320
 SPREAD = 32**-0.5
 """Products of such numbers are as large as their factors."""
 GEMM_TOLERANCE = 0.03
@@ -49,7 +49,8 @@ class RandomSection:
         self.cores = rng.sample([f"core{k}" for k in range(4)], rng.randint(1, 2))
         self.clusters = [f"cluster{k}" for k in sorted(rng.sample(range(6), rng.choice([0, 1, 2, 3, 4])))]
         self.has_one_engine = {site: rng.random() < 0.4 for site in [*self.cores, *self.clusters, "mover"]}
-        self.cluster_depth = rng.randint(1, 2)
+        # Only behind a long sweep are fetches cut up and brought forward.
+        self.cluster_depth, self.entries = rng.randint(1, 2), rng.choice([4, 4, 16])
         self.buffers = {}
 
     def write(self):
@@ -92,13 +93,13 @@ class RandomSection:
         if (site, name) not in self.buffers:
             rng, fifo = self.rng, functools.partial(self.section.fifo, site, name=name)
             if name in ("a", "b"):
-                buffer = fifo(self.cluster_depth, 4, name)
+                buffer = fifo(self.cluster_depth, self.entries, name)
             elif not site.startswith("core"):
-                buffer = fifo(2, 12, "virtual")
+                buffer = fifo(2, 12 if site == "mover" else self.entries**2, "virtual")
             elif name == "copied" and self.has_one_engine[site] and rng.random() < 0.5:
                 buffer = fifo(1, 12, alias=self.buffer(site, "in"))
             else:
-                buffer = fifo(rng.randint(1, 3), 12)
+                buffer = fifo(rng.randint(1, 3), 16 if name == "inbox" else 12)
             self.buffers[site, name] = buffer
         return self.buffers[site, name]
 
@@ -148,7 +149,7 @@ class RandomSection:
         return filled
 
     def fill(self, engine, buffer):
-        tiles = self.rng.randint(1, buffer.page_tiles)
+        tiles = self.rng.choice([buffer.page_tiles, self.rng.randint(1, buffer.page_tiles)])
         yield plain(engine, choreo.Reserve(buffer))
         yield self.read(engine, buffer, tiles)
         return (yield from self.read_over(engine, buffer, tiles, 0 if buffer.space == "virtual" else 3))
@@ -163,7 +164,7 @@ class RandomSection:
             if buffer.site in self.clusters:
                 at, words = self.pattern(1, tiles)
             else:
-                at, words = self.pattern(tiles, bounded=buffer.site == "mover" and rng.random() < 0.4)
+                at, words = self.pattern(tiles, bounded=buffer.site == "mover" and rng.random() < 0.3)
 
             def ops(i, at=at, tensor=tensor, offset=offset):
                 return [choreo.WriteTiles(buffer, tensor, at(i), offset), choreo.WriteBarrier()]
@@ -201,10 +202,10 @@ class RandomSection:
         yield plain(reader, choreo.Push(page))
         points = rng.choice([filled, rng.randint(1, filled)])
         load = rng.choice([Access(0, filled - points, (1,)), Access(0, filled - 1, (-1,))])
-        results, stores = [-argument(0)], [Access(0, 0, (1,))]
-        if rng.random() < 0.1:
+        results, stores = [rng.choice([-argument(0), argument(0) * 0.5])], [Access(0, 0, (1,))]
+        if 2 * points <= out.page_tiles and rng.random() < 0.3:
             results.append(argument(0))
-            stores.append(Access(0, min(points - (rng.random() < 0.3), out.page_tiles - points), (1,)))
+            stores.append(Access(0, points - (rng.random() < 0.1), (1,)))
         body = Kernel(Formula.of(*results), (points,), (load,), tuple(stores))
         compute = choreo.Compute(body, (View(page),), (out,))
         yield plain(computer, choreo.Wait(page), choreo.Reserve(out), compute, choreo.Pop(page))
@@ -244,8 +245,9 @@ class RandomSection:
         rng, engine = self.rng, self.engine(site, "compute")
         a, b = self.buffer(site, "a"), self.buffer(site, "b")
         blocks = rng.randint(1, min(2, filled[a], filled[b]))
-        gemm = Gemm(rng.randint(1, min(3, filled[a] // blocks)), rng.randint(1, filled[b] // blocks), blocks)
-        yield plain(engine, choreo.Wait(a), choreo.Wait(b), choreo.AcquireAcc(12))
+        most = [filled[buffer] // blocks for buffer in (a, b)]
+        gemm = Gemm(*(rng.choice([groups, rng.randint(1, groups)]) for groups in most), blocks)
+        yield plain(engine, choreo.Wait(a), choreo.Wait(b), choreo.AcquireAcc(gemm.acc_tiles))
         for _ in range(rng.choice([1, 1, 2])):
             for _ in range(rng.randint(1, 2)):
                 views = [
@@ -254,7 +256,7 @@ class RandomSection:
                 ]
                 yield plain(engine, choreo.Compute(gemm, views))
             for name in rng.sample(["result", "second", "sent"], rng.choice([1, 1, 2])):
-                yield from self.result(engine, name, gemm.acc_tiles)
+                yield from self.result(engine, name, min(gemm.acc_tiles, 16 if name == "sent" else WORDS))
         yield plain(engine, choreo.ReleaseAcc(), choreo.Pop(a), choreo.Pop(b))
 
     def result(self, engine, name, tiles):
@@ -293,7 +295,8 @@ def judge(seed):
     with warnings.catch_warnings(action="ignore", category=kir.KohakuWarning):
         interp = kir.compile(module, "interp", scheduler="seeded", transfers="seeded", seed=seed)
         try:
-            tpu = kir.compile(interp.module if seed % 4 else module, pipeline=[] if seed % 4 else ["plan-memory"])
+            # One in four has no program for the host, which would keep the sites in step.
+            tpu = kir.compile(interp.module, pipeline=[]) if seed % 4 else kir.compile(module, pipeline=["plan-memory"])
         except kir.VerifyError as error:
             assert error.diagnostics[0].code == "inexpressible", error
             return error.diagnostics[0].message

@@ -6,6 +6,7 @@ overlaps only the sweep before it, and loads that buffers have room for are spre
 
 import functools
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -63,9 +64,7 @@ class Clusters:
             heapq.heappush(self._pending[piece.sites[0]], piece)
 
     def _may_move(self, load: Load) -> bool:
-        is_constant = (
-            load.words is not None and self._stream.tensor_of(load.words) not in self._stream.written
-        )
+        is_constant = load.words is not None and not self._stream.aliases.is_written(load.words)
         return is_constant and not any(buffer.alias for buffer in self._starts)
 
     def sweep(self, number: int, action: Compute, following: Action | None) -> bool:
@@ -108,8 +107,6 @@ class Clusters:
         site, stream = action.site, self._stream
         if isinstance(action.to, Place):
             core, word = action.to.buffer.site, self._starts[action.to.buffer] + action.to.tile
-            if action.to.buffer.space != "local":
-                raise inexpressible(action.op, "a cluster sends its results only to vector cores")
             stream.wait_for(core)
             to_core = cluster.sent_to(stream.units[core], cluster.TO_CORE_L1, self._machine.agent)
             flit: Flit = cluster.DRAIN(n=action.tiles, addr=32 * word, **to_core)
@@ -123,7 +120,7 @@ class Clusters:
     def fetch_all_of(self, tensor: int) -> None:
         """Send the loads of a tensor that is about to be overwritten."""
         pending = [piece for heap in self._pending.values() for piece in sorted(heap)]
-        if any(self._stream.tensor_of(piece.words) == tensor for piece in pending):
+        if any(self._stream.aliases.tensor_of(piece.words) == tensor for piece in pending):
             for heap in self._pending.values():
                 heap.clear()
             self._fill(pending)
@@ -209,7 +206,7 @@ class Clusters:
 
     def _fill(self, pieces: Iterable[Piece]) -> None:
         merged: list[Piece] = []
-        for piece in sorted(pieces, key=_order if self._alternating else _by_stream):
+        for piece in self._after_overwritten(sorted(pieces, key=_order if self._alternating else _by_stream)):
             if merged and piece.follows(merged[-1]):
                 merged[-1].count += piece.count
             else:
@@ -222,6 +219,24 @@ class Clusters:
                 self._send_fill(
                     piece.cut(min(piece.count, self._machine.fill_entries, bank - piece.entries[0] % bank))
                 )
+
+    def _after_overwritten(self, pieces: list[Piece]) -> list[Piece]:
+        """The pieces in their order, but each after all unsent ones that it overwrites, due or not."""
+        replaced = [p for p in itertools.chain(pieces, *self._pending.values()) if p.replaced_in]
+        if not replaced:
+            return pieces
+        ordered: dict[Piece, None] = {}
+        stack = pieces[::-1]
+        while stack:
+            earlier = next((p for p in replaced if p not in ordered and stack[-1].overwrites(p)), None)
+            if earlier is None:
+                ordered[stack.pop()] = None
+            else:
+                stack.append(earlier)
+        if len(ordered) > len(pieces):
+            for heap in self._pending.values():
+                heap[:] = sorted(piece for piece in heap if piece not in ordered)
+        return list(ordered)
 
     def _send_fill(self, piece: Piece) -> None:
         stream, (fetcher, *followers) = self._stream, piece.sites

@@ -8,6 +8,7 @@ from support.random_graphs import relative_error
 
 import kohaku_ir as kir
 from kohaku_ir.debug import compare_layers
+from kohaku_ir.dialects.tensor.contraction import Contraction
 
 pytestmark = pytest.mark.filterwarnings("error::kohaku_ir.support.errors.KohakuWarning")
 
@@ -39,7 +40,7 @@ def stored_like(module, shape):
 # The later seeds have computed grouped weights, many inputs, several RUNs, and too few registers.
 @pytest.mark.parametrize("seed", [*range(30), 41, 93, 243, 1558])
 def test_random_models_agree_on_all_targets(seed):
-    assert soak.judge(*soak.case(seed)).startswith("agrees")
+    assert soak.judge(*soak.case(seed)) < soak.FAR
 
 
 @pytest.mark.parametrize("width", [1, 17, 197, 4099])
@@ -130,6 +131,12 @@ BEYOND_THE_FORMATS = {
 }
 
 
+def worst_error(actual, expected):
+    """The largest error over the largest element, so that one wrong element among many shows."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    return np.abs(actual - expected.astype(float)).max(initial=0) / np.abs(expected).max(initial=1e-3)
+
+
 def test_onnx_node_tests_pass_or_are_refused(tmp_path):
     passed, refused = 0, 0
     for case in node_cases():
@@ -151,10 +158,10 @@ def test_onnx_node_tests_pass_or_are_refused(tmp_path):
             )
             refused += 1
             continue
-        has_products = any(op.name in soak.PRODUCTS for op in module.body)
+        # A vector kernel rounds to FP16 once. A contraction rounds both its operands to seven bits.
+        tolerance = 0.05 if any(isinstance(op, Contraction) for op in module.body) else 0.004
         for key, array in expected.items():
-            error = soak.worst_error(result[key], array.astype(np.float32))
-            assert error < (soak.PRODUCT_TOLERANCE if has_products else soak.VECTOR_TOLERANCE), case.name
+            assert worst_error(result[key], array.astype(np.float32)) < tolerance, case.name
         passed += 1
     print(f"{passed} pass, {refused} are refused")
     assert passed > 500 and refused < 20

@@ -1,0 +1,120 @@
+"""Judges a compilation for `tpu`: every element of every stored value, against the operands that it had."""
+
+import warnings
+
+import numpy as np
+
+import kohaku_ir as kir
+from kohaku_ir.dialects import choreo, plan, tensor
+from kohaku_ir.ir.diagnostics import describe
+from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.runtime.compiler import make_target
+from support.contraction_bounds import contraction_bounds
+from support.fp32_judge import check_fp32
+from support.intervals import Interval, vector_bounds
+
+LEAST_NORMAL = 2.0**-14
+"""Of FP16. A cluster flushes smaller results to zero."""
+
+
+def check_lowering(module, inputs, pipeline=None, **options):
+    """Raise `AssertionError` unless the module is compiled rightly for `tpu`. Else give the outputs.
+
+    The pipeline must plan before its `choreograph`, and all values must fit FP16: there can be no masks.
+    """
+    target = make_target("tpu", **options)
+    steps = list(target.pipeline() if pipeline is None else Pipeline(pipeline))
+    cut = [step.name for step in steps].index("choreograph")
+    # The bounds say which small results may be flushed, so a warning about those adds nothing.
+    with warnings.catch_warnings(action="ignore", category=kir.KohakuWarning):
+        planned = Pipeline(steps[:cut]).run(module, target.hardware(), cost_model=target.cost_model())
+        exposed = Pipeline("expose-values").run(planned, target.hardware())
+        executable = kir.compile(exposed, "tpu", pipeline=steps[cut:], **options)
+        stored = executable.run(inputs)
+        ordinary = kir.compile(planned, "tpu", pipeline=steps[cut:], **options).run(inputs)
+    expected, exact = (dict(kir.compile(each, "reference").run(inputs)) for each in (module, planned))
+    check_fp32(module, inputs, exact, expected, "the plan")
+    seeds = {op.key for op in executable.module.body if isinstance(op, choreo.Input) and op.gradient}
+    _check_stored_values(exposed, inputs, stored, dict.fromkeys(seeds, stored.report.scale))
+    assert ordinary.keys() == expected.keys(), f"the outputs are {list(ordinary)}, not {list(expected)}"
+    for key, array in ordinary.items():
+        assert array.dtype == expected[key].dtype, f"{key} is {array.dtype}, not {expected[key].dtype}"
+        assert np.array_equal(array, stored[key]), f"{key} changes when the values before it are exposed"
+    return ordinary
+
+
+def _check_stored_values(exposed, inputs, stored, input_scales):
+    """Values are in the model's units. The machine holds each times its scale, a power of two."""
+    values, scales, scaled_peaks = {}, {}, []
+    for op in exposed.body:
+        if isinstance(op, tensor.Input):
+            values[op], scales[op] = np.asarray(inputs[op.key]), input_scales.get(op.key)
+            scaled_peaks += [scales[op] * abs(values[op]).max(initial=0)] if scales[op] else []
+            continue
+        scales[op] = next((scales[used] for used in op.operands if scales[used]), None)
+        if isinstance(op, plan.Fusion | plan.Group):
+            given = [(values[used], scales[used]) for used in op.inputs]
+            bounds = _group_bounds(op, given) if isinstance(op, plan.Group) else _fusion_bounds(op, given)
+            values[op] = stored[next(user.key for user in op.users if isinstance(user, tensor.Output))]
+            _require_within(values[op], bounds, describe(op))
+            scaled_peaks += [scales[op] * bounds.magnitude.max(initial=0)] if scales[op] else []
+        elif isinstance(op, tensor.Output):
+            packed = _fp16(values[op.value], scales[op])
+            _require_within(stored[op.key], Interval.point(packed), f"the output {op.key!r}")
+        else:
+            values[op] = op.compute(*(values[used] for used in op.operands))
+    # Too small a scale would let the bounds excuse any result as flushed.
+    assert not 0 < max(scaled_peaks, default=0) < 1, "the gradient's scale wastes FP16's range"
+
+
+def _group_bounds(group, given):
+    """A stream is never in memory, so the fusion that reads it starts from an interval."""
+    known = dict(zip(group.arguments, given, strict=True))
+    for op in group.ops:
+        operands = [known[used] for used in op.operands]
+        bounds = _fusion_bounds(op, operands) if isinstance(op, plan.Fusion) else operands[0][0]
+        known[op] = bounds, _scale_of(operands)
+    return known[group.yielded[0]][0]
+
+
+def _fusion_bounds(fusion, given):
+    """`given` has each input's array or interval, with its scale."""
+    scale = _scale_of(given) or 1
+    operands = [_as_read(argument, *each) for argument, each in zip(fusion.arguments, given, strict=True)]
+    if fusion.kind == "gemm":
+        # MXFP7 rounds what the machine holds, and has a least step.
+        factors = [operand.low * (each or 1) for operand, (_, each) in zip(operands, given, strict=True)]
+        ends = [_fp16(end) for end in contraction_bounds(fusion, *factors)]
+        return Interval(*(np.where(abs(end) < LEAST_NORMAL, 0, end) / scale for end in ends))
+    bounds = dict(zip(fusion.arguments, operands, strict=True))
+    for op in fusion.ops:
+        bounds[op] = vector_bounds(op, *(bounds[used] for used in op.operands))
+    return Interval(*(_fp16(end, scale) for end in bounds[fusion.root]))
+
+
+def _scale_of(given):
+    return next((scale for _, scale in given if scale), None)
+
+
+def _as_read(argument, value, scale):
+    if isinstance(value, Interval):
+        return value
+    is_index = any(isinstance(user, tensor.Gather) and user.indices is argument for user in argument.users)
+    return Interval.point(value if is_index else _fp16(value, scale))
+
+
+def _fp16(array, scale=None):
+    with np.errstate(over="ignore"):
+        halves = (np.asarray(array, np.float64) * (scale or 1)).astype(np.float16)
+    return halves.astype(np.float64) / (scale or 1)
+
+
+def _require_within(actual, bounds, name):
+    assert actual.shape == bounds.low.shape, f"{name} has the shape {actual.shape}, not {bounds.low.shape}"
+    wrong = ~(np.isfinite(actual) & (bounds.low <= actual) & (actual <= bounds.high))
+    if wrong.any():
+        at = tuple(map(int, np.argwhere(wrong)[0]))
+        raise AssertionError(
+            f"{name} is out of bounds in {wrong.sum()} of {wrong.size} elements: "
+            f"at {at}, {actual[at]:.6g} is not in [{bounds.low[at]:.6g}, {bounds.high[at]:.6g}]"
+        )

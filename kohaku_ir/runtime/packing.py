@@ -20,6 +20,9 @@ MINUS_INFINITY = -16384.0
 """What minus infinity becomes, since attention tells it from a finite mask."""
 GRADIENT_PEAK = 256.0
 _MASK_BELOW = -1e8
+_LEAST_NORMAL, _ROUNDS_TO_ZERO = 2.0**-14, 2.0**-25
+HEAVY_FLUSHING = 0.01
+"""The share of an array's nonzero elements that may become zero without a warning."""
 
 
 def is_masked(array: np.ndarray) -> np.ndarray:
@@ -63,13 +66,8 @@ def gradient_peak(module: Module, inputs: Mapping[str, np.ndarray]) -> float:
 
 def pack(tensor: choreo.Tensor, values: Mapping[Op, np.ndarray], scale: float = 1.0) -> bytes:
     """The bytes of an input or a constant. Gradient inputs are multiplied by `scale`."""
-    array, source = contents(tensor, values), tensor.source
-    name = (
-        f"input {source.key!r}" if isinstance(source, choreo.Input) else f"the constant of {describe(tensor)}"
-    )
-    if isinstance(source, choreo.Input) and source.gradient:
-        array = array.astype(np.float64) * scale
-    elif tensor.masks and array.min(initial=0) < _MASK_BELOW:
+    array, name = _scaled(tensor, values, scale), _name(tensor)
+    if tensor.masks and not is_seed(tensor) and array.min(initial=0) < _MASK_BELOW:
         array = clamped_masks(array)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise KohakuError(
@@ -80,6 +78,39 @@ def pack(tensor: choreo.Tensor, values: Mapping[Op, np.ndarray], scale: float = 
         return tensor.layout.pack(array)
     except LayoutError as error:
         raise KohakuError(f"{name} does not fit the machine: {error}; scale it down") from error
+
+
+def loss(tensor: choreo.Tensor, values: Mapping[Op, np.ndarray], scale: float) -> str | None:
+    """What packing loses of an array's small values, if that may matter."""
+    array = _scaled(tensor, values, scale)
+    if array.dtype.kind != "f":
+        return None
+    peak = max(array.max(initial=0), -array.min(initial=0))
+    if 0 < peak < _LEAST_NORMAL:
+        return f"no element of {_name(tensor)} is above {peak:.2g}"
+    # Trained weights have dead rows, and a seed has been scaled as far as it can be.
+    if tensor.role == "input" and not is_seed(tensor):
+        flushed = np.count_nonzero(array[np.abs(array) <= _ROUNDS_TO_ZERO])
+        if flushed > HEAVY_FLUSHING * np.count_nonzero(array):
+            return f"{flushed:,} elements of {_name(tensor)} became zero"
+    return None
+
+
+def is_seed(tensor: choreo.Tensor) -> bool:
+    """Whether the host scales it."""
+    return isinstance(tensor.source, choreo.Input) and tensor.source.gradient
+
+
+def _scaled(tensor: choreo.Tensor, values: Mapping[Op, np.ndarray], scale: float) -> np.ndarray:
+    array = contents(tensor, values)
+    return array.astype(np.float64) * scale if is_seed(tensor) else array
+
+
+def _name(tensor: choreo.Tensor) -> str:
+    source = tensor.source
+    return (
+        f"input {source.key!r}" if isinstance(source, choreo.Input) else f"the constant of {describe(tensor)}"
+    )
 
 
 def unpack(output: choreo.Output, raw: bytes, scale: float = 1.0) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A module compiled for this computer."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -41,8 +42,8 @@ class CpuExecutable(Executable):
         self._program = program
         program(*(dense(declared.shape) for declared in module.inputs.values()))
 
-    def __reduce__(self) -> tuple[type, tuple[Module, int]]:
-        return CpuExecutable, (self.module, self.threads)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CpuExecutable, (self.module, self.threads), {"_target": self._target}
 
     def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
         inputs = {name: array if array.flags.aligned else np.array(array) for name, array in inputs.items()}

@@ -1,6 +1,7 @@
 """The target and its executable."""
 
 import warnings
+from typing import Any
 
 import attrs
 import numpy as np
@@ -18,6 +19,7 @@ from kohaku_ir.runtime import packing
 from kohaku_ir.runtime.arguments import Values
 from kohaku_ir.runtime.compiler import Target, register_target
 from kohaku_ir.runtime.executable import Arrays, Executable, Progress, Result
+from kohaku_ir.runtime.images import Images, States
 from kohaku_ir.support.errors import KohakuError, KohakuWarning
 from kohaku_ir.targets.interp.arguments import Arguments
 from kohaku_ir.targets.interp.schedules import Schedule
@@ -59,8 +61,12 @@ class InterpExecutable(Executable):
     def __init__(self, module: Module, schedule: Schedule) -> None:
         super().__init__(module)
         self.schedule = schedule
-        self._kept: dict[choreo.Tensor, bytes] = {}
-        """Constants, packed once, and states as the last run left them."""
+        self._images = Images(module)
+        self._states: States = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kept = {"_target": self._target, "_states": self._states}
+        return InterpExecutable, (self.module, self.schedule), kept
 
     def under(self, scheduler: str, transfers: str = "late", seed: int = 0) -> "InterpExecutable":
         """The same program under another schedule, with its states as they were at first."""
@@ -74,10 +80,11 @@ class InterpExecutable(Executable):
             if saturated:
                 scale /= packing.GRADIENT_PEAK
                 memory, saturated = self._run(calls, values, scale, progress)
+        self._images.warn_of_losses(values, scale)
         if saturated:
             message = f"results of {describe(saturated[0])} saturated at FP16's 65504"
             warnings.warn(message, KohakuWarning, stacklevel=3)
-        self._kept |= {tensor: words.tobytes() for tensor, words in memory.items() if tensor.role == "state"}
+        self._states = [memory[tensor].tobytes() for tensor in self._images.states]
         outputs = (op for op in self.module.body if isinstance(op, choreo.Output))
         return Result({op.key: packing.unpack(op, memory[op.tensor].tobytes(), scale) for op in outputs})
 
@@ -86,13 +93,9 @@ class InterpExecutable(Executable):
     ) -> tuple[dict[choreo.Tensor, np.ndarray], list[choreo.Section]]:
         """The memory after all calls, and the sections whose results saturated."""
         memory = _allocate([op for op in self.module.body if isinstance(op, choreo.Tensor)])
-        for tensor, words in memory.items():
-            if tensor.role != "activation" and tensor.words:
-                raw = self._kept.get(tensor) or packing.pack(tensor, values, scale)
-                if tensor.role == "constant":
-                    self._kept[tensor] = raw
-                words.reshape(-1).view(np.uint8)[:] = np.frombuffer(raw.ljust(words.nbytes, b"\0"), np.uint8)
-                words.flags.writeable = tensor.role == "state"
+        for tensor, raw in self._images.pack(values, scale, self._states):
+            memory[tensor].reshape(-1).view(np.uint8)[:] = np.frombuffer(raw, np.uint8)
+            memory[tensor].flags.writeable = tensor.role == "state"
         saturated = []
         for done, arguments in enumerate(calls, 1):
             section = SectionRun(arguments, memory, self.schedule)

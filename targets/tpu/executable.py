@@ -13,6 +13,7 @@ from kohaku_ir.module import Module
 from kohaku_ir.runtime import packing
 from kohaku_ir.runtime.arguments import Values
 from kohaku_ir.runtime.executable import Arrays, Executable, Progress, Result
+from kohaku_ir.runtime.images import Images, States
 from kohaku_ir.targets.tpu import cases, sampling, scaling
 from kohaku_ir.targets.tpu.codegen.code import Code
 from kohaku_ir.targets.tpu.codegen.program import Program, Stage
@@ -38,12 +39,13 @@ class TpuExecutable(Executable):
         self.machine, self.strict = machine, strict
         self._program = Program(module, machine, code)
         self._outputs = [op for op in module.body if isinstance(op, choreo.Output)]
-        self._filled = [
-            op for op in module.body if isinstance(op, choreo.Tensor) and op.role != "activation" and op.words
-        ]
-        self._states = [tensor for tensor in self._filled if tensor.role == "state"]
-        self._kept: dict[choreo.Tensor, bytes] = {}
-        """Constants, packed once, and states as the last run left them."""
+        self._images = Images(module)
+        self._states: States = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Its tables are keyed by ops, which are pickled only as a whole module.
+        kept = {"_target": self._target, "_states": self._states}
+        return restored, (self.module, self.machine, self.strict, self._code()), kept
 
     def estimate(self, *, trace: bool = False) -> RunReport:
         stages = self._program.stages({})
@@ -71,7 +73,7 @@ class TpuExecutable(Executable):
 
     def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
         _, _, report, written = self._run(inputs, progress)
-        self._kept |= {tensor: written[tensor] for tensor in self._states}
+        self._states = [written[tensor] for tensor in self._images.states]
         return Result(
             {op.key: packing.unpack(op, written[op.tensor], report.scale) for op in self._outputs}, report
         )
@@ -92,6 +94,7 @@ class TpuExecutable(Executable):
                 else ceiling
             )
             scale = scaling.better_scale(report, packing.gradient_peak(self.module, inputs), ceiling)
+        self._images.warn_of_losses(values, report.scale)
         scaling.warn_of_losses(report)
         return outcome._replace(report=report)
 
@@ -112,15 +115,13 @@ class TpuExecutable(Executable):
         )
         written = {
             tensor: simulator.read(_byte_address(tensor), tensor.words * WORD_BYTES)
-            for tensor in [*(op.tensor for op in self._outputs), *self._states]
+            for tensor in [*(op.tensor for op in self._outputs), *self._images.states]
         }
         return _Outcome(stages, values, report, written)
 
     def _memory(self, values: Values, scale: float) -> Iterator[tuple[int, bytes]]:
-        for tensor in self._filled:
-            if tensor.role == "constant" and tensor not in self._kept:
-                self._kept[tensor] = packing.pack(tensor, values)
-            yield _byte_address(tensor), self._kept.get(tensor) or packing.pack(tensor, values, scale)
+        for tensor, raw in self._images.pack(values, scale, self._states):
+            yield _byte_address(tensor), raw
         code = self._program.code
         if code.constants:
             yield code.constants_address * WORD_BYTES, code.constants
@@ -129,6 +130,11 @@ class TpuExecutable(Executable):
         from kohaku_ir.targets.tpu.sim.simulator import Simulator
 
         return Simulator(self.machine, strict=self.strict)
+
+
+def restored(module: Module, machine: Machine, strict: bool, code: Any) -> TpuExecutable:
+    """From what `_code` gave."""
+    return TpuExecutable(module, machine, strict, Code.from_json(code, module))
 
 
 def _byte_address(tensor: choreo.Tensor) -> int:

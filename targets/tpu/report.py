@@ -9,10 +9,10 @@ from kohaku_ir.dialects.host import Prologue
 from kohaku_ir.dialects.tensor import Constant
 from kohaku_ir.module import Module
 from kohaku_ir.runtime import summary
+from kohaku_ir.runtime.packing import HEAVY_FLUSHING
 from kohaku_ir.targets.tpu.codegen.program import Stage
 from kohaku_ir.targets.tpu.sim.report import Report
 
-_HEAVY_FLUSHING = 0.01
 _SMALL_PEAK = 1 / 16
 
 
@@ -103,7 +103,7 @@ class RunReport:
 
 def _loses_small_values(simulation: Report, rounds: slice) -> bool:
     flushed, kept = sum(simulation.round_flushed[rounds]), sum(simulation.round_nonzero[rounds])
-    return flushed > _HEAVY_FLUSHING * (flushed + kept) and max(simulation.round_peak[rounds]) < _SMALL_PEAK
+    return flushed > HEAVY_FLUSHING * (flushed + kept) and max(simulation.round_peak[rounds]) < _SMALL_PEAK
 
 
 def _host_steps(module: Module) -> tuple[HostStep, ...]:

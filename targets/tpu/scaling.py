@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import Invocation
+from kohaku_ir.runtime.packing import is_seed
 from kohaku_ir.support.errors import KohakuWarning
 from kohaku_ir.targets.tpu.report import Layer, RunReport
 
@@ -23,14 +24,10 @@ def scaled_calls(calls: Iterable[Invocation]) -> list[bool]:
     flags = []
     for call in calls:
         uses = [(t, *way) for (t, _), way in zip(call.bindings, directions(call.section), strict=True)]
-        flags.append(any(reads and (tensor in scaled or _is_seed(tensor)) for tensor, reads, _ in uses))
+        flags.append(any(reads and (tensor in scaled or is_seed(tensor)) for tensor, reads, _ in uses))
         if flags[-1]:
             scaled.update(tensor for tensor, _, writes in uses if writes)
     return flags
-
-
-def _is_seed(tensor: choreo.Tensor) -> bool:
-    return isinstance(tensor.source, choreo.Input) and tensor.source.gradient
 
 
 def better_scale(report: RunReport, seed_peak: float, ceiling: float) -> float | None:

@@ -14,8 +14,7 @@ from kohaku_ir.passes.pipelines import CHOREOGRAPHY_PASSES
 from kohaku_ir.runtime.compiler import Target, register_target
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu import cases
-from kohaku_ir.targets.tpu.codegen.code import Code
-from kohaku_ir.targets.tpu.executable import TpuExecutable
+from kohaku_ir.targets.tpu.executable import TpuExecutable, restored
 
 
 @register_cost_model
@@ -57,7 +56,7 @@ class Tpu(Target):
         return TpuExecutable(module, self.hardware(), self.strict)
 
     def restore(self, module: Module, code: Any) -> TpuExecutable:
-        return TpuExecutable(module, self.hardware(), self.strict, Code.from_json(code, module))
+        return restored(module, self.hardware(), self.strict, code)
 
     def replay(self, path: Path, **options: Any) -> cases.Replay:
         return cases.replay(cases.load_case(path), **options)

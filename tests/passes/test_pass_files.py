@@ -6,8 +6,8 @@ import pytest
 
 import kohaku_ir as kir
 from kohaku_ir import debug
-from kohaku_ir.debug.directives import read_directives, setting
 from kohaku_ir.cli import catalogue
+from kohaku_ir.debug.directives import read_directives, setting
 from kohaku_ir.support.plugins import BUILT_IN
 
 HERE = Path(__file__).parent

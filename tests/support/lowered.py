@@ -50,7 +50,8 @@ def runs_in_dirty_memory(executable, inputs, folder, **options):
     case = cases.load_case(folder / "case.json")
     simulator = Simulator(case.machine, **options)
     top = max(address + len(raw) for address, raw in (*case.memory, *case.expect))
-    top = max([top, *(32 * (op.address + op.words) for op in executable.module.walk("choreo.tensor"))])
+    tensors = [op for op in executable.module.walk("choreo.tensor") if op.address is not None]
+    top = max([top, *(32 * (op.address + op.words) for op in tensors)])
     simulator.write(0, b"\xff" * top)
     for address, raw in case.memory:
         simulator.write(address, raw)

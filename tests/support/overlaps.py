@@ -160,7 +160,10 @@ class RandomSection:
         yield plain(engine, choreo.Wait(buffer))
         for _ in range(rng.choice([1, 1, 2])):
             offset = rng.choice([0, rng.randrange(filled)]) if buffer.space == "local" else 0
-            tiles, tensor = rng.choice([filled - offset, rng.randint(1, filled - offset)]), rng.choice(self.states)
+            tiles, tensor = (
+                rng.choice([filled - offset, rng.randint(1, filled - offset)]),
+                rng.choice(self.states),
+            )
             if buffer.site in self.clusters:
                 at, words = self.pattern(1, tiles)
             else:
@@ -284,7 +287,9 @@ def overlapping_program(seed):
     sources = rng.choice([[x], [x, x, x, states["s"]], [x, *states.values()]])
     for _ in range(rng.choice([1, 1, 2, 3])):
         with program.section() as section:
-            RandomSection(rng, section, sources, rng.sample([*states.values()], rng.randint(1, 3)), index).write()
+            RandomSection(
+                rng, section, sources, rng.sample([*states.values()], rng.randint(1, 3)), index
+            ).write()
     inputs = {"x": numbers.normal(0, SPREAD, (WORDS, 16)), "rows": numbers.integers(3, size=2)}
     return program.finish(states), inputs
 
@@ -296,7 +301,11 @@ def judge(seed):
         interp = kir.compile(module, "interp", scheduler="seeded", transfers="seeded", seed=seed)
         try:
             # One in four has no program for the host, which would keep the sites in step.
-            tpu = kir.compile(interp.module, pipeline=[]) if seed % 4 else kir.compile(module, pipeline=["plan-memory"])
+            tpu = (
+                kir.compile(interp.module, pipeline=[])
+                if seed % 4
+                else kir.compile(module, pipeline=["plan-memory"])
+            )
         except kir.VerifyError as error:
             assert error.diagnostics[0].code == "inexpressible", error
             return error.diagnostics[0].message

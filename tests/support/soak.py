@@ -12,8 +12,12 @@ FAR = 0.1
 """Rounding takes few models this far from the reference. A rewrite that is exact but ill-conditioned may."""
 
 
-def case(seed):
-    """A module, its inputs and the options of `tpu`. Every other seed takes the gradient too."""
+def _options(seed):
+    return {"machine": ("6+4", "2+2")[seed // 2 % 2], "mover": seed // 4 % 2 == 0}
+
+
+def judge_built(seed):
+    """A model from the builder, held to `reference`. Every other seed takes the gradient too."""
     extent = EXTENTS[seed % len(EXTENTS)]
     module, inputs = random_graph(seed, ops=2 + seed // 8 % 7, extent=extent, most_elements=20_000)
     if seed % 2:
@@ -22,12 +26,20 @@ def case(seed):
         module = kir.grad(module)
     # Inputs that FP16 holds exactly give every target the same ties and signs to start from.
     inputs = {key: x.astype(np.float16).astype(x.dtype) for key, x in inputs.items()}
-    return module, inputs, {"machine": ("6+4", "2+2")[seed // 2 % 2], "mover": seed // 4 % 2 == 0}
+    return _judge(module, inputs, dict(kir.compile(module, "reference").run(inputs)), _options(seed))
 
 
-def judge(module, inputs, options):
+def judge_torch(seed):
+    """A model from torch, held to torch's results. So it finds the front end's mistakes too."""
+    from support.torch_models import torch_case
+
+    module, inputs, expected = torch_case(seed, gradient=seed % 2 == 1)
+    check_fp32(module, inputs, dict(kir.compile(module, "reference").run(inputs)), expected, "reference")
+    return _judge(module, inputs, expected, _options(seed))
+
+
+def _judge(module, inputs, expected, options):
     """Raise `AssertionError` if a target is wrong. Else give how far rounding takes `tpu`, in relative L2."""
-    expected = dict(kir.compile(module, "reference").run(inputs))
     check_fp32(module, inputs, dict(kir.compile(module, "cpu", threads=1).run(inputs)), expected, "cpu")
     on_tpu = check_lowering(module, inputs, **options)
     return max(relative_error(on_tpu[key], expected[key]) for key in expected)

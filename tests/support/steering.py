@@ -5,7 +5,8 @@ import numpy as np
 import kohaku_ir as kir
 from kohaku_ir.layouts import ConvEntry, Entry, Flat, Tile
 from kohaku_ir.layouts.matrices import Lanes
-from support.random_graphs import random_graph
+from support.lowering_judge import check_lowering
+from support.random_graphs import random_graph, relative_error
 
 _CONTRACTIONS = ("conv", "conv_transpose", "matmul")
 _OTHERS = ("unary", "binary", "pool", "reduce", "softmax", "norm", "transpose", "slice", "pad", "concat")
@@ -14,7 +15,9 @@ _OTHERS = ("unary", "binary", "pool", "reduce", "softmax", "norm", "transpose", 
 def model(seed):
     """A random model in which about half of the ops are contractions."""
     kinds = (*_CONTRACTIONS * 3, *_OTHERS, "reshape", "embedding")
-    return random_graph(seed, ops=2 + seed % 3, kinds=kinds, extent=(9, 20, 70)[seed % 3], most_elements=12_000)
+    return random_graph(
+        seed, ops=2 + seed % 3, kinds=kinds, extent=(9, 20, 70)[seed % 3], most_elements=12_000
+    )
 
 
 def _pick(rng, options):
@@ -79,3 +82,17 @@ def with_random_layouts(seed, pinned):
                 pinned.append((op.shape, layout))
 
     return kir.default_pipeline().insert_before("form-fusions", pin_layouts)
+
+
+def judge(seed, how):
+    """Steer the seed's model by "candidates", "tiles" or "layouts". Raise unless the result is right."""
+    module, inputs = model(seed)
+    pinned = []
+    pipelines = {
+        "candidates": with_random_candidates(seed),
+        "tiles": with_random_tiles(seed),
+        "layouts": with_random_layouts(seed, pinned),
+    }
+    result = check_lowering(module, inputs, pipelines[how], machine=("6+4", "2+2")[seed // 3 % 2])
+    expected = kir.compile(module, "reference").run(inputs)
+    return max(relative_error(result[key], expected[key]) for key in expected)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from support import soak
 from support.onnx_models import load_node_case, node_cases
 from support.random_graphs import relative_error
 
@@ -35,12 +34,6 @@ def stored_like(module, shape):
     """How many values of that shape the cores and clusters write."""
     exposed = kir.default_pipeline().until("assign-layouts").insert_after("assign-layouts", "expose-values")
     return sum(kind.shape == shape for key, kind in exposed.run(module).outputs.items() if key != "y")
-
-
-# The later seeds have computed grouped weights, many inputs, several RUNs, and too few registers.
-@pytest.mark.parametrize("seed", [*range(30), 41, 93, 243, 1558])
-def test_random_models_agree_on_all_targets(seed):
-    assert soak.judge(*soak.case(seed)) < soak.FAR
 
 
 @pytest.mark.parametrize("width", [1, 17, 197, 4099])

@@ -45,5 +45,7 @@ class Aliases:
             return False
         if one.base.indirection == other.base.indirection:
             # One element of the input moves both by the same distance.
-            one, other = (words._replace(base=words.base._replace(indirection=None)) for words in (one, other))
+            one, other = (
+                words._replace(base=words.base._replace(indirection=None)) for words in (one, other)
+            )
         return bool(np.isin(self.offsets(one), self.offsets(other)).any())

@@ -35,7 +35,7 @@ Blocker = Hashable | None
 
 @attrs.define(eq=False)
 class _Page:
-    """What a page was filled with. Its reads become actions as late as they can, since a send may share them."""
+    """What a page was filled with. Its reads become actions late, since a send may share them."""
 
     loads: list[Load] = attrs.Factory(list)
     is_fetched: bool = False

@@ -24,7 +24,7 @@ from support import soak, steering
 REFUSALS = ("unsupported", "too-large", "out-of-memory")
 SLOW_SECONDS = 5
 JUDGES = {"built": soak.judge_built, "torch": soak.judge_torch} | {
-    how: functools.partial(steering.judge, how=how) for how in ("candidates", "tiles", "layouts")
+    how: functools.partial(steering.judge, how=how) for how in steering.STEERINGS
 }
 
 
@@ -42,7 +42,7 @@ def outcome(kind: str, seed: int) -> tuple[str, str]:
         place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
         message = " ".join(str(error).split())
         return (
-            "refused" if is_refusal else "failed",
+            "refused" if is_refusal or steering.names_field_and_limit(error) else "failed",
             f"{type(error).__name__} at {Path(place.filename).name}:{place.lineno}: {message:.300}",
         )
     return (

@@ -80,7 +80,7 @@ class _Walk:
 
     def _definition(self, value: type | FunctionType) -> Iterator[object]:
         yield from (value.__module__, value.__qualname__, self._source(value.__module__))
-        is_global = getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+        is_global = _named(value.__module__, value.__qualname__) is value
         is_native = isinstance(value, type) and value.__flags__ & _IMMUTABLE_TYPE
         if is_native or (is_global and _is_installed(value.__module__)):
             return
@@ -112,6 +112,13 @@ class _Walk:
         if name not in self._sources:
             self._sources[name] = _source_digest(_places(name))
         return self._sources[name]
+
+
+def _named(module: str, qualified_name: str) -> object:
+    found: object = sys.modules.get(module)
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 def _used_by(code: CodeType, namespace: dict[str, Any]) -> Iterator[object]:

@@ -29,7 +29,7 @@ _STREAMED_TILE = 6
 """GEMMs that take as long to generate as a core's work on one tile."""
 _MOST_GEMMS = 20_000
 _FAST_MEMORY = 2
-_WORTH_TIMING = 4000
+WORTH_TIMING = 4000
 """Cycles below which the cost model's choice is taken as it is."""
 _PROMISING = 1.3
 _HANDICAP = 0.03
@@ -76,7 +76,7 @@ class Tuner:
         trials: list[Candidate] = []
         spent = 0
         promising = [each for each in candidates if each.cycles < _PROMISING * best.cycles]
-        for candidate in _varied(promising) if best.cycles >= _WORTH_TIMING else ():
+        for candidate in _varied(promising) if best.cycles >= WORTH_TIMING else ():
             spent += gemms(candidate)
             if len(trials) == _TRIALS_PER_EFFORT * self.effort or spent > _GEMMS_PER_EFFORT * self.effort:
                 break

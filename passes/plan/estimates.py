@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Mapping
 
 from kohaku_ir.dialects import plan
+from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.steering import Candidate
@@ -11,10 +12,12 @@ from kohaku_ir.passes.analysis.layouts import has_every_element, has_offsets
 from kohaku_ir.passes.lowering.copy import Copy, relayout_candidate, relayout_of
 from kohaku_ir.passes.lowering.kinds import KINDS
 from kohaku_ir.passes.lowering.streams import Pair, pairs_of
-from kohaku_ir.passes.plan.autotune import Tuner
+from kohaku_ir.passes.lowering.vector.options import moves_lanes
+from kohaku_ir.passes.plan.autotune import WORTH_TIMING, Tuner
 from kohaku_ir.support.errors import KohakuError
 
 _COPY = Copy()
+_LONGEST_TRIAL = 1_000_000
 
 
 class Estimates:
@@ -27,6 +30,7 @@ class Estimates:
         self._copies: dict[Hashable, plan.Fusion] = {}
         self._pairs: dict[Hashable, list[Pair]] = {}
         self._timed: dict[Hashable, Pair | None] = {}
+        self._timed_vectors: set[Hashable] = set()
         self._surprise: dict[Hashable, float] = {}
         """For two fusions, the cycles of their last trial over the estimate."""
 
@@ -70,6 +74,24 @@ class Estimates:
             self._surprise[key[0]] = best.sending.cycles / hoped.sending.cycles
         except KohakuError:
             self._timed[key] = None
+        return True
+
+    def time_vector(self, fusion: plan.Fusion, candidate: Candidate, least: float) -> bool:
+        """Time a fusion that takes `least` cycles or more, if it moves lanes and has not been timed yet.
+
+        Only the back end knows how often such a kernel runs out of registers, so the estimate is rough.
+        """
+        key = self._work[fusion], candidate
+        is_worth_it = max(least, WORTH_TIMING) <= self.fusion(fusion, candidate) <= _LONGEST_TRIAL
+        if key in self._timed_vectors or not is_worth_it or not moves_lanes(fusion, candidate):
+            return False
+        self._timed_vectors.add(key)
+        section = SectionBuilder()
+        KINDS[fusion.kind].emit(section, fusion, candidate, self._machine)
+        try:
+            self._cycles[key] = self._tuner.time(section.finish())
+        except KohakuError:
+            self._cycles[key] = math.inf
         return True
 
     def _pair_key(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> tuple[Hashable, ...]:

@@ -3,6 +3,7 @@
 from kohaku_ir.dialects import host, phase, plan, tensor
 from kohaku_ir.dialects.plan.editing import dissolve
 from kohaku_ir.dialects.relayout import Relayout
+from kohaku_ir.dialects.tensor.discrete import Discrete
 from kohaku_ir.dialects.tensor.editing import is_pinned
 from kohaku_ir.dialects.tensor.pooling import Windowed
 from kohaku_ir.ir.diagnostics import refuse
@@ -36,10 +37,7 @@ def form_fusions(module: Module, ctx: Context) -> None:
     """By its last op, the ops of each fusion so far."""
     for op in module.body:
         if needs_fusion(op) and op not in on_host:
-            if op.tensor_type.dtype not in ("float32", "bool"):
-                raise refuse(
-                    op, "unsupported", "the machine cannot compute integers", "keep this value in float32"
-                )
+            _require_floats(op)
             members[op] = [*(member for taken in _taken_in(op, members) for member in members.pop(taken)), op]
     for ops in members.values():
         plan.fuse(ctx.rewriter, ops)
@@ -49,6 +47,13 @@ def needs_fusion(op: Op) -> bool:
     """Whether it computes something, and is not yet part of the plan."""
     planned = isinstance(op, tensor.Constant | plan.Result | host.Unscale) or op.has_body
     return isinstance(op, tensor.TensorOp) and op.parent is None and not planned and not is_view(op)
+
+
+def _require_floats(op: Op) -> None:
+    if op.tensor_type.dtype not in ("float32", "bool"):
+        raise refuse(op, "unsupported", "the machine cannot compute integers", "keep this value in float32")
+    if isinstance(op, Discrete):
+        raise refuse(op, "unsupported", "the machine cannot compute integers, and so no whole quotient")
 
 
 def _taken_in(op: Op, members: dict[Op, list[Op]]) -> list[Op]:

@@ -10,7 +10,7 @@ from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Need, register_pass
 from kohaku_ir.module import Module
-from kohaku_ir.passes.analysis.host_values import is_host_packed, is_view
+from kohaku_ir.passes.analysis.host_values import is_host_packed, is_host_source, is_view
 from kohaku_ir.passes.analysis.layouts import has_every_element, has_offsets, unviewed
 from kohaku_ir.passes.lowering.copy import relayout_candidate, relayout_of
 from kohaku_ir.passes.plan.form_fusions import needs_fusion
@@ -51,8 +51,13 @@ def _mismatches(op: Op) -> dict[int, Layout]:
     return {
         number: layout
         for number, (value, layout) in enumerate(zip(given, needed, strict=True))
-        if layout is not None and layout != value.tensor_type.layout and not is_host_packed(value)
+        if layout is not None and layout != value.tensor_type.layout and not _is_packed_anew(value, layout)
     }
+
+
+def _is_packed_anew(value: Op, layout: Layout) -> bool:
+    """A pinned input or constant is packed a second time if the machine could not make that layout."""
+    return is_host_packed(value) or (is_host_source(value) and not has_every_element(layout, value.shape))
 
 
 def _feed(op: Op, copies: dict[tuple[Op, Layout], Op], rewriter: Rewriter) -> None:

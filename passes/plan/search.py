@@ -2,11 +2,10 @@
 
 Costs lie on fusions, which depend on the layouts that they read, and on edges, where a copy may be needed.
 All start as quick, low guesses. Whatever the cheapest selection uses is then estimated with care, and the
-selection is made again, until it uses nothing that is only guessed. Its gemms are timed in the same way.
+selection is made again, until it uses nothing that is only guessed. Then it is timed in the same way.
 """
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import attrs
 import numpy as np
@@ -18,61 +17,18 @@ from kohaku_ir.passes.lowering.kinds import KINDS
 from kohaku_ir.passes.lowering.streams import Pair
 from kohaku_ir.passes.plan.autotune import Tuner
 from kohaku_ir.passes.plan.choices import Choice, list_choices
+from kohaku_ir.passes.plan.cost_tables import CostTable
 from kohaku_ir.passes.plan.estimates import Estimates
 from kohaku_ir.passes.plan.gemm_choices import gemm_choices
-from kohaku_ir.passes.plan.selection import Factor, cheapest
+from kohaku_ir.passes.plan.selection import cheapest
 from kohaku_ir.passes.plan.twins import Site, Twins
 
-_IMPOSSIBLE = 1e12
-"""In place of infinity. A module that cannot run still gets a plan, and lowering says what is wrong."""
 _BROKEN_STREAM = 1e16
-_HOPE_SHARE, _HOPE_CYCLES = 0.15, 1500
-"""A guess is taken to be as far off as the best one beside it was, up to this share plus these cycles."""
 _JOINT_OPERANDS = 2
+_WORTH_A_TRIAL = 0.02
+"""The share of all cycles from which a fusion on the cores is timed."""
 _ROLLING_CYCLES, _ROLLING_CYCLES_AN_ELEMENT = 300, 0.15
 """About a tenth of one pass of the cores over a value."""
-
-
-class _Cost:
-    """A table of guesses over the choices of some classes. An entry is estimated when it is picked."""
-
-    def __init__(
-        self,
-        nodes: tuple[int, ...],
-        guesses: np.ndarray,
-        count: int,
-        estimate: Callable[[], float] | None = None,
-        families: Sequence[Hashable] = (),
-    ) -> None:
-        """`estimate` is for the present picks. Choices of the first node in one family are guessed alike."""
-        self._nodes, self._guesses, self._count, self._estimate = nodes, guesses, count, estimate
-        self._families = families or [None] * len(guesses)
-        self._known: dict[tuple[int, ...], float] = {}
-
-    def factor(self) -> Factor:
-        costs = self._guesses.copy()
-        errors: dict[Hashable, float] = {}
-        for index, cycles in self._known.items():
-            family = self._families[index[0]]
-            errors[family] = min(errors.get(family, math.inf), cycles - self._guesses[index])
-        for choice, family in enumerate(self._families) if errors else ():
-            row = costs[choice : choice + 1]
-            row += np.where(row > 0, np.minimum(errors.get(family, 0), _HOPE_SHARE * row + _HOPE_CYCLES), 0)
-        for index, cycles in self._known.items():
-            costs[index] = cycles
-        return Factor(self._nodes, self._count * np.where(np.isinf(costs), _IMPOSSIBLE, costs))
-
-    def refine(self, picks: Sequence[int]) -> bool:
-        """Estimate the picked entry, and say whether that changed it."""
-        index = tuple(picks[node] for node in self._nodes)
-        if self._estimate is None or not 0 < self._guesses[index] < _IMPOSSIBLE:
-            return False
-        # An entry may also depend on small operands. It only ever rises, so that the search ends.
-        cycles = self._estimate()
-        if cycles <= self._known.get(index, -math.inf):
-            return False
-        self._known[index] = cycles
-        return True
 
 
 class Search:
@@ -89,6 +45,7 @@ class Search:
         self._gemms = {n: gemm_choices(op, hasty if n in self._untimed else tuner) for n, op in gemms.items()}
         self._choices: list[list[Choice]] = []
         self._picks: list[int] = []
+        self._cycles = 0.0
 
     def run(self) -> None:
         self._select()
@@ -118,8 +75,10 @@ class Search:
         costs += [self._rolling_cost(*pair) for pair in self._twins.rivals]
         sizes, changed = list(map(len, self._choices)), True
         while changed:
-            self._picks = cheapest(sizes, [cost.factor() for cost in costs])
+            factors = [cost.factor() for cost in costs]
+            self._picks = cheapest(sizes, factors)
             changed = sum(cost.refine(self._picks) for cost in costs) > 0
+        self._cycles = sum(each.costs[tuple(self._picks[node] for node in each.nodes)] for each in factors)
 
     def _time_picks(self) -> bool:
         """Run the trials that the picks still lack, and say whether there were any."""
@@ -130,9 +89,13 @@ class Search:
                 self._gemms[number], timed = gemm_choices(self._untimed.pop(number), self._tuner), True
             elif isinstance(op, plan.Fusion) and choice.receives is not None:
                 timed |= self._estimates.time_pair(op, self.candidate(op), choice.receives)
+            elif isinstance(op, plan.Fusion) and op.kind == "vector":
+                timed |= self._estimates.time_vector(
+                    op, self.candidate(op), _WORTH_A_TRIAL * self._cycles / site.count
+                )
         return timed
 
-    def _costs(self, site: Site) -> Iterator[_Cost]:
+    def _costs(self, site: Site) -> Iterator[CostTable]:
         op, number = site.op, self._twins.classes[site.op]
         stored = {operand: source for operand, source in enumerate(site.operands) if source is not None}
         for operand, source in stored.items():
@@ -142,7 +105,7 @@ class Search:
         choices = self._choices[number]
         guesses = np.array([self._own_guess(op, choice, site) for choice in choices])
         if op.kind == "gemm":
-            yield _Cost((number,), guesses, site.count)
+            yield CostTable((number,), guesses, site.count)
             return
         # The largest operands are weighed together with the fusion, and the others each on its own.
         by_size = sorted(stored, key=lambda operand: -op.inputs[operand].tensor_type.size)
@@ -153,22 +116,19 @@ class Search:
         joint, apart = by_size[:_JOINT_OPERANDS], by_size[_JOINT_OPERANDS:]
         for axes, operand in enumerate(joint):
             guesses = guesses[..., None] + np.expand_dims(reads[operand], tuple(range(1, 1 + axes)))
-        for operand in apart:
-            yield _Cost((number, stored[operand]), reads[operand], site.count)
+        minor = [CostTable((number, stored[operand]), reads[operand], site.count) for operand in apart]
+        yield from minor
         nodes = (number, *(stored[operand] for operand in joint))
 
         def estimate() -> float:
-            picks, receives = self._picks, self.choice(op).receives
-            counted = sum(reads[operand][picks[number], picks[stored[operand]]] for operand in apart)
+            receives = self.choice(op).receives
             if receives is None:
-                cycles = self._estimates.fusion(op, self.candidate(op))
-            else:
-                # The estimate of a pair knows nothing of a wasteful layout, and the guess does.
-                hoped = guesses[tuple(picks[node] for node in nodes)]
-                cycles = max(self._estimates.pair_cycles(op, self.candidate(op), receives), hoped)
-            return float(cycles - counted) if math.isfinite(counted) else math.inf
+                return self._estimates.fusion(op, self.candidate(op))
+            # The estimate of a pair knows nothing of a wasteful layout, and the guess does.
+            hoped = float(guesses[tuple(self._picks[node] for node in nodes)])
+            return max(self._estimates.pair_cycles(op, self.candidate(op), receives), hoped)
 
-        yield _Cost(nodes, guesses, site.count, estimate, [choice.receives for choice in choices])
+        yield CostTable(nodes, guesses, site.count, estimate, [choice.receives for choice in choices], minor)
 
     def _own_guess(self, fusion: plan.Fusion, choice: Choice, site: Site) -> float:
         """Its cycles without reading what other fusions wrote."""
@@ -190,16 +150,16 @@ class Search:
 
         return _table(guess, choices, sources)
 
-    def _rolling_cost(self, rare: int, usual: int) -> _Cost:
+    def _rolling_cost(self, rare: int, usual: int) -> CostTable:
         """What it is worth that a first or last layer chooses as the others do, and so rolls with them."""
         worth = _ROLLING_CYCLES + _ROLLING_CYCLES_AN_ELEMENT * self._twins.first[rare].tensor_type.size
 
         def cost(first: Choice, second: Choice) -> float:
             return 0 if first.candidate.layout == second.candidate.layout else worth
 
-        return _Cost((rare, usual), _table(cost, self._choices[rare], self._choices[usual]), 1)
+        return CostTable((rare, usual), _table(cost, self._choices[rare], self._choices[usual]), 1)
 
-    def _edge_cost(self, site: Site, operand: int, source: int) -> _Cost:
+    def _edge_cost(self, site: Site, operand: int, source: int) -> CostTable:
         """The copy that an operand needs if it is not written as it is read."""
         op, value, number = site.op, site.op.operands[operand], self._twins.classes[site.op]
 
@@ -218,7 +178,7 @@ class Search:
             assert needed is not None
             return self._estimates.relayout(value, self.choice(value).candidate.layout, needed)
 
-        return _Cost(
+        return CostTable(
             (number, source),
             _table(guess, self._choices[number], self._choices[source]),
             site.count,

@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import networkx as nx
 import numpy as np
 
 _LARGEST_TABLE = 100_000
@@ -26,6 +25,8 @@ class Factor(NamedTuple):
 
 def cheapest(sizes: Sequence[int], factors: Sequence[Factor]) -> list[int]:
     """The choice for each node, where node `n` has `sizes[n]`. Of equal choices it takes the first."""
+    import networkx as nx  # Listing the passes should not wait for it.
+
     graph: nx.Graph = nx.empty_graph(len(sizes))
     waiting: list[dict[int, Factor]] = [{} for _ in sizes]
     numbers = itertools.count()

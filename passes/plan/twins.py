@@ -1,11 +1,11 @@
 """Sorts values into classes of twins, which get one choice. So equal layers roll, and are searched once."""
 
+from __future__ import annotations
+
 import functools
 from collections import Counter
 from collections.abc import Hashable
-from typing import NamedTuple
-
-import networkx as nx
+from typing import TYPE_CHECKING, NamedTuple
 
 from kohaku_ir.dialects import plan
 from kohaku_ir.ir.op import Op
@@ -15,9 +15,14 @@ from kohaku_ir.passes.lowering.gemm.schedule import free_mappings
 from kohaku_ir.passes.lowering.interface import chosen
 from kohaku_ir.passes.lowering.kinds import KINDS
 
+if TYPE_CHECKING:
+    import networkx as nx
+
 
 def stored_values(module: Module) -> nx.MultiDiGraph:
     """The values in the machine's memory, in order. An edge's key is the number of the operand."""
+    import networkx as nx  # Listing the passes should not wait for it.
+
     graph: nx.MultiDiGraph = nx.MultiDiGraph()
     for op in module.body:
         is_value = isinstance(op, plan.Fusion) or is_view(op) or (op.type is not None and is_host_source(op))

@@ -1,5 +1,7 @@
 """Passes that steer a plan at random, as a user's search might."""
 
+import re
+
 import numpy as np
 
 import kohaku_ir as kir
@@ -9,6 +11,7 @@ from support.lowering_judge import check_lowering
 from support.random_graphs import random_graph, relative_error
 
 _CONTRACTIONS = ("conv", "conv_transpose", "matmul")
+_REFUSAL = re.compile(r"(tile_[mnk]|halo|resident)=.*(must|limit)")
 _OTHERS = ("unary", "binary", "pool", "reduce", "softmax", "norm", "transpose", "slice", "pad", "concat")
 
 
@@ -70,29 +73,28 @@ def _layouts(rng, shape):
     return found
 
 
-def with_random_layouts(seed, pinned):
-    """The layouts that it pins are appended to `pinned`."""
-
+def with_random_layouts(seed):
     def pin_layouts(module, ctx):
         rng = np.random.default_rng(seed)
         for op in module.walk():
             if op.name != "tensor.output" and op.type.dtype == "float32" and rng.random() < 0.4:
                 layout = _pick(rng, _layouts(rng, op.shape))
                 ctx.rewriter.update(op, type=op.type.with_layout(layout))
-                pinned.append((op.shape, layout))
 
     return kir.default_pipeline().insert_before("form-fusions", pin_layouts)
 
 
+STEERINGS = {"candidates": with_random_candidates, "tiles": with_random_tiles, "layouts": with_random_layouts}
+
+
 def judge(seed, how):
-    """Steer the seed's model by "candidates", "tiles" or "layouts". Raise unless the result is right."""
+    """Raise unless the seed's model is right when steered. Else give how far rounding takes it."""
     module, inputs = model(seed)
-    pinned = []
-    pipelines = {
-        "candidates": with_random_candidates(seed),
-        "tiles": with_random_tiles(seed),
-        "layouts": with_random_layouts(seed, pinned),
-    }
-    result = check_lowering(module, inputs, pipelines[how], machine=("6+4", "2+2")[seed // 3 % 2])
+    result = check_lowering(module, inputs, STEERINGS[how](seed), machine=("6+4", "2+2")[seed // 3 % 2])
     expected = kir.compile(module, "reference").run(inputs)
     return max(relative_error(result[key], expected[key]) for key in expected)
+
+
+def names_field_and_limit(error):
+    """Whether it is the refusal of an edited schedule."""
+    return isinstance(error, kir.VerifyError) and bool(_REFUSAL.match(error.diagnostics[0].message))

@@ -60,7 +60,7 @@ def _for_images(rng, shape):
         nn.ConvTranspose2d(channels, outputs, kernel, stride, padding, groups=groups),
         nn.MaxPool2d(kernel, stride, padding, ceil_mode=rng.random() < 0.3),
         nn.AvgPool2d(kernel, stride, padding, count_include_pad=rng.random() < 0.5),
-        nn.GroupNorm(groups, channels, eps=0.1),
+        nn.GroupNorm(groups, channels, eps=0.1) if min(shape[2:]) > 1 else conv,
         nn.Upsample(scale_factor=rng.choice([1.2, 1.5, 2]), mode=rng.choice(["nearest", "bilinear"])),
         Apply(lambda x: functional.pad(x, (1, 0, 0, 1), mode)),
         Apply(lambda x: x.flatten(2).transpose(1, 2)),

@@ -122,7 +122,7 @@ def test_fusion_keeps_within_its_limits():
 def test_masks_stay_apart_from_the_arithmetic_that_uses_them():
     b = kir.Builder()
     x, mask = b.input("x", (4,)), b.input("mask", (4,), "int64")
-    y = b.relu(b.add(b.add(x, b.mul(b.sub(1.0, mask), -1e4)), b.embedding(mask, normal(9))))
+    y = b.relu(b.add(b.add(x, b.mul(b.sub(1.0, mask), -3.4e38)), b.embedding(mask, normal(9))))
     module = optimised(b.finish({"y": y}))
     assert work(module) == "cast sub mul gather fused"
     assert [op.name for op in host_values(module)] == [f"tensor.{n}" for n in ("input", "cast", "sub", "mul")]

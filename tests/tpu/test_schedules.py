@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 import pytest
 from support.lowered import error_of, model, residual_block, runs_in_dirty_memory
+from support.lowering_judge import check_lowering
 
 import kohaku_ir as kir
 from kohaku_ir.machine import resolve_machine
@@ -67,6 +68,19 @@ def test_any_schedule_is_right(name, seed, tmp_path):
     executable = kir.compile(module, pipeline=any_schedule(seed), **options)
     assert error_of(executable.run(inputs), module, inputs) < 0.025
     assert runs_in_dirty_memory(executable, inputs, tmp_path, dram_latency=32)
+
+
+def test_a_streamed_tile_may_be_higher_than_the_image():
+    def pin_one_strip(module, ctx):
+        gemm = next(module.walk("plan.fusion"))
+        schedule = next(each.schedule for each in kir.candidates(gemm, ctx) if each.schedule.tile_m == 340)
+        ctx.rewriter.update(gemm, schedule=schedule)
+
+    pipeline = kir.default_pipeline().insert_after("form-fusions", pin_one_strip)
+    module, inputs = model(stem, x=(2, 3, 32, 36))
+    (stream,) = pipeline.until("assign-layouts").run(module).walk("plan.stream")
+    assert stream.tile[2] == stream.shape[2] + 1
+    check_lowering(module, inputs, pipeline)
 
 
 def test_wide_layers_drain_straight_into_the_cores():

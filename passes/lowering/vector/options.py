@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.layouts.matrices import Lanes
+from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.layouts import (
     LaneAxes,
     beside,
@@ -54,6 +55,17 @@ def main_operands(fusion: plan.Fusion) -> list[int]:
     read = feeding(fusion, fusion.root if isinstance(anchor, tensor.Elementwise) else anchor)
     sizes = {k: each.tensor_type.size for k, each in enumerate(arguments) if each in read}
     return [k for k, size in sizes.items() if 2 * size >= max(sizes.values())]
+
+
+def moves_lanes(fusion: plan.Fusion, candidate: Candidate) -> bool:
+    """Whether some element of an operand is in another lane than the result that needs it."""
+    assert isinstance(candidate.schedule, VectorSchedule)
+    rank = len(walked_shape(fusion))
+    return not isinstance(anchor_op(fusion), tensor.Gather) and any(
+        lane_axes(layout, value.shape) != broadcast_lanes(candidate.schedule.lanes, rank, value.shape)
+        for value, layout in zip(fusion.inputs, candidate.operand_layouts, strict=True)
+        if layout is not None
+    )
 
 
 def _offered_lanes(fusion: plan.Fusion, setting: Setting) -> list[LaneAxes]:

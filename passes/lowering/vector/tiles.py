@@ -155,10 +155,11 @@ def _first_tile(vector_op: VectorOp, sizes: dict[int, int], streamed: int) -> Ve
     windows = [_window(vector_op, axis) for axis in range(len(value.shape))]
     # A tile holds every row that its windows read.
     windows[ROWS] = attrs.evolve(windows[ROWS], pad=(0, windows[ROWS].size))
+    # With the rows of its padding, a tile can be higher than the whole image.
+    height = max(value.shape[ROWS], (sizes[ROWS] - 1) * windows[ROWS].stride + windows[ROWS].size)
+    offsets = vector_op.layouts[value].offsets((*value.shape[:ROWS], height, value.shape[COLUMNS]))
     landed = []
-    for window, table, size in zip(
-        windows, vector_op.layouts[value].offsets(value.shape), vector_op.shape, strict=True
-    ):
+    for window, table, size in zip(windows, offsets, vector_op.shape, strict=True):
         index = window.positions(len(table))[:size]
         landed.append(np.where((index >= 0) & (index < len(table)), table[index % len(table)], ABSENT))
     weights = list(vector_op.weights)

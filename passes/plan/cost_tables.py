@@ -1,0 +1,85 @@
+"""The costs that the search weighs. Each is a table of guesses; an entry is estimated when it is picked."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from kohaku_ir.passes.plan.selection import Factor
+
+_IMPOSSIBLE = 1e12
+"""In place of infinity. A module that cannot run still gets a plan, and lowering says what is wrong."""
+_HOPE_SHARE, _HOPE_CYCLES = 0.15, 1500
+"""A guess is taken to be as far off as the best one beside it was, up to this share plus these cycles."""
+_PATIENCE = 6
+"""That limit doubles with each so many estimates in one table, so that a hopeless table is given up."""
+
+Index = tuple[int, ...]
+
+
+class CostTable:
+    """It has an axis for the choices of each of its nodes, and counts `count` times."""
+
+    def __init__(
+        self,
+        nodes: tuple[int, ...],
+        guesses: np.ndarray,
+        count: int,
+        estimate: Callable[[], float] | None = None,
+        families: Sequence[Hashable] = (),
+        minor: Sequence["CostTable"] = (),
+    ) -> None:
+        """`estimate` is for the present picks. Choices of the first node in one family are guessed alike.
+
+        An estimate also depends on the picks in the `minor` tables, and includes their cycles.
+        """
+        self._nodes, self._guesses, self._count, self._estimate = nodes, guesses, count, estimate
+        self._families, self._minor = families or [None] * len(guesses), minor
+        self._known: dict[Index, dict[tuple[Index, ...], float]] = {}
+        """The estimates of an entry, by the entries that were picked in the minor tables."""
+        self._surcharges = np.zeros_like(guesses)
+
+    def factor(self) -> Factor:
+        costs = self._guesses + self._surcharges
+        known = {index: min(estimates.values()) for index, estimates in self._known.items()}
+        errors: dict[Hashable, float] = {}
+        for index, cycles in known.items():
+            family = self._families[index[0]]
+            errors[family] = min(errors.get(family, math.inf), cycles - self._guesses[index])
+        doubt = 2.0 ** (len(known) // _PATIENCE)
+        for choice, family in enumerate(self._families) if errors else ():
+            row = costs[choice : choice + 1]
+            most = doubt * (_HOPE_SHARE * row + _HOPE_CYCLES)
+            row += np.where(row > 0, np.minimum(errors.get(family, 0), most), 0)
+        for index, cycles in known.items():
+            costs[index] = cycles
+        return Factor(self._nodes, self._count * np.where(np.isinf(costs), _IMPOSSIBLE, costs))
+
+    def refine(self, picks: Sequence[int]) -> bool:
+        """Estimate the picked entry, and say whether that had not been done yet."""
+        index, context = self._index(picks), tuple(table._index(picks) for table in self._minor)
+        if self._estimate is None or not 0 < self._guesses[index] < _IMPOSSIBLE:
+            return False
+        estimates = self._known.setdefault(index, {})
+        if context in estimates:
+            return False
+        counted = sum(table._guesses[at] for table, at in zip(self._minor, context, strict=True))
+        estimates[context] = self._estimate() - counted if math.isfinite(counted) else math.inf
+        self._blame_minor_tables(estimates)
+        return True
+
+    def _index(self, picks: Sequence[int]) -> Index:
+        return tuple(picks[node] for node in self._nodes)
+
+    def _blame_minor_tables(self, estimates: dict[tuple[Index, ...], float]) -> None:
+        """An entry keeps its least estimate. What another has more goes to the picks in which it differs."""
+        best = min(estimates, key=estimates.__getitem__)
+        for context, cycles in estimates.items():
+            if cycles > estimates[best]:
+                culprits = [k for k, at in enumerate(context) if at != best[k]]
+                for k in culprits:
+                    surcharges, excess = (
+                        self._minor[k]._surcharges,
+                        (cycles - estimates[best]) / len(culprits),
+                    )
+                    surcharges[context[k]] = max(surcharges[context[k]], excess)

@@ -1,7 +1,7 @@
 """The costs that the search weighs. Each is a table of guesses; an entry is estimated when it is picked."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -26,15 +26,16 @@ class CostTable:
         guesses: np.ndarray,
         count: int,
         estimate: Callable[[], float] | None = None,
-        families: Sequence[Hashable] = (),
+        families: np.ndarray | None = None,
         minor: Sequence["CostTable"] = (),
     ) -> None:
-        """`estimate` is for the present picks. Choices of the first node in one family are guessed alike.
+        """`estimate` is for the present picks. Entries with one number in `families` are guessed alike.
 
         An estimate also depends on the picks in the `minor` tables, and includes their cycles.
         """
         self._nodes, self._guesses, self._count, self._estimate = nodes, guesses, count, estimate
-        self._families, self._minor = families or [None] * len(guesses), minor
+        self._families = np.zeros(guesses.shape, int) if families is None else families
+        self._minor = minor
         self._known: dict[Index, dict[tuple[Index, ...], float]] = {}
         """The estimates of an entry, by the entries that were picked in the minor tables."""
         self._surcharges = np.zeros_like(guesses)
@@ -42,15 +43,13 @@ class CostTable:
     def factor(self) -> Factor:
         costs = self._guesses + self._surcharges
         known = {index: min(estimates.values()) for index, estimates in self._known.items()}
-        errors: dict[Hashable, float] = {}
+        errors: dict[int, float] = {}
         for index, cycles in known.items():
-            family = self._families[index[0]]
+            family = self._families[index]
             errors[family] = min(errors.get(family, math.inf), cycles - self._guesses[index])
-        doubt = 2.0 ** (len(known) // _PATIENCE)
-        for choice, family in enumerate(self._families) if errors else ():
-            row = costs[choice : choice + 1]
-            most = doubt * (_HOPE_SHARE * row + _HOPE_CYCLES)
-            row += np.where(row > 0, np.minimum(errors.get(family, 0), most), 0)
+        most = 2.0 ** (len(known) // _PATIENCE) * (_HOPE_SHARE * costs + _HOPE_CYCLES)
+        for family, error in errors.items():
+            costs += np.where((self._families == family) & (costs > 0), np.minimum(error, most), 0)
         for index, cycles in known.items():
             costs[index] = cycles
         return Factor(self._nodes, self._count * np.where(np.isinf(costs), _IMPOSSIBLE, costs))

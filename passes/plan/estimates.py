@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping
 
-from kohaku_ir.dialects import plan
+from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
@@ -12,6 +12,7 @@ from kohaku_ir.passes.analysis.layouts import has_every_element, has_offsets
 from kohaku_ir.passes.lowering.copy import Copy, relayout_candidate, relayout_of
 from kohaku_ir.passes.lowering.kinds import KINDS
 from kohaku_ir.passes.lowering.streams import Pair, pairs_of
+from kohaku_ir.passes.lowering.vector.bodies import anchor_op
 from kohaku_ir.passes.lowering.vector.options import moves_lanes
 from kohaku_ir.passes.plan.autotune import WORTH_TIMING, Tuner
 from kohaku_ir.support.errors import KohakuError
@@ -30,7 +31,7 @@ class Estimates:
         self._copies: dict[Hashable, plan.Fusion] = {}
         self._pairs: dict[Hashable, list[Pair]] = {}
         self._timed: dict[Hashable, Pair | None] = {}
-        self._timed_vectors: set[Hashable] = set()
+        self._timed_alone: set[Hashable] = set()
         self._surprise: dict[Hashable, float] = {}
         """For two fusions, the cycles of their last trial over the estimate."""
 
@@ -81,17 +82,22 @@ class Estimates:
 
         Only the back end knows how often such a kernel runs out of registers, so the estimate is rough.
         """
-        key = self._work[fusion], candidate
-        is_worth_it = max(least, WORTH_TIMING) <= self.fusion(fusion, candidate) <= _LONGEST_TRIAL
-        if key in self._timed_vectors or not is_worth_it or not moves_lanes(fusion, candidate):
+        return self._time(self._work[fusion], fusion, candidate, least)
+
+    def time_relayout(self, value: Op, source: Layout, target: Layout, least: float) -> bool:
+        return self._time(value.shape, self._copy(value), relayout_candidate(value, source, target), least)
+
+    def _time(self, work: Hashable, fusion: plan.Fusion, candidate: Candidate, least: float) -> bool:
+        is_worth_it = max(least, WORTH_TIMING) <= self._estimate(work, fusion, candidate) <= _LONGEST_TRIAL
+        if (work, candidate) in self._timed_alone or not is_worth_it or not _is_rough(fusion, candidate):
             return False
-        self._timed_vectors.add(key)
+        self._timed_alone.add((work, candidate))
         section = SectionBuilder()
         KINDS[fusion.kind].emit(section, fusion, candidate, self._machine)
         try:
-            self._cycles[key] = self._tuner.time(section.finish())
+            self._cycles[work, candidate] = self._tuner.time(section.finish())
         except KohakuError:
-            self._cycles[key] = math.inf
+            self._cycles[work, candidate] = math.inf
         return True
 
     def _pair_key(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> tuple[Hashable, ...]:
@@ -110,3 +116,12 @@ class Estimates:
             except KohakuError:
                 self._cycles[work, candidate] = math.inf
         return self._cycles[work, candidate]
+
+
+def _is_rough(fusion: plan.Fusion, candidate: Candidate) -> bool:
+    """A lookup is left out, since a trial has no indices."""
+    return not isinstance(anchor_op(fusion), tensor.Gather) and any(
+        moves_lanes(fusion, candidate, operand, layout)
+        for operand, layout in enumerate(candidate.operand_layouts)
+        if layout is not None
+    )

@@ -15,6 +15,7 @@ from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.lowering.kinds import KINDS
 from kohaku_ir.passes.lowering.streams import Pair
+from kohaku_ir.passes.lowering.vector.options import moves_lanes
 from kohaku_ir.passes.plan.autotune import Tuner
 from kohaku_ir.passes.plan.choices import Choice, list_choices
 from kohaku_ir.passes.plan.cost_tables import CostTable
@@ -89,10 +90,20 @@ class Search:
                 self._gemms[number], timed = gemm_choices(self._untimed.pop(number), self._tuner), True
             elif isinstance(op, plan.Fusion) and choice.receives is not None:
                 timed |= self._estimates.time_pair(op, self.candidate(op), choice.receives)
-            elif isinstance(op, plan.Fusion) and op.kind == "vector":
-                timed |= self._estimates.time_vector(
-                    op, self.candidate(op), _WORTH_A_TRIAL * self._cycles / site.count
-                )
+            else:
+                timed |= self._time_on_the_cores(site)
+        return timed
+
+    def _time_on_the_cores(self, site: Site) -> bool:
+        """The site's fusion, and the copies of its operands."""
+        op, least = site.op, _WORTH_A_TRIAL * self._cycles / site.count
+        timed = False
+        if isinstance(op, plan.Fusion) and op.kind != "gemm":
+            timed = self._estimates.time_vector(op, self.candidate(op), least)
+        for value, needed in zip(op.operands, self.choice(op).candidate.operand_layouts, strict=True):
+            given = self.choice(value).candidate.layout if value in self._twins.classes else needed
+            if needed is not None and given is not None and given != needed:
+                timed |= self._estimates.time_relayout(value, given, needed, least)
         return timed
 
     def _costs(self, site: Site) -> Iterator[CostTable]:
@@ -114,8 +125,13 @@ class Search:
             for operand in stored
         }
         joint, apart = by_size[:_JOINT_OPERANDS], by_size[_JOINT_OPERANDS:]
+        # A guess is far too low where lanes move, or a stream is received, and about right elsewhere.
+        families = np.array([0 if choice.receives is None else 1 + choice.receives for choice in choices])
         for axes, operand in enumerate(joint):
-            guesses = guesses[..., None] + np.expand_dims(reads[operand], tuple(range(1, 1 + axes)))
+            between = tuple(range(1, 1 + axes))
+            moves = _lane_moves(op, operand, choices, self._choices[stored[operand]])
+            guesses = guesses[..., None] + np.expand_dims(reads[operand], between)
+            families = 2 * families[..., None] + np.expand_dims(moves, between)
         minor = [CostTable((number, stored[operand]), reads[operand], site.count) for operand in apart]
         yield from minor
         nodes = (number, *(stored[operand] for operand in joint))
@@ -128,7 +144,7 @@ class Search:
             hoped = float(guesses[tuple(self._picks[node] for node in nodes)])
             return max(self._estimates.pair_cycles(op, self.candidate(op), receives), hoped)
 
-        yield CostTable(nodes, guesses, site.count, estimate, [choice.receives for choice in choices], minor)
+        yield CostTable(nodes, guesses, site.count, estimate, families, minor)
 
     def _own_guess(self, fusion: plan.Fusion, choice: Choice, site: Site) -> float:
         """Its cycles without reading what other fusions wrote."""
@@ -184,6 +200,16 @@ class Search:
             site.count,
             estimate,
         )
+
+
+def _lane_moves(
+    fusion: plan.Fusion, operand: int, choices: list[Choice], sources: list[Choice]
+) -> np.ndarray:
+    def moves(choice: Choice, source: Choice) -> bool:
+        layout = choice.candidate.operand_layouts[operand] or source.candidate.layout
+        return moves_lanes(fusion, choice.candidate, operand, layout)
+
+    return _table(moves, choices, sources).astype(int)
 
 
 def _table(cost: Callable[[Choice, Choice], float], rows: list[Choice], columns: list[Choice]) -> np.ndarray:

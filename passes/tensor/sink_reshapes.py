@@ -17,6 +17,7 @@ from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
 from kohaku_ir.passes.analysis.host_values import host_values, is_host_packed
+from kohaku_ir.passes.tensor.eliminate_common_subexpressions import eliminate_common_subexpressions
 
 
 class _Unmerged(NamedTuple):
@@ -28,7 +29,7 @@ class _Unmerged(NamedTuple):
 @register_pass("sink-reshapes")
 def sink_reshapes(module: Module, ctx: Context) -> None:
     """Move a reshape that merges axes behind the elementwise ops and reductions that use it."""
-    on_host = host_values(module)
+    on_host, version = host_values(module), module.version
     for op in unplanned(module, tensor.TensorOp):
         if op in on_host or is_pinned(op) or not op.tensor_type.size:
             continue
@@ -38,6 +39,9 @@ def sink_reshapes(module: Module, ctx: Context) -> None:
             sunk = _sunk_reduction(op) if isinstance(op, tensor.Reduction) else _sunk_elementwise(op)
             if sunk is not None:
                 replace_value(ctx.rewriter, op, reshaped_to(sunk, op.shape))
+    if module.version != version:
+        # Each user got views of its own. Merged, they can share one copy.
+        eliminate_common_subexpressions(module, ctx)
 
 
 def _sunk_reduction(op: tensor.Reduction) -> Op | None:

@@ -5,10 +5,6 @@ import functools
 import kohaku_ir as kir
 from support.lowered import model
 
-# Timed trials change a contraction by a few percent, alone and in a pair alike, and take most of the time.
-UNTIMED = kir.Pipeline(
-    "assign-layouts{effort=0}" if step.name == "assign-layouts" else step for step in kir.default_pipeline()
-)
 CONTRACTIONS = {
     "conv": ((1, 64, 32, 32), lambda b, w, x: b.conv2d(x, w(64, 64, 3, 3), padding=1)),
     "odd conv": ((2, 10, 15, 13), lambda b, w, x: b.conv2d(x, w(24, 10, 3, 3), padding=1)),
@@ -68,7 +64,7 @@ PAIRS = [
 
 @functools.cache
 def cycles(build, shape):
-    return kir.compile(model(build, x=shape)[0], pipeline=UNTIMED).estimate().total_cycles
+    return kir.compile(model(build, x=shape)[0]).estimate().total_cycles
 
 
 def one_pass(b, w, x):

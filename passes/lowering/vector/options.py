@@ -12,6 +12,7 @@ from kohaku_ir.passes.analysis.layouts import (
     broadcast_lanes,
     compact,
     has_every_element,
+    is_addressable,
     is_regular,
     is_writable,
     lane_axes,
@@ -57,15 +58,12 @@ def main_operands(fusion: plan.Fusion) -> list[int]:
     return [k for k, size in sizes.items() if 2 * size >= max(sizes.values())]
 
 
-def moves_lanes(fusion: plan.Fusion, candidate: Candidate) -> bool:
-    """Whether some element of an operand is in another lane than the result that needs it."""
+def moves_lanes(fusion: plan.Fusion, candidate: Candidate, operand: int, layout: Layout) -> bool:
+    """Whether an operand in that layout has elements in other lanes than the results that need them."""
     assert isinstance(candidate.schedule, VectorSchedule)
-    rank = len(walked_shape(fusion))
-    return not isinstance(anchor_op(fusion), tensor.Gather) and any(
-        lane_axes(layout, value.shape) != broadcast_lanes(candidate.schedule.lanes, rank, value.shape)
-        for value, layout in zip(fusion.inputs, candidate.operand_layouts, strict=True)
-        if layout is not None
-    )
+    shape = fusion.inputs[operand].shape
+    wanted = broadcast_lanes(candidate.schedule.lanes, len(walked_shape(fusion)), shape)
+    return not is_addressable(layout, shape) or lane_axes(layout, shape) != wanted
 
 
 def _offered_lanes(fusion: plan.Fusion, setting: Setting) -> list[LaneAxes]:

@@ -23,7 +23,7 @@ _LONG_SUM = 4096
 """A sum of more elements would lose their low bits in one accumulator of 16 bits."""
 _OVERESTIMATE = 1.15
 """The estimates of batches are meant to rank them, and lie about this far above the cycle model's times."""
-_RECOMPUTING = 2.5
+_RECOMPUTING = 1.6
 """A shuffle of more words than there are registers recomputes values, and takes this much longer."""
 
 
@@ -86,13 +86,15 @@ class VectorPrograms:
 
     def cycles(self) -> float:
         """An estimate for all its plans."""
-        cores, total = len(self.machine.cores), 0.0
+        cores = len(self.machine.cores)
+        loads = [0.0] * cores
         for plan in self.plans:
-            # Cores divide only the results, so a reduction with few of them leaves some cores idle.
+            # Cores divide only the results, so a plan with few of them leaves some cores to other plans.
             batches = math.prod(plan.store.counts)
             idling = round_up(batches, cores) / batches
-            total += self._with_spills(plan.store) + idling * sum(map(self._with_spills, plan.accumulate))
-        return total / _OVERESTIMATE
+            cycles = self._with_spills(plan.store) + idling * sum(map(self._with_spills, plan.accumulate))
+            loads = [load + cycles if k < batches else load for k, load in enumerate(sorted(loads))]
+        return max(loads) / _OVERESTIMATE
 
     def _with_spills(self, batching: Batching) -> float:
         nest, registers = batching.nest, self.machine.core_registers

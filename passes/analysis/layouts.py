@@ -102,6 +102,15 @@ def lane_axes(layout: Layout, shape: Shape) -> LaneAxes:
 
 
 @remembered
+def has_lanes(layout: Layout, shape: Shape, lanes: LaneAxes) -> bool:
+    """Whether every element is in the lane that it has in `Lanes`. A gradient's phases break that."""
+    return is_addressable(layout, shape) and all(
+        np.array_equal(own % LANES, plain % LANES)
+        for own, plain in zip(layout.offsets(shape), Lanes(*lanes).offsets(shape), strict=True)
+    )
+
+
+@remembered
 def used_words(layout: Layout, shape: Shape) -> int:
     """The words that hold any element."""
     tables = (table[table > ABSENT // 2] for table in layout.offsets(shape))

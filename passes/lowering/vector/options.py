@@ -12,7 +12,7 @@ from kohaku_ir.passes.analysis.layouts import (
     broadcast_lanes,
     compact,
     has_every_element,
-    is_addressable,
+    has_lanes,
     is_regular,
     is_writable,
     lane_axes,
@@ -63,7 +63,7 @@ def moves_lanes(fusion: plan.Fusion, candidate: Candidate, operand: int, layout:
     assert isinstance(candidate.schedule, VectorSchedule)
     shape = fusion.inputs[operand].shape
     wanted = broadcast_lanes(candidate.schedule.lanes, len(walked_shape(fusion)), shape)
-    return not is_addressable(layout, shape) or lane_axes(layout, shape) != wanted
+    return not has_lanes(layout, shape, wanted)
 
 
 def _offered_lanes(fusion: plan.Fusion, setting: Setting) -> list[LaneAxes]:

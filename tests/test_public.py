@@ -12,7 +12,9 @@ import attrs
 
 from kohaku_ir import Executable
 from kohaku_ir.manager.patterns import Rule
-from kohaku_ir.targets.tpu.report import Layer, RunReport
+from kohaku_ir.manager.steering import Candidate
+from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule
+from kohaku_ir.targets.tpu.report import HostStep, Layer, RunReport
 
 ROOT = Path(__file__).parents[1]
 PINNED = ROOT / "tests" / "data" / "public.txt"
@@ -22,6 +24,7 @@ MODULES = {
     ".debug": None,
     ".demo": ("MODEL", "digits"),
     ".dialects.choreo": None,
+    ".dialects.plan": None,
     ".dialects.tensor": None,
     ".formula": ("Formula", "Term"),
     ".frontends.onnx": ("register_converter",),
@@ -38,11 +41,15 @@ HANDED_OUT = (
 """Classes that users read and never construct, so their fields are promised and not their parameters."""
 INTERNAL = {
     "Certificate": ("orders", "program", "proofs"),
+    "Context": ("cost_model",),
+    "Machine": ("core_ports", "cores_by_turns", "costs"),
+    "Candidate": ("operand_layouts",),
+    "GemmSchedule": ("adapt", "check", "check_limits", "of", "tiling"),
     "Executable": ("counts_cycles",),
-    "Layout": ("check_producer", "places", "repeats"),
+    "Layout": ("places", "repeats"),
     "Report": ("round_counts",),
     "Rewriter": ("extend", "missing"),
-    "Target": ("disassemble", "needs_proofs", "replay", "restore"),
+    "Target": ("cost_model", "disassemble", "needs_proofs", "replay", "restore"),
     "Layer": ("loses_small_values", "scaled"),
 }
 """Members that only the package's own modules use."""
@@ -83,6 +90,9 @@ def surface():
         "kir.rule()": Rule,
         "result.report": RunReport,
         "result.report.layers[]": Layer,
+        "result.report.host[]": HostStep,
+        "kir.candidates()[]": Candidate,
+        "kir.candidates()[].schedule": GemmSchedule,
     }.items():
         found |= {f"{path}.{member}": each for member, each in members(cls, True).items()}
     for suffix, names in MODULES.items():
@@ -97,12 +107,13 @@ def surface():
 
 
 def pinned():
-    return {name: rest for name, *rest in map(str.split, PINNED.read_text().splitlines())}
+    """A name has a line for each list of parameters that it was released with."""
+    return [(name, rest) for name, *rest in map(str.split, PINNED.read_text().splitlines())]
 
 
 def test_released_names_keep_their_parameters():
     present = surface()
-    for name, released in pinned().items():
+    for name, released in pinned():
         assert name in present
         now = present[name]
         by_position = [each.rstrip("=") for each in released if not each.startswith("*")]
@@ -128,4 +139,5 @@ def test_the_example_plugin_imports_only_public_names():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{' '.join([name, *rest])}\n" for name, rest in sorted(surface().items())))
+    lines = {*PINNED.read_text().splitlines(), *(" ".join([name, *rest]) for name, rest in surface().items())}
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(lines, key=str.split)))

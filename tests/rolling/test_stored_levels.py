@@ -1,4 +1,4 @@
-"""Files that version 1 of each format wrote between the levels, with the bits that they gave then."""
+"""Files that each version of a format wrote between the levels, with the bits that they gave then."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ FROM_CHOREOGRAPH = "choreograph, order-dispatch, canonicalize-sections, roll-loo
 
 
 def assert_gives_its_bits(executable, name):
-    recorded = np.load(SAMPLES / f"laid-out-1-{name}.run.npz")
+    recorded = np.load(SAMPLES / f"{name}.run.npz")
     result = executable.run({key: recorded[key] for key in executable.module.inputs})
     for key, array in result.items():
         np.testing.assert_array_equal(array, recorded[key])
@@ -24,8 +24,14 @@ def assert_gives_its_bits(executable, name):
 def test_a_laid_out_module_compiles_to_the_same_bits(name, pipeline):
     path = SAMPLES / f"laid-out-1-{name}.kir"
     assert "Scheduled(" in path.read_text() and "Inline()" in path.read_text()
-    assert_gives_its_bits(kir.compile(kir.load(path), pipeline=pipeline), name)
+    assert_gives_its_bits(kir.compile(kir.load(path), pipeline=pipeline), path.stem)
 
 
 def test_an_executable_with_host_work_gives_the_same_bits():
-    assert_gives_its_bits(kir.load_executable(SAMPLES / "executable-1-attention.kexe"), "attention")
+    assert_gives_its_bits(
+        kir.load_executable(SAMPLES / "executable-1-attention.kexe"), "laid-out-1-attention"
+    )
+
+
+def test_a_plan_of_version_2_compiles_to_the_same_bits():
+    assert_gives_its_bits(kir.compile(kir.load(SAMPLES / "plan-2.kir")), "plan-2")

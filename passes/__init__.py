@@ -8,6 +8,7 @@ from kohaku_ir.passes.plan import (
     candidates,
     dissolve_plan,
     expose_values,
+    extend_sums,
     form_fusions,
     insert_relayouts,
     outline_host,

@@ -23,6 +23,7 @@ CHOREOGRAPHY_PASSES = (
     "recompute-rows",
     "conv-grad-to-phases",
     "legalize",
+    "extend-sums",
     "outline-host",
     "form-fusions",
     "assign-layouts",

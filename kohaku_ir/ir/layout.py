@@ -46,6 +46,15 @@ class Layout:
         """Each element stands at all these distances from its offset, within one word."""
         return (0,)
 
+    @property
+    def has_signs(self) -> bool:
+        """Whether a mask of the elements' signs follows them. The vector cores cannot write that."""
+        return False
+
+    def copies(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+        """The words that stand in a second place too, and those places."""
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+
     def elements(self, shape: Shape) -> int:
         """The length of the image, padding included. Raises `LayoutError` if the shape does not fit."""
         raise NotImplementedError

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from kohaku_ir.support.integers import ceil_div, round_up
 
 @record
 class PixelOrder:
-    """Which row of a matrix product an output pixel is: `(image * rows + y) * pitch + x`.
+    """Which row of a matmul an output pixel is: `(image * rows + y) * pitch + x`.
 
-    With `band`, an image is cut into four bands of that many rows, one for each lane, so that
+    With `band`, an image is cut into bands of that many rows, one for each lane. With four of them,
     pixel `(y, x)` is lane `y // band` of group `(image * rows + y % band) * pitch + x`.
     """
 
@@ -27,6 +27,13 @@ class PixelOrder:
     band: int = 0
     sideways: bool = False
     """The lanes are four bands of each row, so that neighbours along it are in different words."""
+    cuts: Literal[1, 2, 4] = 4
+    """The bands of one image. With fewer than four, neighbouring images fill the other lanes."""
+
+    @property
+    def abreast(self) -> int:
+        """The images that share their groups."""
+        return 4 // self.cuts
 
     def numbers(self, images: int, height: int, width: int) -> list[np.ndarray]:
         """What each index of each axis adds to the row number."""
@@ -37,7 +44,7 @@ class PixelOrder:
             else self.pitch * np.arange(height)
         )
         across = digits(width, (self.pitch // 4, 4), top=1) if self.sideways else unit * np.arange(width)
-        return [unit * self.rows * self.pitch * np.arange(images), down, across]
+        return [digits(images, (self.abreast, self.cuts), top=unit * self.rows * self.pitch), down, across]
 
     def groups(self, images: int, height: int, width: int) -> int:
         """The groups of four rows up to the last pixel."""
@@ -83,53 +90,6 @@ class Planes(Layout):
             32 * (digits(shape[2], (sy, sx * sub), top=pitch) + self.lead[0] * pitch),
             32 * (digits(shape[3], (sx, sub), top=1) + self.lead[1]),
         ]
-
-
-@record
-class Bands(Layout):
-    """`Planes` whose lanes are four bands of an image, so that every tap is an offset in L1.
-
-    The axes are `[chunk][ry][rx][image][row][pitch][blocks][band][32]`. Each band repeats the rows of
-    its neighbours that it reads, so only the host packs this order.
-    """
-
-    sweep: PixelOrder
-    step: tuple[int, int]
-    lead: tuple[int, int]
-    blocks: int
-    tail: int
-
-    @property
-    def key(self) -> str:
-        (sy, sx), (ly, lx), sweep = self.step, self.lead, self.sweep
-        return f"bands:{sweep.band}:{sweep.rows}x{sweep.pitch}+{ly}+{lx}:s{sy}x{sx}:{self.blocks}:{self.tail}"
-
-    def sub_plane(self, images: int) -> int:
-        return images * self.sweep.rows * self.sweep.pitch
-
-    def elements(self, shape: Shape) -> int:
-        self._require_rank(shape, 4)
-        positions = math.prod(self.step) * self.sub_plane(shape[0])
-        return 4 * round_up(shape[1], 32 * self.blocks) * positions + 128 * self.tail
-
-    def _sources(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-        """The pixel row at `[ry][row][band]` and the column at `[rx][pitch]`; -1 outside the image."""
-        sweep, (sy, sx) = self.sweep, self.step
-        rows = np.add.outer(np.arange(sweep.rows) - self.lead[0], sweep.band * np.arange(4))
-        ys = np.add.outer(np.arange(sy), sy * rows)
-        xs = np.add.outer(np.arange(sx), sx * (np.arange(sweep.pitch) - self.lead[1]))
-        return np.where((ys >= 0) & (ys < shape[2]), ys, -1), np.where((xs >= 0) & (xs < shape[3]), xs, -1)
-
-    def pack(self, array: np.ndarray) -> bytes:
-        halves = to_fp16(array)
-        self.elements(halves.shape)
-        ys, xs = self._sources(halves.shape)
-        padded = np.pad(halves, ((0, 0), (0, -halves.shape[1] % (32 * self.blocks)), (0, 1), (0, 1)))
-        picked = padded[:, :, ys][..., xs].reshape(len(halves), -1, self.blocks, 32, *ys.shape, *xs.shape)
-        return picked.transpose(1, 4, 7, 0, 5, 8, 2, 6, 3).tobytes() + bytes(256 * self.tail)
-
-    def unpack(self, raw: bytes, shape: Sequence[int]) -> np.ndarray:
-        raise LayoutError(f"{self.key} repeats some pixels and leaves out those that no tap reads")
 
 
 @record
@@ -208,11 +168,14 @@ class Filters(Layout):
     transposed: bool = False
     groups: int = 1
     bundled: int = 1
+    shuffled: bool = False
+    """As in `Swept`."""
 
     @property
     def key(self) -> str:
         grouped = f":{self.bundled}of{self.groups}" if self.groups > 1 else ""
-        return f"filters:{self.gn}x{self.blocks}" + (":t" if self.transposed else "") + grouped
+        flags = (":t" if self.transposed else "") + (":sh" if self.shuffled else "")
+        return f"filters:{self.gn}x{self.blocks}{flags}{grouped}"
 
     def _bundle(self, shape: Shape) -> tuple[int, int]:
         """A bundle's padded columns and depth."""
@@ -227,8 +190,9 @@ class Filters(Layout):
         """Offsets within a bundle, along its O, C, kh and kw."""
         columns, depth = self._bundle(shape)
         page, taps = 128 * self.gn * self.blocks, shape[2] * shape[3]
+        by_column = digits(columns, (4, 32), (self.gn, 128 * self.blocks), top=4 * self.gn * depth * taps)
         channels = [
-            digits(columns, (4, 32), (self.gn, 128 * self.blocks), top=4 * self.gn * depth * taps),
+            by_column[columns_of(columns, self.shuffled)],
             digits(depth, (32, 1), (self.blocks, 128), top=page * taps),
         ]
         kernel = [digits(shape[2], top=page), digits(shape[3], top=page * shape[2])]
@@ -307,14 +271,15 @@ class Swept(Layout):
     phases: tuple[tuple[int, ...], tuple[int, ...]] = ((0,), (0,))
     fused: bool = False
     """The phases are columns of one tile instead: `[group][phase][gn][4][4]`."""
+    shuffled: bool = False
+    """Of each 32 channels, number `16h + 4i + j` is column `8i + 4h + j`. A selector undoes just that."""
 
     @property
     def key(self) -> str:
         phases = f":{'f' if self.fused else 'p'}{len(self.phases[0])}x{len(self.phases[1])}"
         bands = f":b{self.sweep.band}" if self.sweep.band else ""
-        return f"swept:{self.sweep.pitch}{bands}:{self.groups}x{self.gn}" + (
-            "" if self.stride == (1, 1) else phases
-        )
+        flags = ("" if self.stride == (1, 1) else phases) + (":sh" if self.shuffled else "")
+        return f"swept:{self.sweep.pitch}{bands}:{self.groups}x{self.gn}{flags}"
 
     def _column_elements(self) -> int:
         return 4 * self.groups * len(self.phases[0]) * len(self.phases[1])
@@ -338,5 +303,17 @@ class Swept(Layout):
             axes[axis] = axes[axis][index] + starts[first]
         column = self._column_elements()
         bundle, channel = np.divmod(np.arange(shape[1]), self.bundle)
-        within = digits(self.bundle, (4, 1), (self.gn, 16), top=4 * self.gn * column)
-        return [images, bundle * round_up(self.bundle, 4 * self.gn) * column + within[channel], *axes]
+        columns = round_up(self.bundle, 4 * self.gn)
+        within = digits(columns, (4, 1), (self.gn, 16), top=4 * self.gn * column)
+        return [
+            images,
+            bundle * columns * column + within[columns_of(columns, self.shuffled)[channel]],
+            *axes,
+        ]
+
+
+def columns_of(channels: int, shuffled: bool) -> np.ndarray:
+    """The column of a GEMM that gives each channel."""
+    if shuffled and channels % 32:
+        raise LayoutError(f"channels are shuffled 32 at a time, so {channels} columns will not do")
+    return digits(channels, (4, 1), (4, 8), (2, 4), top=32) if shuffled else np.arange(channels)

@@ -13,6 +13,8 @@ from kohaku_ir.ir.records import record
 from kohaku_ir.machine import mxfp7
 from kohaku_ir.support.integers import round_up
 
+DROPPED = -65504.0
+
 
 @attrs.frozen
 class Wrapper(Layout):
@@ -25,6 +27,10 @@ class Wrapper(Layout):
     @property
     def repeats(self) -> tuple[int, ...]:
         return self.inner.repeats
+
+    @property
+    def has_signs(self) -> bool:
+        return self.inner.has_signs
 
 
 @record
@@ -44,6 +50,9 @@ class Permuted(Wrapper):
 
     def elements(self, shape: Shape) -> int:
         return self.inner.elements(self._inner_shape(shape))
+
+    def copies(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+        return self.inner.copies(self._inner_shape(shape))
 
     def offsets(self, shape: Shape) -> list[np.ndarray]:
         inner = self.inner.offsets(self._inner_shape(shape))
@@ -71,6 +80,9 @@ class Reshaped(Wrapper):
         if math.prod(shape) != math.prod(self.shape):
             raise LayoutError(f"{tuple(shape)} cannot be reshaped to {self.shape}")
         return self.inner.elements(self.shape)
+
+    def copies(self, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+        return self.inner.copies(self.shape)
 
     def offsets(self, shape: Shape) -> list[np.ndarray]:
         """Axes can always be merged, but split only where the offsets fall apart into two sums."""
@@ -187,6 +199,31 @@ class Quantised(Wrapper):
         entries = np.frombuffer(raw, np.uint8, self.nbytes(shape)).reshape(-1, 128)
         values = mxfp7.dequantise(*mxfp7.unpack_entries(entries, self.side))
         return self.inner.unpack(values.clip(-65504, 65504).astype("<f2").tobytes(), shape)
+
+
+@record
+class Signed(Wrapper):
+    """The image of `inner`, and then one of a mask: 0 for a positive element, and `DROPPED` for any other.
+
+    A cluster can make such a mask beside its result, and can apply it as a ReLU or as a ReLU's gradient.
+    """
+
+    @property
+    def key(self) -> str:
+        return f"{self.inner.key}:signed"
+
+    @property
+    def has_signs(self) -> bool:
+        return True
+
+    def elements(self, shape: Shape) -> int:
+        return 2 * self.inner.elements(shape)
+
+    def offsets(self, shape: Shape) -> list[np.ndarray]:
+        return self.inner.offsets(shape)
+
+    def pack(self, array: np.ndarray) -> bytes:
+        return self.inner.pack(array) + self.inner.pack(np.where(np.asarray(array) > 0, 0, DROPPED))
 
 
 def permuted(layout: Layout, perm: Sequence[int]) -> Layout:

@@ -16,6 +16,8 @@ class Costs:
     """Dispatching one instruction."""
     host_await: int = 120
     """From a unit's last completion to the first instruction of the next kick."""
+    fence: int = 1000
+    """From a section's last completion until another can read what it wrote."""
     burst_words: int = 8
     """In one write of a cluster."""
     port_queue_words: int = 168

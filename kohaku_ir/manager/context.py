@@ -1,19 +1,29 @@
 """What a pass is given beside the module."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.machine import Machine
 from kohaku_ir.module import Module
+from kohaku_ir.support.errors import unknown
 from kohaku_ir.support.plugins import load_plugins
 
 T = TypeVar("T")
+
+Precision = Literal["high", "fast"]
 
 CostModel = Callable[[Module, Machine], int]
 """The cycles that a lowered module takes."""
 
 _DEFAULT_COST_MODEL: list[CostModel] = []
+
+
+def checked_precision(name: object) -> Precision:
+    for known in get_args(Precision):
+        if name == known:
+            return cast(Precision, known)
+    raise unknown("precision", name, get_args(Precision))
 
 
 def register_cost_model(model: CostModel) -> CostModel:
@@ -31,9 +41,12 @@ class Context:
         machine: Machine,
         instruments: Sequence[Any] = (),
         cost_model: CostModel | None = None,
+        precision: Precision = "high",
     ) -> None:
         self.rewriter = Rewriter(module)
         self.machine = machine
+        self.precision = precision
+        """With "fast", a pass may round to MXFP7 once more where that saves cycles."""
         self.instruments = instruments
         self._cost_model = cost_model
         self._module = module

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from kohaku_ir.machine import Machine, resolve_machine
-from kohaku_ir.manager.context import Context, CostModel
+from kohaku_ir.manager.context import Context, CostModel, checked_precision
 from kohaku_ir.manager.registry import Pass, PassLike, make_pass, registered_passes
 from kohaku_ir.manager.running import Instrument, PassError, run_pass
 from kohaku_ir.module import Module
@@ -67,11 +67,12 @@ class Pipeline:
         *,
         instruments: Sequence[Instrument] = (),
         cost_model: CostModel | None = None,
+        precision: str = "high",
     ) -> Module:
         """A copy of the module after all the passes, verified after each."""
         verify(module, machine)
         module = module.copy()
-        ctx = Context(module, resolve_machine(machine), instruments, cost_model)
+        ctx = Context(module, resolve_machine(machine), instruments, cost_model, checked_precision(precision))
         for instrument in instruments:
             instrument.start(module, ctx.machine)
         for step in self.passes:

@@ -35,6 +35,10 @@ class Target:
         """What times the trials of the schedule search. With None, the TPU's simulator does."""
         return None
 
+    def rounding(self) -> str:
+        """What the passes see as `ctx.precision`."""
+        return "high"
+
     def needs_proofs(self) -> bool:
         """False if it can safely run a choreography that may hang or race."""
         return True
@@ -90,13 +94,18 @@ def compile(
 ) -> Executable:
     """Lower a copy of the module and make it ready to run.
 
-    The options of "tpu" are `machine="6+4"`, `dram_latency=2`, `mover=True` and `strict=True`.
+    The options of "tpu" are `machine="6+4"`, `dram_latency=2`, `mover=True`, `strict=True` and
+    `precision="high"`.
     """
     backend = make_target(target, **options)
     passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
     with contextlib.nullcontext() if backend.needs_proofs() else without_proofs():
         lowered = passes.run(
-            module, backend.hardware(), instruments=instruments, cost_model=backend.cost_model()
+            module,
+            backend.hardware(),
+            instruments=instruments,
+            cost_model=backend.cost_model(),
+            precision=backend.rounding(),
         )
         executable = backend.build(lowered)
     executable._target = target, backend

@@ -81,8 +81,10 @@ def _has_few_runs(table: np.ndarray) -> bool:
 
 @remembered
 def has_every_element(layout: Layout, shape: Shape) -> bool:
-    """Whether the machine can write any array in it. Some layouts leave out what they know to be zero."""
-    return has_offsets(layout, shape) and all(t.min(initial=0) > ABSENT // 2 for t in layout.offsets(shape))
+    """Whether the cores can write any array in it. Some layouts leave out what they know to be zero."""
+    if layout.has_signs or not has_offsets(layout, shape):
+        return False
+    return all(table.min(initial=0) > ABSENT // 2 for table in layout.offsets(shape))
 
 
 def is_writable(layout: Layout, shape: Shape) -> bool:

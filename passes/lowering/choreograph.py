@@ -1,6 +1,6 @@
 """Lowers a plan to calls of sections."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from kohaku_ir.dialects import choreo, host, plan, tensor
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
@@ -18,7 +18,9 @@ from kohaku_ir.passes.analysis.host_values import is_host_source, is_view
 from kohaku_ir.passes.analysis.layouts import unviewed
 from kohaku_ir.passes.analysis.masking import maskable_values, warn_of_clamping
 from kohaku_ir.passes.choreo.plan_memory import require_room
-from kohaku_ir.passes.lowering.interface import chosen
+from kohaku_ir.passes.lowering.gemm.bodies import sum_of
+from kohaku_ir.passes.lowering.halos import halo_moves, halo_section
+from kohaku_ir.passes.lowering.interface import Source, Table, chosen
 from kohaku_ir.passes.lowering.kinds import KINDS
 from kohaku_ir.passes.lowering.streams import Pair, emit_pair
 from kohaku_ir.passes.plan.assign_layouts import AssignLayouts
@@ -48,13 +50,13 @@ def choreograph(module: Module, ctx: Context) -> None:
 def leading_op(op: Op) -> Op:
     """The tensor op that a fusion or group is named after."""
     first = op.fusions[0] if isinstance(op, plan.Group) else op
-    return first.root if isinstance(first, plan.Fusion) else first
+    if not isinstance(first, plan.Fusion):
+        return first
+    return sum_of(first).main if first.kind == "gemm" else first.root
 
 
-def section_of(
-    region: plan.Fusion | plan.Group, machine: Machine
-) -> tuple[choreo.Section, list[plan.Argument]]:
-    """The section, and the arguments that its parameters stand for. The last parameter is the result."""
+def section_of(region: plan.Fusion | plan.Group, machine: Machine) -> tuple[choreo.Section, Sequence[Source]]:
+    """The section, and what its parameters stand for. The last parameter is the result."""
     section = SectionBuilder()
     if isinstance(region, plan.Fusion):
         reads = KINDS[region.kind].emit(section, region, chosen(region), machine)
@@ -87,7 +89,10 @@ class _Lowering:
         self.on_host: dict[Op, Op] = {}
         self.tensors: dict[Op, choreo.Tensor] = {}
         self.packed: dict[tuple[Op, Layout | None], choreo.Tensor] = {}
-        self.sections: dict[Hashable, tuple[choreo.Section, list[int]]] = {}
+        self.sections: dict[Hashable, tuple[choreo.Section, list[int | choreo.Tensor]]] = {}
+        """With each parameter's argument, as its place in the region, or else its constant."""
+        self.tables: dict[Hashable, choreo.Tensor] = {}
+        self.halos: dict[Hashable, choreo.Section] = {}
 
     def run(self, old: list[Op]) -> list[tuple[Op, Op]]:
         for op in old:
@@ -150,14 +155,43 @@ class _Lowering:
         key = region.signature(planned=True)
         if key not in self.sections:
             section, reads = section_of(region, self.machine)
-            self.sections[key] = section, [inside.index(argument) for argument in reads]
+            picks = [
+                self._table(each, region) if isinstance(each, Table) else inside.index(each) for each in reads
+            ]
+            self.sections[key] = section, picks
             self._add(section, region)
         section, picks = self.sections[key]
         tensors = [
-            self._tensor(outside(inside[pick]), inside[pick].tensor_type.layout, region) for pick in picks
+            self._tensor(outside(inside[pick]), inside[pick].tensor_type.layout, region)
+            if isinstance(pick, int)
+            else pick
+            for pick in picks
         ]
         self.tensors[region] = result
-        self._add(result, region.yielded[0] if isinstance(region, plan.Group) else region)
-        roots = [op.root for op in inside if isinstance(op, plan.Fusion)]
-        macs = sum(op.macs for op in roots if isinstance(op, Contraction))
+        fusions = [op for op in inside if isinstance(op, plan.Fusion)]
+        self._add(result, fusions[-1])
+        sums = [sum_of(fusion) for fusion in fusions if fusion.kind == "gemm"]
+        macs = sum(
+            op.macs for each in sums for op in (each.main, *each.addends) if isinstance(op, Contraction)
+        )
         self._add(choreo.Call(section, (*tensors, result), macs=macs), region)
+        if not KINDS[fusions[-1].kind].writes_copies(chosen(fusions[-1])):
+            self._write_halos(result, region)
+
+    def _table(self, table: Table, user: Op) -> choreo.Tensor:
+        key = table.layout, table.array.shape, table.array.tobytes()
+        if key not in self.tables:
+            constant = tensor.constant(table.array)
+            self.tables[key] = choreo.Tensor(
+                "constant", data=constant.data, type=constant.tensor_type.with_layout(table.layout)
+            )
+            self._add(self.tables[key], user)
+        return self.tables[key]
+
+    def _write_halos(self, result: choreo.Tensor, source: Op) -> None:
+        key = result.layout, result.shape
+        if halo_moves(*key):
+            if key not in self.halos:
+                self.halos[key] = halo_section(*key, self.machine)
+                self._add(self.halos[key], source)
+            self._add(choreo.Call(self.halos[key], (result,), macs=0), source)

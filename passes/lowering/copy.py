@@ -1,4 +1,6 @@
-"""The fusion that only moves elements. The mover runs it if it can, and otherwise the cores do."""
+"""The fusion that only moves elements, or drops some. The mover, the clusters or the cores run it."""
+
+from collections.abc import Sequence
 
 from kohaku_ir.dialects import choreo, plan, tensor
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
@@ -9,6 +11,10 @@ from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.layouts import LaneAxes, broadcast_lanes, is_regular, lane_axes, used_words
+from kohaku_ir.passes.lowering.interface import Setting, Source
+from kohaku_ir.passes.lowering.selector.kind import selector_candidates
+from kohaku_ir.passes.lowering.selector.programs import SelectorPrograms
+from kohaku_ir.passes.lowering.selector.schedule import SelectorSchedule
 from kohaku_ir.passes.lowering.vector.kind import Vector
 from kohaku_ir.passes.lowering.vector.moves import Move, move_cycles, moves_of, write_moves
 from kohaku_ir.passes.lowering.vector.padding import padding_of
@@ -17,10 +23,19 @@ from kohaku_ir.passes.lowering.vector.tracing import vector_op_of
 
 
 class Copy(Vector):
+    def candidates(self, fusion: plan.Fusion, setting: Setting, machine: Machine) -> list[Candidate]:
+        on_clusters = selector_candidates(fusion, setting, machine)
+        if isinstance(setting.schedule, SelectorSchedule):
+            return on_clusters
+        return super().candidates(fusion, setting, machine) + on_clusters
+
     def read_cycles(
         self, fusion: plan.Fusion, candidate: Candidate, operand: int, layout: Layout, machine: Machine
     ) -> float:
-        assert isinstance(candidate.schedule, CopySchedule)
+        if not isinstance(candidate.schedule, CopySchedule):
+            return 0
+        if not _only_moves(fusion):
+            return super().read_cycles(fusion, candidate, operand, layout, machine)
         shape, schedule = fusion.inputs[operand].shape, candidate.schedule
         wanted = broadcast_lanes(schedule.lanes, len(fusion.shape), shape)
         if (
@@ -42,6 +57,8 @@ class Copy(Vector):
         )
 
     def cycles(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> float:
+        if isinstance(candidate.schedule, SelectorSchedule):
+            return SelectorPrograms(fusion, candidate, machine).cycles()
         moves = _moves(fusion, candidate, machine)
         if moves is None:
             return super().cycles(fusion, candidate, machine)
@@ -49,32 +66,37 @@ class Copy(Vector):
 
     def emit(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
-    ) -> list[plan.Argument]:
+    ) -> Sequence[Source]:
+        if isinstance(candidate.schedule, SelectorSchedule):
+            return SelectorPrograms(fusion, candidate, machine).write(section)
         moves = _moves(fusion, candidate, machine)
         if moves is None:
             return super().emit(section, fusion, candidate, machine)
         vector_op = vector_op_of(fusion, candidate)
         params = [section.declare(choreo.Param()) for _ in (*vector_op.sources, fusion)]
-        write_moves(section, params, moves + padding_of(vector_op))
+        write_moves(section, params, moves + padding_of(candidate.layout, fusion.shape))
         return [source.value for source in vector_op.sources]
+
+    def writes_copies(self, candidate: Candidate) -> bool:
+        return isinstance(candidate.schedule, SelectorSchedule)
 
     def _schedule(self, lanes: LaneAxes) -> CopySchedule:
         return CopySchedule(lanes)
 
     def _write_cycles(self, fusion: plan.Fusion, layout: Layout, machine: Machine) -> float:
+        if not _only_moves(fusion):
+            return super()._write_cycles(fusion, layout, machine)
         return used_words(layout, fusion.shape) * machine.costs.mover_word + machine.costs.mover_command
+
+
+def _only_moves(fusion: plan.Fusion) -> bool:
+    return len(fusion.ops) == 1 and isinstance(fusion.root, tensor.Movement) and not fusion.root.gathered_axes
 
 
 def _moves(fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> list[Move] | None:
     assert isinstance(candidate.schedule, CopySchedule)
-    only_moves = (
-        len(fusion.ops) == 1 and isinstance(fusion.root, tensor.Movement) and not fusion.root.gathered_axes
-    )
-    return (
-        moves_of(vector_op_of(fusion, candidate))
-        if machine.mover and candidate.schedule.mover and only_moves
-        else None
-    )
+    may_move = machine.mover and candidate.schedule.mover and _only_moves(fusion)
+    return moves_of(vector_op_of(fusion, candidate)) if may_move else None
 
 
 def relayout_of(value: Op, layout: Layout | None) -> plan.Fusion:

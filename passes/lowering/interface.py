@@ -3,17 +3,23 @@
 An operand or result is in memory or on a stream, so no kind knows another.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import attrs
+import numpy as np
 
 from kohaku_ir.dialects import choreo, plan
 from kohaku_ir.dialects.choreo.builder import Channel, Program, SectionBuilder
-from kohaku_ir.ir.layout import Layout, Shape
+from kohaku_ir.ir.layout import Layout
 from kohaku_ir.layouts.convolution import Strips
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 
 IMAGES, CHANNELS, ROWS, COLUMNS = range(4)
+
+Output = Literal["plain", "shuffled", "signed"]
+"""A selector needs a gemm's result with shuffled channels, and to apply a ReLU with its signs as well."""
 
 
 class Setting(NamedTuple):
@@ -25,13 +31,27 @@ class Setting(NamedTuple):
     """Layouts that would suit its users."""
     schedule: plan.Schedule | None = None
     layout: Layout | None = None
+    output: Output = "plain"
+
+
+class Table(NamedTuple):
+    """A constant that a fusion's programs need, and that is not in the model."""
+
+    array: np.ndarray
+    layout: Layout
+
+
+Source = plan.Argument | Table
+"""What a parameter of a section stands for."""
 
 
 class Intake(NamedTuple):
-    """The tiles that a fusion could take from a stream: whole rows of one image, for some channels."""
+    """The tiles that a fusion could take from a stream."""
 
     heights: tuple[tuple[int, Strips | None], ...]
-    """The rows of a tile, rising, and how tiles must overlap to have so many."""
+    """For a tile of whole rows of one image: its rows, rising, and how tiles must overlap to have so many."""
+    scatters: bool
+    """Whether a tile may instead be any set of images, rows and columns."""
     channels: tuple[int, ...]
     room: int
     """The words of a core's L1 that a tile may take."""
@@ -41,8 +61,15 @@ class Intake(NamedTuple):
     """Those of one image of its result."""
 
 
-TileOrder = list[tuple[int, range]]
-"""Axes with the numbers of some tiles along each, the slowest to change first."""
+@attrs.frozen(eq=False)
+class Cut:
+    """The rising indices of one axis that a tile holds, and what each adds to an element's place in the tile."""
+
+    indices: np.ndarray
+    offsets: np.ndarray
+
+
+TileCuts = tuple[Cut, ...]
 Deliver = Callable[[int, Program, choreo.Fifo], None]
 """Adds the ops that take a finished tile out of a cluster's buffer."""
 
@@ -50,15 +77,13 @@ Deliver = Callable[[int, Program, choreo.Fifo], None]
 class Sender(Protocol):
     """The programs of a fusion whose result goes on a stream. Its parameters are declared already."""
 
+    reads: list[Source]
+
     @property
     def clusters(self) -> list[int]: ...
     @property
-    def tile(self) -> Shape: ...
-    @property
     def tile_words(self) -> int: ...
-    @property
-    def strips(self) -> Strips | None: ...
-    def tile_order(self, cluster: int) -> TileOrder: ...
+    def tiles(self, cluster: int) -> Iterator[TileCuts]: ...
     def write(self, deliver: Deliver) -> None: ...
 
 
@@ -68,7 +93,7 @@ class Receiver(Protocol):
     reads: list[plan.Argument]
 
     def landing(self, core: int) -> choreo.Fifo: ...
-    def write(self, core: int, channel: Channel, order: TileOrder) -> None: ...
+    def write(self, core: int, channel: Channel, cluster: int) -> None: ...
     def finish(self, cores: Sequence[int]) -> None: ...
 
 
@@ -95,9 +120,13 @@ class Kind:
 
     def emit(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
-    ) -> list[plan.Argument]:
-        """Write its programs. Its parameters are the arguments that are returned, and then its result."""
+    ) -> Sequence[Source]:
+        """Write its programs. Its parameters are what is returned, and then its result."""
         raise NotImplementedError
+
+    def writes_copies(self, candidate: Candidate) -> bool:
+        """Whether it also writes the words that its layout has twice. If not, a section after it does."""
+        return False
 
     def can_send(self, fusion: plan.Fusion) -> bool:
         return False

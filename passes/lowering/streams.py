@@ -9,6 +9,7 @@ from kohaku_ir.dialects.choreo.builder import Program, SectionBuilder
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
+from kohaku_ir.passes.lowering.interface import Source
 from kohaku_ir.passes.lowering.kinds import KINDS
 
 Route = tuple[tuple[int, int], ...]
@@ -26,8 +27,8 @@ class Pair(NamedTuple):
 
 def emit_pair(
     section: SectionBuilder, pair: Pair, machine: Machine, route: Route = (), depth: int = 1
-) -> list[plan.Argument]:
-    """The section's parameters are the arguments that are returned, and then the consumer's result."""
+) -> list[Source]:
+    """The section's parameters are what is returned, and then the consumer's result."""
     producer, sending, consumer, receiving, operand = pair
     sender = KINDS[producer.kind].sender(section, producer, sending, machine)
     receiver = KINDS[consumer.kind].receiver(section, consumer, receiving, operand, sender, depth, machine)
@@ -48,9 +49,9 @@ def emit_pair(
 
     sender.write(deliver)
     for cluster, channel in channels.items():
-        receiver.write(cores[cluster], channel, sender.tile_order(cluster))
+        receiver.write(cores[cluster], channel, cluster)
     receiver.finish([cores[cluster] for cluster in sender.clusters])
-    return [*producer.arguments, *receiver.reads]
+    return [*sender.reads, *receiver.reads]
 
 
 def default_route(clusters: list[int], machine: Machine) -> Route:

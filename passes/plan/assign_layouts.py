@@ -1,6 +1,7 @@
 """Gives every fusion a schedule and every stored value a layout."""
 
 from kohaku_ir.dialects import plan, tensor
+from kohaku_ir.dialects.gating import Gate
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.machine import Machine
@@ -9,8 +10,9 @@ from kohaku_ir.manager.registry import Pass, register_pass
 from kohaku_ir.module import Module
 from kohaku_ir.passes.analysis.host_values import is_host_packed, is_view
 from kohaku_ir.passes.choreo.plan_memory import require_room
-from kohaku_ir.passes.lowering.gemm.schedule import streamed_tile, tiling_of
+from kohaku_ir.passes.lowering.gemm.schedule import tiling_of
 from kohaku_ir.passes.lowering.gemm.shares import shares_of
+from kohaku_ir.passes.lowering.gemm.streaming import streamed_tile
 from kohaku_ir.passes.lowering.streams import default_route
 from kohaku_ir.passes.plan.autotune import DEFAULT_EFFORT, Tuner
 from kohaku_ir.passes.plan.form_fusions import PHASES, form_fusions
@@ -58,7 +60,7 @@ def _add_forks(module: Module, rewriter: Rewriter) -> list[tensor.Reshape]:
     forks = []
     for op in [op for op in module.body if isinstance(op, plan.Fusion) and op.kind == "gemm"]:
         readers = [user for user in op.users if isinstance(user, plan.Fusion) and not user.is_planned]
-        if len(readers) > 1:
+        if len(readers) > 1 and not any(isinstance(reader.root, Gate) for reader in readers):
             forks.append(rewriter.insert(tensor.Reshape(op, op.shape), after=op))
             for reader in readers:
                 rewriter.replace_operand(reader, op, forks[-1])

@@ -43,9 +43,11 @@ class Tuner:
     cost_model: CostModel
     effort: int = DEFAULT_EFFORT
 
-    def best(self, fusion: plan.Fusion, setting: Setting) -> Candidate:
+    def best(
+        self, fusion: plan.Fusion, setting: Setting, among: Callable[[Candidate], bool] | None = None
+    ) -> Candidate:
         """The fastest way for a gemm to write its result to memory."""
-        candidates = _GEMM.candidates(fusion, setting, self.machine)
+        candidates = list(filter(among, _GEMM.candidates(fusion, setting, self.machine)))
         trials = self._trials(candidates, lambda each: _gemms(fusion, each, streamed=False))
         if (
             self.effort
@@ -54,7 +56,7 @@ class Tuner:
         ):
             # The cost model is less exact for slow memory, so the choice for fast memory gets a trial too.
             fast = attrs.evolve(self, machine=resolve_machine(self.machine, _FAST_MEMORY))
-            trials = list(dict.fromkeys([*trials, fast.best(fusion, setting)]))
+            trials = list(dict.fromkeys([*trials, fast.best(fusion, setting, among)]))
         work = fusion.signature(planned=False)
         return self._fastest(
             trials, work, lambda section, each: _GEMM.emit(section, fusion, each, self.machine)

@@ -10,6 +10,7 @@ from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.layouts import has_every_element, has_offsets
 from kohaku_ir.passes.lowering.copy import Copy, relayout_candidate, relayout_of
+from kohaku_ir.passes.lowering.halos import halo_cycles
 from kohaku_ir.passes.lowering.kinds import KINDS
 from kohaku_ir.passes.lowering.streams import Pair, pairs_of
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op
@@ -41,10 +42,12 @@ class Estimates:
     def relayout_guess(self, value: Op, source: Layout, target: Layout) -> float:
         if not has_offsets(source, value.shape) or not has_every_element(target, value.shape):
             return math.inf
-        return _COPY.guess(self._copy(value), relayout_candidate(value, source, target), self._machine)
+        guess = _COPY.guess(self._copy(value), relayout_candidate(value, source, target), self._machine)
+        return guess + halo_cycles(target, value.shape, self._machine)
 
     def relayout(self, value: Op, source: Layout, target: Layout) -> float:
-        return self._estimate(value.shape, self._copy(value), relayout_candidate(value, source, target))
+        cycles = self._estimate(value.shape, self._copy(value), relayout_candidate(value, source, target))
+        return cycles + halo_cycles(target, value.shape, self._machine)
 
     def pair(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> Pair | None:
         """The best way known to run a fusion together with the producer of that operand."""

@@ -1,8 +1,12 @@
 """The few candidates of a gemm that the search over the whole graph weighs."""
 
+from typing import NamedTuple
+
 import attrs
 
 from kohaku_ir.dialects import plan
+from kohaku_ir.dialects.gating import Gate
+from kohaku_ir.dialects.plan.editing import outside
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
@@ -11,7 +15,8 @@ from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_hos
 from kohaku_ir.passes.analysis.layouts import is_regular, is_writable, unviewed, viewed
 from kohaku_ir.passes.lowering.gemm.kind import Gemm
 from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule
-from kohaku_ir.passes.lowering.interface import Setting
+from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH
+from kohaku_ir.passes.lowering.interface import Output, Setting
 from kohaku_ir.passes.plan.autotune import Tuner
 
 _GEMM = Gemm()
@@ -19,15 +24,39 @@ _CLOSE = 1.25
 """A candidate within this factor of the best may win by a layout that its neighbours handle better."""
 
 
-def gemm_choices(fusion: plan.Fusion, tuner: Tuner) -> list[Candidate]:
-    """The fastest, and the best of those whose layouts would spare its neighbours something."""
-    setting = Setting((), (), fusion.schedule, fusion.tensor_type.layout)
-    ranked = _GEMM.candidates(fusion, setting, tuner.machine)
-    if not ranked:
+class Family(NamedTuple):
+    """Candidates whose results are in one form."""
+
+    output: Output
+    is_narrow: bool = False
+    """A tile has 32 channels, so that a selector reads long runs of entries."""
+
+    def holds(self, candidate: Candidate) -> bool:
+        assert isinstance(candidate.schedule, GemmSchedule)
+        return self.output == "plain" or self.is_narrow == (candidate.schedule.tile_n == BLOCK_DEPTH)
+
+
+def families_of(fusion: plan.Fusion) -> list[Family]:
+    """Only a gate has a use for anything but a plain result."""
+    gates = [user for user in fusion.users if isinstance(user, plan.Fusion) and isinstance(user.root, Gate)]
+    if not gates or fusion.tensor_type.layout is not None:
+        return [Family("plain")]
+    signs = [outside(sign) for gate in gates if isinstance(gate.root, Gate) and (sign := gate.root.sign)]
+    output: Output = "signed" if fusion in signs else "shuffled"
+    return [Family("plain"), Family(output), Family(output, is_narrow=True)]
+
+
+def gemm_choices(fusion: plan.Fusion, family: Family, tuner: Tuner) -> list[Candidate]:
+    """The family's fastest, and the best of those whose layouts would spare its neighbours something."""
+    setting = Setting((), (), fusion.schedule, fusion.tensor_type.layout, family.output)
+    ranked = list(filter(family.holds, _GEMM.candidates(fusion, setting, tuner.machine)))
+    if not ranked and family.output == "plain":
         raise refuse(
             fusion, "too-large", f"no tile of this contraction fits the clusters of {tuner.machine.name!r}"
         )
-    best = tuner.best(fusion, setting)
+    if not ranked:
+        return []
+    best = tuner.best(fusion, setting, family.holds)
 
     def result_passes(candidate: Candidate) -> bool:
         return _passes_forward(fusion, candidate.layout)
@@ -37,10 +66,11 @@ def gemm_choices(fusion: plan.Fusion, tuner: Tuner) -> list[Candidate]:
 
     others: dict[object, Candidate] = {}
     for candidate in ranked:
-        if candidate.cycles < _CLOSE * ranked[0].cycles:
+        # A selector is quick only if the result's lanes are those of the next operand.
+        if candidate.cycles < _CLOSE * ranked[0].cycles or family.output != "plain":
             others.setdefault(_mapping(candidate), candidate)
     others.pop(_mapping(best), None)
-    if setting.schedule is None and setting.layout is None:
+    if setting.schedule is None and setting.layout is None and family.output == "plain":
         for suits in (result_passes, operands_pass, lambda each: result_passes(each) and operands_pass(each)):
             if not any(map(suits, (best, *others.values()))):
                 others.update(

@@ -5,6 +5,7 @@ All start as quick, low guesses. Whatever the cheapest selection uses is then es
 selection is made again, until it uses nothing that is only guessed. Then it is timed in the same way.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -13,6 +14,7 @@ import numpy as np
 from kohaku_ir.dialects import plan
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.steering import Candidate
+from kohaku_ir.passes.lowering.halos import halo_cycles
 from kohaku_ir.passes.lowering.kinds import KINDS
 from kohaku_ir.passes.lowering.streams import Pair
 from kohaku_ir.passes.lowering.vector.options import moves_lanes
@@ -20,7 +22,7 @@ from kohaku_ir.passes.plan.autotune import Tuner
 from kohaku_ir.passes.plan.choices import Choice, list_choices
 from kohaku_ir.passes.plan.cost_tables import CostTable
 from kohaku_ir.passes.plan.estimates import Estimates
-from kohaku_ir.passes.plan.gemm_choices import gemm_choices
+from kohaku_ir.passes.plan.gemm_choices import Family, families_of, gemm_choices
 from kohaku_ir.passes.plan.selection import cheapest
 from kohaku_ir.passes.plan.twins import Site, Twins
 
@@ -40,10 +42,14 @@ class Search:
             n: op for n, op in twins.first.items() if isinstance(op, plan.Fusion) and not op.is_planned
         }
         gemms = {number: op for number, op in fusions.items() if op.kind == "gemm"}
-        # A gemm that ends up feeding a stream needs no trials of its own.
-        self._untimed = {number: op for number, op in gemms.items() if op in twins.senders}
-        hasty = attrs.evolve(tuner, effort=0)
-        self._gemms = {n: gemm_choices(op, hasty if n in self._untimed else tuner) for n, op in gemms.items()}
+        self._families = {
+            number: {
+                family: gemm_choices(op, family, attrs.evolve(tuner, effort=0)) for family in families_of(op)
+            }
+            for number, op in gemms.items()
+        }
+        """Each gemm's candidates. A family is timed only once it is picked, and not if it feeds a stream."""
+        self._timed: set[tuple[int, Family]] = set()
         self._choices: list[list[Choice]] = []
         self._picks: list[int] = []
         self._cycles = 0.0
@@ -71,7 +77,8 @@ class Search:
         return None if operand is None else self._estimates.pair(consumer, self.candidate(consumer), operand)
 
     def _select(self) -> None:
-        self._choices = list_choices(self._twins, self._gemms, self._machine)
+        gemms = {number: list(itertools.chain(*each.values())) for number, each in self._families.items()}
+        self._choices = list_choices(self._twins, gemms, self._machine)
         costs = [cost for site in self._twins.sites for cost in self._costs(site)]
         costs += [self._rolling_cost(*pair) for pair in self._twins.rivals]
         sizes, changed = list(map(len, self._choices)), True
@@ -86,13 +93,25 @@ class Search:
         timed = False
         for site in self._twins.sites:
             op, choice, number = site.op, self.choice(site.op), self._twins.classes[site.op]
-            if number in self._untimed and not choice.sends:
-                self._gemms[number], timed = gemm_choices(self._untimed.pop(number), self._tuner), True
+            if number in self._families and not choice.sends:
+                timed |= self._time_gemm(site)
             elif isinstance(op, plan.Fusion) and choice.receives is not None:
                 timed |= self._estimates.time_pair(op, self.candidate(op), choice.receives)
             else:
                 timed |= self._time_on_the_cores(site)
         return timed
+
+    def _time_gemm(self, site: Site) -> bool:
+        number, op = self._twins.classes[site.op], site.op
+        assert isinstance(op, plan.Fusion)
+        family = next(
+            each for each, found in self._families[number].items() if self.choice(op).candidate in found
+        )
+        if (number, family) in self._timed:
+            return self._time_on_the_cores(site)
+        self._timed.add((number, family))
+        self._families[number][family] = gemm_choices(op, family, self._tuner)
+        return True
 
     def _time_on_the_cores(self, site: Site) -> bool:
         """The site's fusion, and the copies of its operands."""
@@ -114,6 +133,9 @@ class Search:
         if not isinstance(op, plan.Fusion):
             return
         choices = self._choices[number]
+        halos = np.array([self._halo_cycles(op, choice) for choice in choices])
+        if halos.any():
+            yield CostTable((number,), halos, site.count)
         guesses = np.array([self._own_guess(op, choice, site) for choice in choices])
         if op.kind == "gemm":
             yield CostTable((number,), guesses, site.count)
@@ -145,6 +167,11 @@ class Search:
             return max(self._estimates.pair_cycles(op, self.candidate(op), receives), hoped)
 
         yield CostTable(nodes, guesses, site.count, estimate, families, minor)
+
+    def _halo_cycles(self, fusion: plan.Fusion, choice: Choice) -> float:
+        if fusion.kind == "gemm" or KINDS[fusion.kind].writes_copies(choice.candidate):
+            return 0
+        return halo_cycles(choice.candidate.layout, fusion.shape, self._machine)
 
     def _own_guess(self, fusion: plan.Fusion, choice: Choice, site: Site) -> float:
         """Its cycles without reading what other fusions wrote."""

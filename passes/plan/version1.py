@@ -21,7 +21,8 @@ from kohaku_ir.module import Module, register_upgrade
 from kohaku_ir.passes.analysis.host_values import derived_from_integers, is_view
 from kohaku_ir.passes.analysis.layouts import lane_axes
 from kohaku_ir.passes.lowering.gemm.partitions import ClusterPartition, Worker
-from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, streamed_tile, tiling_of
+from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, tiling_of
+from kohaku_ir.passes.lowering.gemm.streaming import streamed_tile
 from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH, GROUP_ROWS, Resident
 from kohaku_ir.passes.lowering.interface import chosen
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, feeding

@@ -48,7 +48,7 @@ def sweep(gemm: choreo.Gemm, a: np.ndarray, b: np.ndarray, accumulator: np.ndarr
     total = tiles.reshape(4 * gemm.rows, 4 * gemm.columns)
     for block in range(gemm.blocks):
         term = left[:, block].reshape(4 * gemm.rows, -1) @ right[:, block].reshape(4 * gemm.columns, -1).T
-        total = rounded(total + rounded(term, "fp22"), "fp22")
+        total = rounded(total + rounded(np.ldexp(term, gemm.shift), "fp22"), "fp22")
     tiles[...] = total.reshape(tiles.shape)
 
 

@@ -199,7 +199,7 @@ class SectionRun:
 
         def put(data: np.ndarray) -> None:
             memory[words] = data
-            self.saturated |= bool((np.abs(data) == arithmetic.FP16_MAX).any())
+            self.saturated |= not step.saturates and bool((np.abs(data) == arithmetic.FP16_MAX).any())
 
         transfer = Transfer(engine.at, lambda: arithmetic.to_fp16(tiles[places]), put, page)
         self._start(transfer, engine.writes, engine.unflushed)

@@ -38,12 +38,16 @@ class Interp(Target):
     scheduler: str = "round-robin"
     transfers: str = "late"
     seed: int = 0
+    precision: str = "high"
 
     def pipeline(self) -> Pipeline:
         return Pipeline(CHOREOGRAPHY_PASSES)
 
     def hardware(self) -> Machine:
         return resolve_machine(self.machine, self.dram_latency)
+
+    def rounding(self) -> str:
+        return self.precision
 
     def needs_proofs(self) -> bool:
         return self.verify

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from kohaku_ir.machine import Machine, MachineLike, require_programmable, resolve_machine
-from kohaku_ir.manager.context import CostModel, register_cost_model
+from kohaku_ir.manager.context import CostModel, checked_precision, register_cost_model
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.module import Module
 from kohaku_ir.passes.pipelines import CHOREOGRAPHY_PASSES
@@ -33,11 +33,14 @@ class Tpu(Target):
     mover: bool = True
     """False keeps to the steps that the hardware's own driver loads."""
     strict: bool = True
+    precision: str = "high"
+    """With "fast", clusters add residuals and apply ReLUs, which rounds them to MXFP7."""
 
     def __attrs_post_init__(self) -> None:
         for name in ("mover", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise KohakuError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        checked_precision(self.precision)
         # A machine's file is read once, so that editing it later cannot change what is saved.
         object.__setattr__(self, "machine", resolve_machine(self.machine))
 
@@ -51,6 +54,9 @@ class Tpu(Target):
 
     def cost_model(self) -> CostModel:
         return simulated_cycles
+
+    def rounding(self) -> str:
+        return self.precision
 
     def build(self, module: Module) -> TpuExecutable:
         return TpuExecutable(module, self.hardware(), self.strict)

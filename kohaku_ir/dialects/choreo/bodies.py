@@ -19,6 +19,8 @@ class Gemm:
     rows: int
     columns: int
     blocks: int = 1
+    shift: int = 0
+    """Every term is multiplied by 2 to this power."""
 
     def __attrs_post_init__(self) -> None:
         if min(self.rows, self.columns, self.blocks) < 1:

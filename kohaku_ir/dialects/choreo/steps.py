@@ -82,6 +82,8 @@ class WriteTiles(Step):
     tensor: Param = operand()
     pattern: Pattern = operand()
     offset: int = 0
+    saturates: bool = False
+    """The page is meant to hold FP16's greatest values, as a mask is, so no run reports them as a loss."""
 
     def check(self) -> None:
         super().check()

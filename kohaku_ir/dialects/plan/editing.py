@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from kohaku_ir.dialects.gating import Gate
 from kohaku_ir.dialects.plan.fusions import Fusion, Kind
 from kohaku_ir.dialects.plan.regions import Argument, Region, Result, Yield
 from kohaku_ir.dialects.tensor import Movement
@@ -85,8 +86,5 @@ def fuse(rewriter: Rewriter, ops: Sequence[Op]) -> Fusion:
 def _kind_of(ops: Sequence[Op]) -> Kind:
     if any(isinstance(op, Contraction) for op in ops):
         return "gemm"
-    return (
-        "copy"
-        if len(ops) == 1 and isinstance(ops[0], Movement) and ops[0].index_map(0) is not None
-        else "vector"
-    )
+    moves = isinstance(ops[0], Gate) or (isinstance(ops[0], Movement) and ops[0].index_map(0) is not None)
+    return "copy" if len(ops) == 1 and moves else "vector"

@@ -33,7 +33,7 @@ class Schedule:
 class Fusion(Region):
     """Tensor ops that run as one, with nothing stored between them.
 
-    A "gemm" runs on the clusters and a "vector" on the cores. A "copy" only moves elements.
+    A "gemm" runs on the clusters and a "vector" on the cores. A "copy" only moves elements, or drops some.
     """
 
     wraps_lines = True

@@ -15,7 +15,8 @@ import numpy as np
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, tap_pages
 from kohaku_ir.passes.lowering.gemm.partitions import Traffic
-from kohaku_ir.passes.lowering.gemm.tiling import Resident
+from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS
+from kohaku_ir.passes.lowering.gemm.tiling import Resident, further_entries, pages_of_room
 from kohaku_ir.passes.lowering.interface import Intake
 
 # These are fitted to the cycle model. It times the best few tilings anyway, so they need only rank them.
@@ -55,7 +56,7 @@ class Grid:
         self.batch = math.prod(mapping.outer) // longest * ceiling(longest / parts[0])
         self.row_tiles = ceiling(ceiling(mapping.rows / gm) / parts[1])
         self.column_tiles = ceiling(ceiling(mapping.columns / gn) / parts[2])
-        _, *columns = zip(*traffic, strict=True)
+        _, *columns, _ = zip(*traffic, strict=True)
         (
             self.a_fetches,
             self.b_fetches,
@@ -95,18 +96,23 @@ class Estimate:
         sharing = [taps] if resident == "a" else mapping.phases
         self.halos = [page.halo for some in sharing for page in tap_pages(some, halo)]
         self.a_pages, self.b_pages = chunks * len(self.halos), chunks * len(taps)
-        self.a_entry, self.b_entry = map(self.machine.entry_read_cycles, mapping.quantised)
+        self.a_entry, self.b_entry = map(self.machine.entry_read_cycles, mapping.quantised[:2])
 
     def fits(self) -> np.ndarray:
         """Whether L1 holds the resident operand, and two pages of any other."""
         machine, grid = self.machine, self.grid
-        a_room, b_room = (
-            machine.l1_banks * (machine.bank_entries // (groups * self.nk))
-            for groups in (grid.gm + max(self.halos), grid.gn)
+        fits, further = (
+            np.ones(len(grid.gm), bool),
+            further_entries(grid.mapping, self.resident, grid.gm, grid.gn),
         )
-        a_needed = self.a_pages if self.resident == "a" else 2
-        b_needed = self.b_pages if self.resident == "b" else 2
-        return np.asarray((a_room >= a_needed) & (b_room >= b_needed))
+        for side, groups, pages in (
+            ("a", grid.gm + max(self.halos), self.a_pages),
+            ("b", grid.gn, self.b_pages),
+        ):
+            taken = further if side == self.resident else np.zeros_like(further)
+            room = pages_of_room(groups * self.nk, taken, machine)
+            fits &= (room >= (pages if side == self.resident else 2)) & (taken <= machine.bank_entries)
+        return fits
 
     def cycles(self) -> np.ndarray:
         """Of the whole contraction. A pass is the tiles that share one fetch of the resident operand."""
@@ -121,15 +127,13 @@ class Estimate:
         if grid.intake is None:
             first, later = self._written_tile(reads.first), self._written_tile(reads.later)
             tail = self._drain() - grid.gm * grid.gn
-            # All phases but the last are already drained within the first tile.
-            opening = opening + (first - np.maximum(reads.first, self._sweeps)) * (
-                1 - 1 / len(grid.mapping.phases)
-            )
+            # All drains but the last are already done within the first tile.
+            opening = opening + (first - np.maximum(reads.first, self._sweeps)) * (1 - 1 / self._drains)
         else:
             shared, tail = self._cores(grid.intake, reads.by_port)
             busiest = np.maximum(shared, np.maximum(self._sweeps, tail))
             first, later = (
-                np.maximum(read, busiest) + read * _FILL_DELAY + self.costs.tile_handover
+                np.maximum(read, busiest) + read * _FILL_DELAY + self._drains * self.costs.tile_handover
                 for read in reads[:2]
             )
         tiles = (passes - 1) * first + passes * (each - 1) * later
@@ -141,7 +145,38 @@ class Estimate:
 
     @functools.cached_property
     def _sweeps(self) -> np.ndarray:
-        return self.b_pages * self._one_sweep
+        grid = self.grid
+        further = self._shortcut_blocks + self._residual_blocks + grid.mapping.constant_gemms
+        return np.asarray(
+            self.b_pages * self._one_sweep + further * (grid.gm * grid.gn + self.costs.sweep_gap)
+        )
+
+    @property
+    def _shortcut_blocks(self) -> int:
+        return sum(addend.bundles[1] for addend in self.grid.mapping.addends if not addend.is_identity)
+
+    @property
+    def _residual_blocks(self) -> np.ndarray:
+        return sum(addend.is_identity for addend in self.grid.mapping.addends) * ceiling(self.grid.gn / 8)
+
+    def _further_reads(self, latency: np.ndarray) -> np.ndarray:
+        """By port, for the addends, the bias and the signs. Clusters share no residual."""
+        grid, mapping = self.grid, self.grid.mapping
+        exact, rounded = (self.machine.entry_read_cycles(quantised) for quantised in (True, False))
+        ones = len(mapping.phases) * mapping.needs_ones
+        numbers = len(mapping.phases) * (
+            mapping.has_bias + (len(STEP_NUMBERS) if mapping.output == "signed" else 0)
+        )
+        a = grid.a_fetches * (
+            ones * (grid.gm * exact + latency) + self._shortcut_blocks * (grid.gm * rounded + latency)
+        )
+        residual = grid.writers * self._residual_blocks * (grid.gm * rounded + latency)
+        b = (
+            grid.b_fetches
+            * (self._shortcut_blocks + self._residual_blocks + numbers)
+            * (grid.gn * exact + latency)
+        )
+        return np.asarray(a + residual + b)
 
     def _first_pages(self) -> np.ndarray:
         grid = self.grid
@@ -149,8 +184,13 @@ class Estimate:
         return np.asarray(by_port.max(0) * self.nk)
 
     def _reads(self) -> _Reads:
-        grid, sweeps, alone = self.grid, self._sweeps, self.costs.fill_latency
-        latency = np.where(grid.fetchers > 1, alone // _HIDDEN_LATENCY, alone)
+        alone = self.costs.fill_latency
+        latency = np.where(self.grid.fetchers > 1, alone // _HIDDEN_LATENCY, alone)
+        (first, later, by_port), further = self._factor_reads(latency), self._further_reads(latency)
+        return _Reads(first + further.max(0), later + further.max(0), by_port + further)
+
+    def _factor_reads(self, latency: np.ndarray) -> _Reads:
+        grid, sweeps = self.grid, self._sweeps
         a_entries = grid.mapping.blocks * (len(self.halos) * grid.gm + sum(self.halos))
         a = grid.a_fetches * (a_entries * self.a_entry + self.a_pages * latency)
         b = grid.b_fetches * self.b_pages * (grid.gn * self.nk * self.b_entry + latency)
@@ -175,6 +215,10 @@ class Estimate:
         return np.asarray((a + 2 * self.b_pages + b) * each)
 
     @property
+    def _drains(self) -> int:
+        return len(self.grid.mapping.phases) * (2 if self.grid.mapping.output == "signed" else 1)
+
+    @property
     def _word_write(self) -> float:
         return self.machine.burst_write_cycles(self.costs.burst_words) / self.costs.burst_words
 
@@ -185,11 +229,11 @@ class Estimate:
     def _written_tile(self, read: np.ndarray) -> np.ndarray:
         """A tile that goes to memory. Its writes hold up reads and sweeps once the queues are full."""
         grid, costs, word, drain = self.grid, self.costs, self._word_write, self._drain()
-        phases, words = len(grid.mapping.phases), grid.gm * grid.gn
+        drains, words = self._drains, grid.gm * grid.gn
         backlog = np.maximum(0, drain - costs.port_queue_words * word - self._one_sweep)
         stall = np.maximum(0, grid.writers.max(0) * (words - costs.cluster_queue_words) * word - words)
-        steady = np.maximum(self._sweeps + phases * stall, phases * drain)
-        return np.asarray(np.maximum(read + phases * backlog * _EXPOSED_WRITES, steady))
+        steady = np.maximum(self._sweeps + drains * stall, drains * drain)
+        return np.asarray(np.maximum(read + drains * backlog * _EXPOSED_WRITES, steady))
 
     def _cores(self, intake: Intake, fills: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a tile on a stream: the time of the busiest reading port, and that of the cores."""
@@ -198,10 +242,12 @@ class Estimate:
             [[sum(machine.port_of(core) == port for core in machine.cores)] for port in machine.ports]
         )
         tiles = np.ceil(cores_at * grid.writers.sum(0) / len(machine.cores))
-        words = tiles * grid.gm * grid.gn * (intake.pixels / (4 * grid.mapping.rows))
+        words = (
+            tiles * grid.gm * grid.gn * (grid.mapping.sweep.abreast * intake.pixels / (4 * grid.mapping.rows))
+        )
         reading, writing = (
             words * intake.reads * machine.core_read_cycles,
             words * machine.burst_write_cycles(1),
         )
-        work = np.maximum((reading + writing).max(0), grid.gm * grid.gn * _LANE_CYCLES)
+        work = np.maximum((reading + writing).max(0), self._drains * grid.gm * grid.gn * _LANE_CYCLES)
         return (reading + fills).max(0), work + np.minimum(reading, fills).max(0) * _CORE_READ_DELAY

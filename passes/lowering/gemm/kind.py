@@ -1,6 +1,7 @@
 """The fusion that runs on the clusters."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 
@@ -13,30 +14,45 @@ from kohaku_ir.layouts.views import Wrapper
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_host
-from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, image_by_image
+from kohaku_ir.passes.lowering.gemm.mappings import (
+    GemmMapping,
+    image_by_image,
+    with_output,
+    without_crossings,
+)
 from kohaku_ir.passes.lowering.gemm.partitions import partitions_of
 from kohaku_ir.passes.lowering.gemm.programs import GemmPrograms
 from kohaku_ir.passes.lowering.gemm.ranking import Ranked, estimated, ranked, tile_sizes
-from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, fitted, free_mappings, tiling_of
-from kohaku_ir.passes.lowering.gemm.tiling import GROUP_ROWS, MOST_GROUPS, Tiling
-from kohaku_ir.passes.lowering.interface import Intake, Kind, Sender, Setting
+from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, fitted, free_mappings, output_of, tiling_of
+from kohaku_ir.passes.lowering.gemm.streaming import streamed_mappings
+from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH, GROUP_ROWS, MOST_GROUPS, Tiling, fits_residuals
+from kohaku_ir.passes.lowering.interface import Intake, Kind, Output, Sender, Setting, Source
+from kohaku_ir.support.integers import ceil_div, round_up
 
 _WORD_GROUPS = 4
 """Groups of columns that make 16, the width of a word that the cores write."""
+_BLOCK_GROUPS = BLOCK_DEPTH // GROUP_ROWS
+_BURST_WORDS = 8
 
 
 class Gemm(Kind):
     def candidates(self, fusion: plan.Fusion, setting: Setting, machine: Machine) -> list[Candidate]:
         mappings, pinned = free_mappings(fusion), setting.layout
+        output = output_of(pinned) if pinned else setting.output
         if isinstance(setting.schedule, GemmSchedule):
+            tilings = (
+                tiling._replace(mapping=mapping)
+                for tiling in fitted(setting.schedule, mappings, machine)
+                if (mapping := with_output(tiling.mapping, output))
+            )
             found = _candidates(
-                estimated(tiling, machine) for tiling in fitted(setting.schedule, mappings, machine)
+                estimated(t, machine) for t in tilings if not (t.shape_fault() or t.capacity_fault(machine))
             )
         elif (tile := _tile_in(pinned)) and max(tile.gm, tile.gn) <= MOST_GROUPS:
             fitting = [m for m in mappings if (m.row_tiles is None or tile.gm in m.row_tiles) and not m.fused]
-            found = _candidates(each for m in fitting for each in ranked(m, machine, [tile.gm], [tile.gn]))
+            found = _candidates(each for m in fitting for each in ranked(m, machine, [(tile.gm, tile.gn)]))
         else:
-            found = _free_candidates(mappings, is_read_by_host(fusion), machine)
+            found = _free_candidates(without_crossings(mappings), output, is_read_by_host(fusion), machine)
         return [candidate for candidate in found if pinned in (None, candidate.layout)]
 
     def candidates_by_tile(
@@ -44,20 +60,21 @@ class Gemm(Kind):
     ) -> list[Candidate]:
         """The best among tiles that suit it. Each height is tried with the least width, and the reverse."""
         found: list[Ranked] = []
-        for mapping in free_mappings(fusion):
+        for mapping in without_crossings(free_mappings(fusion)):
             gms, gns = _sizes(mapping, is_read_by_host(fusion), machine)
             if gms and gns:
                 plain = Tiling(mapping, gms[0], gns[0], 1, 0, "none", partitions_of(machine)[0].partition)
                 gms = [gm for gm in gms if suits(_candidate(Ranked(0, plain._replace(gm=gm))))]
                 gns = [gn for gn in gns if suits(_candidate(Ranked(0, plain._replace(gn=gn))))]
-                found += ranked(mapping, machine, gms, gns)
+                found += ranked(mapping, machine, _aligned_tiles(mapping, gms, gns))
         return [candidate for candidate in _candidates(found) if suits(candidate)]
 
     def emit(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
-    ) -> list[plan.Argument]:
-        GemmPrograms(section, tiling_of(fusion, candidate, streamed=False), fusion.shape, machine).write()
-        return fusion.arguments
+    ) -> list[Source]:
+        programs = GemmPrograms(section, fusion, tiling_of(fusion, candidate, streamed=False), machine)
+        programs.write()
+        return programs.reads
 
     def can_send(self, fusion: plan.Fusion) -> bool:
         return is_host_packed(outside(fusion.inputs[1])) and any(map(image_by_image, free_mappings(fusion)))
@@ -67,11 +84,11 @@ class Gemm(Kind):
     ) -> list[Candidate]:
         mappings = free_mappings(fusion)
         if not isinstance(schedule, GemmSchedule):
-            return _free_sending_candidates(mappings, intake, machine)
+            return _free_sending_candidates(without_crossings(mappings), intake, machine)
         pinned = [
             tiling._replace(mapping=mapping)
             for tiling in fitted(schedule, mappings, machine)
-            for mapping, gms in _streamed_mappings(tiling.mapping, intake).items()
+            for mapping, gms in streamed_mappings(tiling.mapping, intake).items()
             if tiling.gm in gms
             and GROUP_ROWS * tiling.gn in intake.channels
             and tiling.gm * tiling.gn <= intake.room
@@ -83,15 +100,15 @@ class Gemm(Kind):
     def sender(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
     ) -> Sender:
-        return GemmPrograms(section, tiling_of(fusion, candidate, streamed=True), fusion.shape, machine)
+        return GemmPrograms(section, fusion, tiling_of(fusion, candidate, streamed=True), machine)
 
     def gemm_count(self, fusion: plan.Fusion, candidate: Candidate, streamed: bool) -> tuple[int, int]:
         """Its tiles, and the GEMMs of each."""
         tiling = tiling_of(fusion, candidate, streamed)
         mapping = tiling.mapping
-        return math.prod((*mapping.outer, *tiling.tiles)), mapping.blocks // tiling.nk * sum(
-            map(len, mapping.phases)
-        )
+        own = mapping.blocks // tiling.nk * sum(map(len, mapping.phases))
+        further = sum(addend.blocks for addend in tiling.places.addends) + mapping.constant_gemms
+        return math.prod((*mapping.outer, *tiling.tiles)), own + further
 
 
 def _tile_in(layout: Layout | None) -> Tile | None:
@@ -101,8 +118,10 @@ def _tile_in(layout: Layout | None) -> Tile | None:
 
 
 def _candidate(option: Ranked) -> Candidate:
-    a, b, result = option.tiling.places
-    return Candidate(GemmSchedule.of(option.tiling), result.layout, (a.layout, b.layout), option.cycles)
+    places = option.tiling.places
+    return Candidate(
+        GemmSchedule.of(option.tiling), places.result.layout, places.argument_layouts, option.cycles
+    )
 
 
 def _candidates(options: Iterable[Ranked]) -> list[Candidate]:
@@ -115,35 +134,54 @@ def _sizes(mapping: GemmMapping, is_final: bool, machine: Machine) -> tuple[list
     gms = (
         tile_sizes(mapping.rows, parts) if rows is None else sorted({gm for gm in rows if gm <= MOST_GROUPS})
     )
-    step = mapping.columns if mapping.fused else 1 if is_final else _WORD_GROUPS
-    return gms, tile_sizes(mapping.columns, parts, step)
+    if mapping.fused:
+        return gms, tile_sizes(mapping.columns, parts, mapping.columns)
+    if mapping.output != "plain" or any(addend.is_identity for addend in mapping.addends):
+        blocks = ceil_div(mapping.columns, _BLOCK_GROUPS)
+        gns = {_BLOCK_GROUPS * size for size in (1, *tile_sizes(blocks, parts))}
+        return gms, sorted(gn for gn in gns if gn <= MOST_GROUPS and fits_residuals(mapping, gn))
+    return gms, tile_sizes(mapping.columns, parts, 1 if is_final else _WORD_GROUPS)
 
 
-@functools.lru_cache(maxsize=256)
-def _free_candidates(mappings: tuple[GemmMapping, ...], is_final: bool, machine: Machine) -> list[Candidate]:
-    return _candidates(each for m in mappings for each in ranked(m, machine, *_sizes(m, is_final, machine)))
+def _aligned_tiles(mapping: GemmMapping, gms: Iterable[int], gns: Iterable[int]) -> list[tuple[int, int]]:
+    """Each pair, enlarged if need be so that every tile starts with a whole burst, which cannot cross 4 KB."""
+    tiles: dict[tuple[int, int], None] = {}
+    for gm, gn in itertools.product(gms, gns):
+        is_alone = (
+            gm >= mapping.rows
+            and gn >= mapping.columns
+            and math.prod(mapping.outer) * len(mapping.phases) == 1
+        )
+        options = [
+            (round_up(gm, rows), round_up(gn, _BURST_WORDS // rows))
+            for rows in (1, 2, 4, 8)
+            if (mapping.row_tiles is None or gm % rows == 0)
+            and not (mapping.fused and gn % (_BURST_WORDS // rows))
+        ]
+        tiles[(gm, gn) if is_alone else min(options, key=math.prod)] = None
+    return [tile for tile in tiles if max(tile) <= MOST_GROUPS]
+
+
+@functools.lru_cache(maxsize=512)
+def _free_candidates(
+    mappings: tuple[GemmMapping, ...], output: Output, is_final: bool, machine: Machine
+) -> list[Candidate]:
+    written = filter(None, (with_output(mapping, output) for mapping in mappings))
+    return _candidates(
+        each for m in written for each in ranked(m, machine, _aligned_tiles(m, *_sizes(m, is_final, machine)))
+    )
 
 
 @functools.lru_cache(maxsize=256)
 def _free_sending_candidates(
     mappings: tuple[GemmMapping, ...], intake: Intake, machine: Machine
 ) -> list[Candidate]:
-    gns = [channels // GROUP_ROWS for channels in intake.channels]
-    return _candidates(
-        each
-        for mapping in mappings
-        for streamed, gms in _streamed_mappings(mapping, intake).items()
-        for each in ranked(streamed, machine, gms, gns, intake)
-    )
-
-
-def _streamed_mappings(mapping: GemmMapping, intake: Intake) -> dict[GemmMapping, list[int]]:
-    """The forms of a mapping whose tiles the intake can take, each with the groups of rows of those tiles."""
-    found: dict[GemmMapping, list[int]] = {}
-    for height, strips in intake.heights if intake.channels and image_by_image(mapping) else ():
-        groups = height * mapping.pitch // GROUP_ROWS
-        if groups * intake.channels[0] // GROUP_ROWS > intake.room or groups > MOST_GROUPS:
-            break
-        if streamed := image_by_image(mapping, strips):
-            found.setdefault(streamed, []).append(groups)
-    return found
+    found: list[Ranked] = []
+    for mapping in mappings:
+        widths = (
+            round_up(gn, _WORD_GROUPS) for gn in tile_sizes(mapping.columns, len(machine.cores), _WORD_GROUPS)
+        )
+        gns = [gn for gn in widths if GROUP_ROWS * gn in intake.channels and fits_residuals(mapping, gn)]
+        for streamed, gms in streamed_mappings(mapping, intake).items():
+            found += ranked(streamed, machine, list(itertools.product(gms, gns)), intake)
+    return _candidates(found)

@@ -3,23 +3,22 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import attrs
 
 from kohaku_ir.dialects.tensor import broadcast_shapes
 from kohaku_ir.ir.layout import Shape
 from kohaku_ir.layouts import ConvEntry
-from kohaku_ir.layouts.convolution import (
-    Bands,
-    PixelOrder,
-    Planes,
-    Strips,
-)
+from kohaku_ir.layouts.bands import Bands
+from kohaku_ir.layouts.convolution import PixelOrder, Planes, Strips
 from kohaku_ir.layouts.views import merged_pitches
 from kohaku_ir.machine import Machine
+from kohaku_ir.passes.lowering.gemm.geometry import bands_for, cuts_for, packed_bands, planes_for, slack_of
 from kohaku_ir.passes.lowering.gemm.problems import Axis, AxisTap, Convolution, Matmul
+from kohaku_ir.passes.lowering.gemm.signs import step_shifts
+from kohaku_ir.passes.lowering.interface import Output
 from kohaku_ir.support.integers import ceil_div, round_up
 
 ENTRY_ELEMENTS = 128
@@ -42,7 +41,8 @@ class GemmMapping:
 
     name: str
     problem: Matmul | Convolution
-    quantised: tuple[bool, bool]
+    quantised: tuple[bool, ...]
+    """For each argument."""
     outer: Shape
     rows: int
     columns: int
@@ -51,25 +51,65 @@ class GemmMapping:
     geometry: Planes | Bands | PixelOrder | None = None
     strips: Strips | None = None
     by_image: bool = False
-    """`outer` counts images, and not bundles of groups."""
+    """`outer` counts images after the bundles of groups, so that no tile has rows of two."""
     fused: bool = False
     """All phases are columns of one tile, so that a gradient with few channels reads each page of A once."""
+    output: Output = "plain"
+
+    @property
+    def shares_layout(self) -> bool:
+        """Whether A's layout is meant for other readers too, and so cannot follow the schedule."""
+        return isinstance(self.geometry, Planes) or (
+            isinstance(self.geometry, Bands) and not self._owns_bands
+        )
+
+    @property
+    def _owns_bands(self) -> bool:
+        return self.quantised[0] and isinstance(self.problem, Convolution) and not self.problem.addends
+
+    @property
+    def crosses_pages(self) -> bool:
+        """Whether taps start within an entry, so that some bursts cross a boundary of 4 KB."""
+        return any(tap.lane for taps in self.phases for tap in taps)
+
+    @property
+    def addends(self) -> tuple[Convolution, ...]:
+        return self.problem.addends if isinstance(self.problem, Convolution) else ()
+
+    @property
+    def has_bias(self) -> bool:
+        return isinstance(self.problem, Convolution) and self.problem.has_bias
+
+    @property
+    def needs_ones(self) -> bool:
+        return self.has_bias or self.output == "signed"
+
+    @property
+    def constant_gemms(self) -> int:
+        """Those of one tile that multiply the ones."""
+        is_scaled_up = isinstance(self.problem, Convolution) and self.problem.shift is not None
+        steps = sum(map(len, step_shifts(is_scaled_up))) if self.output == "signed" else 0
+        return len(self.phases) * (self.has_bias + steps)
+
+    @property
+    def sweep(self) -> PixelOrder:
+        assert self.geometry is not None
+        return self.geometry if isinstance(self.geometry, PixelOrder) else self.geometry.sweep
+
+    @property
+    def row_groups(self) -> int:
+        """The groups for one row of an image."""
+        return self.sweep.pitch if self.sweep.band else self.sweep.pitch // 4
 
     @property
     def chunk_sizes(self) -> list[int]:
         """The K blocks that one GEMM may take."""
         sizes = [size for size in range(1, 17) if self.blocks % size == 0]
-        return [1] if isinstance(self.geometry, Planes) else sizes
+        return [1] if self.shares_layout else sizes
 
     def gemm_blocks(self, fetched: int) -> int:
         """The K blocks of one GEMM, when so many are fetched at a time."""
         return max(size for size in self.chunk_sizes if fetched % size == 0)
-
-    @property
-    def pitch(self) -> int:
-        """The rows of the GEMM for one row of an image."""
-        assert self.geometry is not None
-        return (self.geometry if isinstance(self.geometry, PixelOrder) else self.geometry.sweep).pitch
 
     @property
     def row_tiles(self) -> list[int] | None:
@@ -89,48 +129,97 @@ class GemmMapping:
     @property
     def slack(self) -> int:
         """The most groups of rows that tiles may add."""
-        return _slack(self.rows) if isinstance(self.geometry, Planes) else self.rows
+        return slack_of(self.rows) if self.shares_layout else self.rows
 
 
 @functools.lru_cache(maxsize=1024)
 def mappings_of(
-    problem: Matmul | Convolution, host_packed: tuple[bool, bool], planes: Planes | None
-) -> list[GemmMapping]:
-    """The host packs a `host_packed` operand, so it can be pre-quantised and in any order."""
+    problem: Matmul | Convolution,
+    host_packed: tuple[bool, ...],
+    neighbours: tuple[Convolution, ...] = (),
+    given: Planes | Bands | PixelOrder | None = None,
+) -> tuple[GemmMapping, ...]:
+    """A `host_packed` argument can be pre-quantised, and in any layout. `given` is that of A, if it has one."""
     if isinstance(problem, Matmul):
-        batch = broadcast_shapes(problem.a[:-2], problem.b[:-2])
-        sizes = (ceil_div(problem.a[-2], 4), ceil_div(problem.b[-1], 4), ceil_div(problem.a[-1], 32))
-        mappings = [GemmMapping("entries", problem, host_packed, batch, *sizes)]
-        if math.prod(batch) > 1 and len(problem.b) == 2:
-            rows = merged_pitches(problem.a[:-1])[0] // 4
-            mappings.append(GemmMapping("merged", problem, host_packed, (), rows, *sizes[1:]))
-        return mappings
-    conv, (y, x) = problem, (problem.y, problem.x)
-    planes = planes or planes_for([conv])
-    aligned = all((shift + planes.lead[1]) % 4 == 0 for shift in x.shifts)
-    mappings = [_plane_mapping("planes", conv, (host_packed[0] and aligned, host_packed[1]), planes)]
-    if not host_packed[0]:
-        return mappings + _fused_mappings(mappings)
-    band = ceil_div(y.count, 4)
-    sweep = PixelOrder(band + y.lead + max(0, *y.shifts), x.length(x.lead), band)
-    bands = Bands(sweep, (y.step, x.step), (y.lead, x.lead), 1, 0)
-    if bands.nbytes((conv.images, conv.depth, y.extent, x.extent)) // 2 <= _most_bytes(conv):
+        return _matmul_mappings(problem, host_packed)
+    conv, mappings = problem, []
+    if not conv.addends:
+        planes = given if isinstance(given, Planes) else planes_for(conv, neighbours)
+        aligned = all((shift + planes.lead[1]) % 4 == 0 for shift in conv.x.shifts)
+        mappings.append(
+            _plane_mapping("planes", conv, (host_packed[0] and aligned, *host_packed[1:]), planes)
+        )
+    bands = given if isinstance(given, Bands) else _bands(conv, host_packed[0], neighbours)
+    if bands is not None:
         mappings.append(_plane_mapping("bands", conv, host_packed, bands))
-    mappings += _fused_mappings(mappings)
-    if conv.unfolding and conv.groups == 1 and host_packed[1]:
-        blocks = ceil_div(conv.depth * math.prod(conv.kernel), 32)
-        for name, sweep in (
-            ("patches", PixelOrder(y.count, round_up(x.count, 4))),
-            ("banded-patches", PixelOrder(band, x.count, band)),
-        ):
-            rows = sweep.groups(conv.images, y.count, x.count)
-            if rows * blocks * ENTRY_ELEMENTS <= _most_bytes(conv):
-                mappings.append(
-                    GemmMapping(
-                        name, conv, host_packed, (), rows, ceil_div(conv.channels, 4), blocks, geometry=sweep
-                    )
-                )
-    return mappings
+    if not (conv.addends or conv.has_bias):
+        mappings += _fused_mappings(mappings)
+    if conv.unfolding and conv.groups == 1 and all(host_packed[:2]) and not conv.addends:
+        mappings += _patch_mappings(conv, host_packed, given.cuts if isinstance(given, PixelOrder) else None)
+    return tuple(mappings)
+
+
+def _matmul_mappings(problem: Matmul, host_packed: tuple[bool, ...]) -> tuple[GemmMapping, ...]:
+    batch = broadcast_shapes(problem.a[:-2], problem.b[:-2])
+    sizes = (ceil_div(problem.a[-2], 4), ceil_div(problem.b[-1], 4), ceil_div(problem.a[-1], 32))
+    entries = GemmMapping("entries", problem, host_packed, batch, *sizes)
+    if math.prod(batch) == 1 or len(problem.b) > 2:
+        return (entries,)
+    rows = merged_pitches(problem.a[:-1])[0] // 4
+    return entries, GemmMapping("merged", problem, host_packed, (), rows, *sizes[1:])
+
+
+def _bands(conv: Convolution, is_host_packed: bool, neighbours: Sequence[Convolution]) -> Bands | None:
+    if conv.addends or not is_host_packed:
+        return bands_for(conv, neighbours)
+    return packed_bands(conv) if host_may_pack_bands(conv) else None
+
+
+def host_may_pack_bands(conv: Convolution) -> bool:
+    shape = conv.images, conv.depth, conv.y.extent, conv.x.extent
+    return packed_bands(conv).nbytes(shape) // 2 <= _most_bytes(conv)
+
+
+def _patch_mappings(
+    conv: Convolution, host_packed: tuple[bool, ...], cuts: Literal[1, 2, 4] | None
+) -> list[GemmMapping]:
+    y, x, cuts = conv.y, conv.x, cuts or cuts_for(conv.images)
+    band = ceil_div(y.count, cuts)
+    sweeps = {
+        "patches": PixelOrder(y.count, round_up(x.count, 4)),
+        "banded-patches": PixelOrder(band, x.count, band, cuts=cuts),
+    }
+    mappings = [_patch_mapping(name, conv, host_packed, sweep) for name, sweep in sweeps.items()]
+    return [
+        mapping for mapping in mappings if mapping.rows * mapping.blocks * ENTRY_ELEMENTS <= _most_bytes(conv)
+    ]
+
+
+def _patch_mapping(
+    name: str, conv: Convolution, host_packed: tuple[bool, ...], sweep: PixelOrder
+) -> GemmMapping:
+    rows, blocks = (
+        sweep.groups(conv.images, conv.y.count, conv.x.count),
+        ceil_div(conv.depth * math.prod(conv.kernel), 32),
+    )
+    return GemmMapping(name, conv, host_packed, (), rows, ceil_div(conv.channels, 4), blocks, geometry=sweep)
+
+
+def without_crossings(mappings: tuple[GemmMapping, ...]) -> tuple[GemmMapping, ...]:
+    """Those whose bursts all keep within 4 KB, as AXI demands, if there are any."""
+    return tuple(mapping for mapping in mappings if not mapping.crosses_pages) or mappings
+
+
+def with_output(mapping: GemmMapping, output: Output) -> GemmMapping | None:
+    """The mapping that writes its result in that form, if it can."""
+    conv = mapping.problem
+    if output == "plain":
+        return mapping
+    if not isinstance(conv, Convolution) or not conv.can_shuffle or mapping.fused or mapping.by_image:
+        return None
+    if output == "signed" and not conv.has_every_phase:
+        return None
+    return attrs.evolve(mapping, output=output, columns=round_up(mapping.columns, 8))
 
 
 def _fused_mappings(mappings: list[GemmMapping]) -> list[GemmMapping]:
@@ -168,73 +257,33 @@ def _most_bytes(conv: Convolution) -> int:
 
 
 def image_by_image(mapping: GemmMapping, strips: Strips | None = None) -> GemmMapping | None:
-    """The mapping whose tiles can be whole rows of one image, if there is one.
+    """The mapping whose tiles can be whole rows of an image, or parts of one row, if there is one.
 
     With `strips` some rows are computed twice, which only a host that unfolds the input can arrange.
     """
     conv, geometry = mapping.problem, mapping.geometry
-    sweep = geometry.sweep if isinstance(geometry, Planes) else geometry
-    if not isinstance(conv, Convolution) or not isinstance(sweep, PixelOrder):
+    if (
+        not isinstance(conv, Convolution)
+        or mapping.fused
+        or mapping.output != "plain"
+        or not conv.has_every_phase
+    ):
         return None
-    if sweep.band or (conv.groups, conv.y.stride, conv.x.stride) != (1, 1, 1):
-        return None
-    height = conv.y.count
+    sweep = mapping.sweep
+    height = sweep.band or conv.y.count
     if strips is not None:
         height = strips.count * strips.height
         unfolded = conv.images * height * sweep.pitch // 4 * mapping.blocks * ENTRY_ELEMENTS
-        if geometry is not sweep or unfolded > _most_bytes(conv):
+        if geometry is not sweep or sweep.band or unfolded > _most_bytes(conv):
             return None
-        geometry = sweep = PixelOrder(height, sweep.pitch, sideways=strips.sideways)
-    rows = sweep.groups(1, height, conv.x.count)
-    return attrs.evolve(
-        mapping, outer=(conv.images,), rows=rows, geometry=geometry, strips=strips, by_image=True
-    )
-
-
-def planes_for(readers: Iterable[Convolution]) -> Planes:
-    """One order of an activation that serves all these convolutions. They have the same steps."""
-    convs = list(readers)
-    lead = max(conv.y.lead for conv in convs), max(conv.x.lead for conv in convs)
-    rows, pitch = max(conv.y.length(lead[0]) for conv in convs), max(conv.x.length(lead[1]) for conv in convs)
-    first = convs[0]
-    planes = Planes(PixelOrder(rows, round_up(pitch, 4)), (first.y.step, first.x.step), lead, 0)
-    block = math.prod(planes.step) * planes.sub_plane(first.images) // 4
-    slack = _slack(first.images * rows * planes.sweep.pitch // 4)
-    return attrs.evolve(planes, tail=slack + 1 + block * max(map(missing_blocks, convs)))
-
-
-def planes_serve(planes: Planes, conv: Convolution) -> bool:
-    """Whether every tap that leaves the image meets a zero of the border."""
-    (y_lead, x_lead), order = planes.lead, planes.sweep
-    return (
-        planes.step == (conv.y.step, conv.x.step)
-        and y_lead >= conv.y.lead
-        and x_lead >= conv.x.lead
-        and order
-        == PixelOrder(
-            max(order.rows, conv.y.length(y_lead)), round_up(max(order.pitch, conv.x.length(x_lead)), 4)
-        )
-    )
-
-
-def _slack(rows: int) -> int:
-    return max(8, rows // 16)
-
-
-def bundles_of(conv: Convolution) -> tuple[int, int, int]:
-    """How many bundles there are, and the K blocks and the channels of one."""
-    blocks = ceil_div(conv.bundled * conv.depth // conv.groups, 32)
-    return ceil_div(conv.groups, conv.bundled), blocks, conv.bundled * conv.channels // conv.groups
-
-
-def missing_blocks(conv: Convolution) -> int:
-    """The blocks that a last, partial bundle reads past the activation's channels."""
-    bundles, blocks, _ = bundles_of(conv)
-    return bundles * blocks - ceil_div(conv.depth, 32)
+        geometry = PixelOrder(height, sweep.pitch, sideways=strips.sideways)
+    outer = conv.bundles[0], ceil_div(conv.images, sweep.abreast)
+    rows = height * mapping.row_groups
+    return attrs.evolve(mapping, outer=outer, rows=rows, geometry=geometry, strips=strips, by_image=True)
 
 
 def _plane_mapping(
-    name: str, conv: Convolution, quantised: tuple[bool, bool], planes: Planes | Bands
+    name: str, conv: Convolution, quantised: tuple[bool, ...], planes: Planes | Bands
 ) -> GemmMapping:
     sweep = planes.sweep
     phases = []
@@ -247,7 +296,7 @@ def _plane_mapping(
                 Tap(y.residue * conv.x.step + x.residue, lane, group, x.kernel * conv.kernel[0] + y.kernel)
             )
         phases.append(tuple(taps))
-    bundles, blocks, channels = bundles_of(conv)
+    bundles, blocks, channels = conv.bundles
     rows = sweep.groups(conv.images, conv.y.count, conv.x.count)
     return GemmMapping(
         name, conv, quantised, (bundles,), rows, ceil_div(channels, 4), blocks, tuple(phases), planes

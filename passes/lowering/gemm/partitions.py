@@ -56,6 +56,8 @@ class Traffic(NamedTuple):
     """Some cluster has its A and its B from different fetchers, so the host must await it in between."""
     a_flits: int
     b_flits: int
+    drifts: tuple[bool, bool]
+    """For rows and for columns: no fetch serves two parts, so they need not have as many tiles."""
 
 
 @functools.lru_cache(maxsize=32)
@@ -144,6 +146,10 @@ def traffic_of(partition: ClusterPartition, machine: Machine) -> Traffic:
         ports = [machine.port_of(machine.clusters[cluster]) for cluster in clusters]
         return tuple(map(ports.count, machine.ports))
 
+    def stay_apart(axis: int) -> bool:
+        part = {worker.cluster: worker.part[axis] for worker in partition.workers}
+        return all(part[each.cluster] == part[each.a_from] == part[each.b_from] for each in partition.workers)
+
     sides = _fetches(partition.workers)
     a, b = ([fetcher for fetcher, _ in side] for side in sides)
     a_flits, b_flits = (sum(map(len, side.values())) for side in sides)
@@ -156,4 +162,5 @@ def traffic_of(partition: ClusterPartition, machine: Machine) -> Traffic:
         partition.a_from != partition.b_from,
         a_flits,
         b_flits,
+        (stay_apart(1), stay_apart(2)),
     )

@@ -2,33 +2,53 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import attrs
+import numpy as np
 
 from kohaku_ir.ir.layout import Layout, Shape
 from kohaku_ir.layouts import Entry, Tile
-from kohaku_ir.layouts.convolution import Bands, Filters, Patches, PhaseFilters, PixelOrder, Swept
-from kohaku_ir.layouts.views import Merged, Quantised, Stacked, permuted, reshaped
-from kohaku_ir.passes.lowering.gemm.mappings import (
-    ENTRY_ELEMENTS,
-    GemmMapping,
-    bundles_of,
-    missing_blocks,
-    shifts_and_phases,
+from kohaku_ir.layouts.bands import Bands
+from kohaku_ir.layouts.convolution import (
+    Filters,
+    Patches,
+    PhaseFilters,
+    PixelOrder,
+    Planes,
+    Swept,
+    columns_of,
 )
+from kohaku_ir.layouts.digits import ONES, Digits, Exact
+from kohaku_ir.layouts.views import Merged, Quantised, Signed, Stacked, permuted, reshaped
+from kohaku_ir.passes.lowering.gemm.mappings import ENTRY_ELEMENTS, GemmMapping, shifts_and_phases
 from kohaku_ir.passes.lowering.gemm.problems import Convolution, Matmul
+from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS
 from kohaku_ir.support.integers import ceil_div, round_up
 
 
-class Side(NamedTuple):
+@attrs.frozen(eq=False)
+class Side:
     """An operand's layout, and its strides in entries."""
 
     layout: Layout
-    outer: Shape
-    tile: int
-    chunk: int
+    outer: Shape = ()
+    row_tile: int = 0
+    column_tile: int = 0
+    chunk: int = 0
     plane: int = 0
+    first: int = 0
+    table: np.ndarray | None = None
+    """Its contents, if it is no argument of the fusion."""
+
+
+class Addend(NamedTuple):
+    """K blocks that one phase adds after its own, a GEMM for each."""
+
+    a: Side
+    b: Side
+    blocks: int
+    phase: int
 
 
 class Result(NamedTuple):
@@ -41,15 +61,41 @@ class Result(NamedTuple):
     phase: int = 0
 
 
-@functools.lru_cache(maxsize=1024)
-def place(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
-    placer = _place_matmul if isinstance(mapping.problem, Matmul) else _place_convolution
+class Placement(NamedTuple):
+    a: Side
+    b: Side
+    result: Result
+    addends: tuple[Addend, ...] = ()
+    bias: Side | None = None
+    ones: Side | None = None
+    """What the bias and the steps are multiplied by."""
+    steps: Side | None = None
+    """The numbers that turn a sum into the mask of its signs."""
+
+    @property
+    def sides(self) -> list[Side]:
+        """All that is read, with the fusion's arguments in their order."""
+        addends = (side for addend in self.addends for side in (addend.a, addend.b))
+        return [side for side in (self.a, self.b, *addends, self.bias, self.ones, self.steps) if side]
+
+    @property
+    def argument_layouts(self) -> tuple[Layout, ...]:
+        return tuple(side.layout for side in self.sides if side.table is None)
+
+
+@functools.lru_cache(maxsize=4096)
+def place(mapping: GemmMapping, gm: int, gn: int, nk: int) -> Placement:
+    if isinstance(mapping.problem, Matmul):
+        placer = _place_matmul
+    else:
+        placer = _place_patches if isinstance(mapping.geometry, PixelOrder) else _place_planes
     a, b, result = placer(mapping, gm, gn, nk)
-    if mapping.quantised[0]:
-        a = a._replace(layout=Quantised(a.layout, "a"))
-    if mapping.quantised[1]:
-        b = b._replace(layout=Quantised(b.layout, "b"))
-    return a, b, result
+    placed = Placement(_packed(a, mapping, 0, "a"), _packed(b, mapping, 1, "b"), result)
+    return placed if isinstance(mapping.problem, Matmul) else _with_further_blocks(placed, mapping, gm, gn)
+
+
+def _packed(side: Side, mapping: GemmMapping, argument: int, name: Literal["a", "b"]) -> Side:
+    return attrs.evolve(side, layout=Quantised(side.layout, name)) if mapping.quantised[argument] else side
 
 
 def _place_matmul(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
@@ -70,8 +116,8 @@ def _place_matmul(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side
     b_layout, b_strides = batched(Entry(gn, nk), tuple(b[axis] for axis in swap), ENTRY_ELEMENTS)
     tile = Tile((ceil_div(mapping.rows, gm), ceil_div(mapping.columns, gn)), gm, gn)
     return (
-        Side(*batched(Entry(gm, nk), a, ENTRY_ELEMENTS), gm * mapping.blocks, gm * nk),
-        Side(permuted(b_layout, swap), b_strides, gn * mapping.blocks, gn * nk),
+        Side(*batched(Entry(gm, nk), a, ENTRY_ELEMENTS), row_tile=gm * mapping.blocks, chunk=gm * nk),
+        Side(permuted(b_layout, swap), b_strides, column_tile=gn * mapping.blocks, chunk=gn * nk),
         Result(
             *batched(tile, (*(mapping.outer or a[:-2]), a[-2], b[-1]), 16),
             tile.grid[1] * tile.span,
@@ -80,47 +126,112 @@ def _place_matmul(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side
     )
 
 
-def _place_convolution(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
-    conv, geometry = mapping.problem, mapping.geometry
-    assert isinstance(conv, Convolution) and geometry is not None
-    rows, tiles = round_up(mapping.rows, gm), ceil_div(mapping.columns, gn)
-    if isinstance(geometry, PixelOrder):
-        assert conv.unfolding is not None
-        weights = (conv.channels, conv.depth, *conv.kernel)
-        flat = (conv.channels, math.prod(weights[1:]))
-        patches = Patches(Entry(gm, nk), geometry, *conv.unfolding, mapping.strips)
-        each = ((rows * mapping.blocks,), (0,)) if mapping.by_image else ((), ())
-        return (
-            Side(patches, each[0], gm * mapping.blocks, gm * nk),
-            Side(reshaped(Entry(gn, nk), flat, weights), each[1], gn * mapping.blocks, gn * nk),
-            Result(Swept(geometry, rows, gn, conv.channels), (), gm * gn, rows * gn),
-        )
-    plane = (
-        geometry.sub_plane(conv.images) * nk
-        if isinstance(geometry, Bands)
-        else geometry.sub_plane(conv.images) // 4
-    )
-    chunk = plane * math.prod(geometry.step)
-    if isinstance(geometry, Bands):
-        tail = nk * (gm + geometry.sweep.pitch) + chunk * ceil_div(missing_blocks(conv), nk)
-        geometry = attrs.evolve(geometry, blocks=nk, tail=tail)
+def _strides(mapping: GemmMapping, bundle: int, image: int) -> Shape:
+    return (bundle, image)[: len(mapping.outer)]
+
+
+def _place_patches(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
+    conv, blocks = mapping.problem, mapping.blocks
+    assert isinstance(conv, Convolution) and conv.unfolding is not None
+    weights, depth = (conv.channels, conv.depth, *conv.kernel), conv.depth * math.prod(conv.kernel)
+    if mapping.output == "plain":
+        filters = reshaped(Entry(gn, nk), (conv.channels, depth), weights)
     else:
-        past_the_end = rows - mapping.rows + 1 + chunk * missing_blocks(conv)
-        geometry = attrs.evolve(geometry, tail=max(geometry.tail, past_the_end))
-    weights_chunk = gn * nk * (len(mapping.phases[0]) if mapping.fused else math.prod(conv.kernel))
-    weights_tile = weights_chunk * mapping.blocks // nk
-    filters: Layout = Filters(gn, nk, conv.transposed, conv.groups, conv.bundled)
-    ys, xs = (tuple(first for first, _ in axis.phases) for axis in (conv.y, conv.x))
-    swept = Swept(geometry.sweep, rows, gn, bundles_of(conv)[2], (conv.y.stride, conv.x.stride), (ys, xs))
+        filters = reshaped(Filters(gn, nk, shuffled=True), (conv.channels, depth, 1, 1), weights)
+    patches = Patches(Entry(gm, nk), mapping.sweep, *conv.unfolding, mapping.strips)
+    image = round_up(mapping.rows, gm) * blocks
+    return (
+        Side(patches, _strides(mapping, 0, image), row_tile=gm * blocks, chunk=gm * nk),
+        Side(filters, _strides(mapping, 0, 0), column_tile=gn * blocks, chunk=gn * nk),
+        _swept(mapping, gm, gn),
+    )
+
+
+def _place_planes(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
+    conv = mapping.problem
+    assert isinstance(conv, Convolution)
+    filters: Layout = Filters(gn, nk, conv.transposed, conv.groups, conv.bundled, mapping.output != "plain")
     if mapping.fused:
         filters = PhaseFilters(nk, *map(shifts_and_phases, (conv.y, conv.x), conv.kernel))
+    chunk = gn * nk * (len(mapping.phases[0]) if mapping.fused else math.prod(conv.kernel))
+    tile = chunk * mapping.blocks // nk
+    bundle = ceil_div(mapping.columns, gn) * tile
+    weights = Side(filters, _strides(mapping, bundle, 0), column_tile=tile, chunk=chunk)
+    return _image(mapping, conv, gm, nk), weights, _swept(mapping, gm, gn)
+
+
+def _image(mapping: GemmMapping, conv: Convolution, gm: int, nk: int) -> Side:
+    """The activation that the convolution or one of its addends reads."""
+    geometry, sweep = mapping.geometry, mapping.sweep
+    assert isinstance(geometry, Planes | Bands)
+    geometry = attrs.evolve(geometry, step=(conv.y.step, conv.x.step))
+    plane = geometry.sub_plane(conv.images) * nk if sweep.band else geometry.sub_plane(conv.images) // 4
+    chunk = plane * math.prod(geometry.step)
+    missing = chunk * ceil_div(conv.missing_blocks, nk)
+    if mapping.shares_layout:
+        past_the_end = -mapping.rows % gm + (sweep.pitch if sweep.band else 1)
+        geometry = attrs.evolve(geometry, tail=max(geometry.tail, past_the_end + missing))
+    else:
+        geometry = attrs.evolve(geometry, blocks=nk, tail=nk * (gm + sweep.pitch) + missing)
+    outer = _strides(mapping, chunk * mapping.blocks // nk, sweep.rows * mapping.row_groups * nk)
+    return Side(geometry, outer, row_tile=gm * nk, chunk=chunk, plane=plane)
+
+
+def _swept(mapping: GemmMapping, gm: int, gn: int) -> Result:
+    conv, rows = mapping.problem, round_up(mapping.rows, gm)
+    assert isinstance(conv, Convolution)
+    ys, xs = (tuple(first for first, _ in axis.phases) for axis in (conv.y, conv.x))
+    stride, shuffled = (conv.y.stride, conv.x.stride), mapping.output != "plain"
+    swept = Swept(mapping.sweep, rows, gn, conv.bundles[2], stride, (ys, xs), shuffled=shuffled)
+    if mapping.fused:
         swept = attrs.evolve(swept, gn=ceil_div(conv.channels, 4), fused=True)
     column_tile = len(mapping.phases) * rows * gn
-    a_outer = (
-        geometry.sweep.rows * geometry.sweep.pitch // 4 if mapping.by_image else chunk * mapping.blocks // nk
+    outer = _strides(mapping, ceil_div(mapping.columns, gn) * column_tile, 0)
+    return Result(
+        Signed(swept) if mapping.output == "signed" else swept, outer, gm * gn, column_tile, rows * gn
     )
-    return (
-        Side(geometry, (a_outer,), gm * nk, chunk, plane),
-        Side(filters, (0 if mapping.by_image else tiles * weights_tile,), weights_tile, weights_chunk),
-        Result(swept, (tiles * column_tile,), gm * gn, column_tile, rows * gn),
-    )
+
+
+def _with_further_blocks(placed: Placement, mapping: GemmMapping, gm: int, gn: int) -> Placement:
+    conv = mapping.problem
+    assert isinstance(conv, Convolution)
+    addends = (_addend(mapping, conv, number, gm, gn) for number in conv.images_read if number)
+    placed, unmoved = placed._replace(addends=tuple(addends)), _strides(mapping, 0, 0)
+    if conv.has_bias:
+        digits = Digits(gn, conv.bundles[2], mapping.output != "plain")
+        outer = _strides(mapping, round_up(mapping.columns, gn), 0)
+        placed = placed._replace(bias=Side(digits, outer, column_tile=gn))
+    if mapping.needs_ones:
+        placed = placed._replace(
+            ones=Side(Exact("a"), unmoved, table=np.broadcast_to(ONES, (gm, 4, len(ONES))))
+        )
+    if mapping.output == "signed":
+        steps = Side(Digits(gn, 4 * gn), unmoved, chunk=gn, table=np.repeat(STEP_NUMBERS, 4 * gn))
+        placed = placed._replace(steps=steps)
+    return placed
+
+
+def _addend(mapping: GemmMapping, main: Convolution, argument: int, gm: int, gn: int) -> Addend:
+    conv, geometry, shuffled = main.images_read[argument], mapping.geometry, mapping.output != "plain"
+    assert isinstance(geometry, Bands)
+    a = _packed(_image(mapping, conv, gm, 1), mapping, argument, "a")
+    residue = conv.y.phases[0][1][0].residue * conv.x.step + conv.x.phases[0][1][0].residue
+    a = attrs.evolve(a, first=residue * a.plane + geometry.lead[0] * geometry.sweep.pitch + geometry.lead[1])
+    phase, unmoved = main.phases.index(conv.phases[0]), _strides(mapping, 0, 0)
+    if conv.is_identity:
+        # A tile reads only its own channels.
+        blocks = ceil_div(gn, 8)
+        b = Side(Exact("b"), unmoved, chunk=gn, table=_identity(gn, shuffled))
+        return Addend(attrs.evolve(a, column_tile=blocks * a.chunk), b, blocks, phase)
+    blocks = conv.bundles[1]
+    b = Side(Filters(gn, 1, conv.transposed, shuffled=shuffled), unmoved, column_tile=blocks * gn, chunk=gn)
+    return Addend(a, _packed(b, mapping, argument + 1, "b"), blocks, phase)
+
+
+@functools.cache
+def _identity(gn: int, shuffled: bool) -> np.ndarray:
+    """For each block of a tile's channels, the `gn` entries that put it in its columns."""
+    channels = np.arange(4 * gn)
+    weights = np.zeros((ceil_div(gn, 8), 4 * gn, 32), np.float32)
+    weights[channels // 32, columns_of(4 * gn, shuffled), channels % 32] = 1
+    return weights.reshape(-1, 4, 32)

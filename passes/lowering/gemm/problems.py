@@ -6,8 +6,10 @@ from typing import NamedTuple
 import attrs
 
 from kohaku_ir.dialects import phase, plan, tensor
+from kohaku_ir.dialects.tensor.contraction import Contraction
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Shape
+from kohaku_ir.passes.lowering.gemm.bodies import sum_of
 from kohaku_ir.support.integers import ceil_div
 
 Unfolding = tuple[int, int, int, int, int]
@@ -42,13 +44,17 @@ class Axis:
         return [tap.shift for _, taps in self.phases for tap in taps]
 
     @property
+    def size(self) -> int:
+        """The inputs of one residue."""
+        return ceil_div(self.extent, self.step)
+
+    @property
     def lead(self) -> int:
         return max(0, -min(self.shifts))
 
     def length(self, lead: int) -> int:
         """The positions from one row's start to the next's, when rows share a border of at least `lead`."""
-        size = ceil_div(self.extent, self.step)
-        return max(size + lead, self.count + max(0, *self.shifts))
+        return max(self.size + lead, self.count + max(0, *self.shifts))
 
 
 @attrs.frozen
@@ -64,12 +70,66 @@ class Convolution:
     transposed: bool
     unfolding: tuple[Unfolding, Unfolding] | None = None
     """For a forward convolution, the fields of `Patches`."""
+    addends: tuple["Convolution", ...] = ()
+    """Pointwise convolutions of other values, whose K blocks join the same sum."""
+    is_identity: bool = False
+    """It is an addend without weights: a residual."""
+    has_bias: bool = False
+    shift: int | None = None
+    """The sum is multiplied by 2 to this power, and is meant to saturate."""
+
+    @property
+    def phases(self) -> list[tuple[int, int]]:
+        """The first output of each phase that has taps."""
+        return [(y, x) for y, _ in self.y.phases for x, _ in self.x.phases]
+
+    @property
+    def has_every_phase(self) -> bool:
+        return all(len(axis.phases) == min(axis.stride, axis.outputs) for axis in (self.y, self.x))
+
+    @property
+    def images_read(self) -> dict[int, "Convolution"]:
+        """By the number of the argument that each reads: the convolution itself, and its addends."""
+        found, number = {0: self}, 2
+        for addend in self.addends:
+            found[number] = addend
+            number += 1 if addend.is_identity else 2
+        return found
+
+    def can_add(self, other: "Convolution") -> bool:
+        """Whether the other's K blocks could join one phase of this one's sum."""
+        is_pointwise = other.y.shifts == other.x.shifts == [0] and other.kernel == (1, 1)
+        is_aligned = (other.y.stride, other.x.stride) == (self.y.stride, self.x.stride)
+        return (
+            is_pointwise
+            and is_aligned
+            and self.groups == other.groups == 1
+            and other.phases[0] in self.phases
+        )
 
     @property
     def bundled(self) -> int:
         """The fewest groups that fill whole K blocks and whole words of the result."""
         depth, channels = self.depth // self.groups, self.channels // self.groups
         return min(self.groups, math.lcm(32 // math.gcd(32, depth), 16 // math.gcd(16, channels)))
+
+    @property
+    def bundles(self) -> tuple[int, int, int]:
+        """How many bundles there are, and the K blocks and the channels of one."""
+        blocks = ceil_div(self.bundled * self.depth // self.groups, 32)
+        return ceil_div(self.groups, self.bundled), blocks, self.bundled * self.channels // self.groups
+
+    @property
+    def missing_blocks(self) -> int:
+        """The blocks that a last, partial bundle reads past the activation's channels."""
+        count, blocks, _ = self.bundles
+        return count * blocks - ceil_div(self.depth, 32)
+
+    @property
+    def can_shuffle(self) -> bool:
+        """Whether each 32 channels of the result come from one bundle."""
+        count, _, channels = self.bundles
+        return count == 1 or channels % 32 == 0
 
 
 @attrs.frozen
@@ -79,22 +139,29 @@ class Matmul:
 
 
 def problem_of(fusion: plan.Fusion) -> Matmul | Convolution:
-    """The fusion's first input goes to side A, and its second to side B."""
-    op = fusion.root
-    parts = [*op.jobs, op] if isinstance(op, phase.Interleave) and op.jobs else [op]
-    if not isinstance(parts[0], tensor.Matmul | tensor.Conv2d | phase.Job) or set(parts) != set(fusion.ops):
-        hint = "run conv-grad-to-phases first" if isinstance(op, tensor.Conv2dInputGrad) else ""
-        raise refuse(
-            fusion,
-            "unsupported",
-            "a gemm holds one matmul, one convolution, or the phases of a gradient",
-            hint,
-        )
-    a, b = parts[0].factors
-    if [a, b] != fusion.arguments:
-        raise refuse(fusion, "unsupported", "a gemm's two arguments must be its factors, in order")
-    if isinstance(op, tensor.Matmul):
-        return Matmul(a.shape, b.shape)
+    """Of each contraction, the first factor goes to side A and the second to side B."""
+    main, terms, bias, shift = sum_of(fusion)
+    if isinstance(main, tensor.Matmul):
+        if len(fusion.ops) > 1:
+            raise refuse(fusion, "unsupported", "only a convolution's sum can take in other ops")
+        return Matmul(main.a.shape, main.b.shape)
+    conv = convolution_of(main)
+    addends = tuple(
+        convolution_of(term) if isinstance(term, Contraction) else identity(term.shape) for term in terms
+    )
+    if not all(map(conv.can_add, addends)) or (bias is not None and not conv.has_every_phase):
+        message = "only pointwise terms join a convolution's sum, and only in phases that it has taps for"
+        raise refuse(fusion, "unsupported", message)
+    return attrs.evolve(conv, addends=addends, has_bias=bias is not None, shift=shift)
+
+
+def identity(shape: Shape) -> Convolution:
+    y, x = (_forward_axis(size, 1, 1, 1, 0, size) for size in shape[2:])
+    return Convolution(shape[0], shape[1], shape[1], 1, (1, 1), y, x, False, is_identity=True)
+
+
+def convolution_of(op: Contraction) -> Convolution:
+    a, b = op.factors
     if isinstance(op, tensor.Conv2d):
         fields = [
             (b.shape[2 + i], op.stride[i], op.dilation[i], op.padding[i], op.shape[2 + i]) for i in (0, 1)

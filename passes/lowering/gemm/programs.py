@@ -2,44 +2,29 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
-from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.access import Dims, simplest
+from kohaku_ir.dialects import choreo, plan
+from kohaku_ir.dialects.choreo.access import simplest
 from kohaku_ir.dialects.choreo.builder import Channel, Program, SectionBuilder
-from kohaku_ir.dialects.choreo.resources import ENTRY_WORDS
+from kohaku_ir.formula import LANES
 from kohaku_ir.ir.affine import Index
-from kohaku_ir.ir.layout import Shape
-from kohaku_ir.layouts.convolution import Strips
 from kohaku_ir.machine import Machine
+from kohaku_ir.passes.lowering.gemm.fetching import Operand, Read, TileIndex
 from kohaku_ir.passes.lowering.gemm.mappings import Tap, TapPage, tap_pages
-from kohaku_ir.passes.lowering.gemm.schedule import streamed_tile
+from kohaku_ir.passes.lowering.gemm.placement import Addend, Side
+from kohaku_ir.passes.lowering.gemm.problems import Convolution
 from kohaku_ir.passes.lowering.gemm.shares import Share, shares_of
-from kohaku_ir.passes.lowering.gemm.tiling import Tiling
-from kohaku_ir.passes.lowering.interface import CHANNELS, IMAGES, ROWS, Deliver, TileOrder
+from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS, step_shifts
+from kohaku_ir.passes.lowering.gemm.streaming import each_tile
+from kohaku_ir.passes.lowering.gemm.tiling import Tiling, further_entries, further_pages, pages_of_room
+from kohaku_ir.passes.lowering.interface import Deliver, Source, Table, TileCuts
 from kohaku_ir.passes.lowering.progressions import dot, progressions
 
 A, B = 0, 1
 MOST_PAGES = 4
 """In a short ring the same flits come round again soon, and can share staging slots."""
-
-
-class TileIndex(NamedTuple):
-    """The row and the column count from the start of a cluster's share."""
-
-    outer: list[Index]
-    row: Index
-    column: Index
-
-
-class _Fetch(NamedTuple):
-    """One part of an operand on its way from memory to the clusters that use it."""
-
-    fetcher: int
-    first_tile: int
-    users: tuple[int, ...]
-    channel: Channel | None
 
 
 class _Step(NamedTuple):
@@ -53,47 +38,38 @@ class _Step(NamedTuple):
     b_offset: Index
 
 
-Read = tuple[Index, Dims, int]
-"""A base and dimensions in words, and the offset in the page."""
-
-
 class GemmPrograms:
     """Declares the operands of a section, and writes every cluster's programs into it."""
 
-    def __init__(self, section: SectionBuilder, tiling: Tiling, shape: Shape, machine: Machine) -> None:
-        self.section, self.tiling, self.shape, self.machine = section, tiling, shape, machine
+    def __init__(
+        self, section: SectionBuilder, fusion: plan.Fusion, tiling: Tiling, machine: Machine
+    ) -> None:
+        self.section, self.tiling, self.shape, self.machine = section, tiling, fusion.shape, machine
         self.mapping, self.gm, self.gn, self.nk = tiling.mapping, tiling.gm, tiling.gn, tiling.nk
-        *self.sides, self.result = tiling.places
-        self.params = [section.declare(choreo.Param(side.layout.dtype)) for side in self.sides]
-        self.entry_words = [ENTRY_WORDS[param.dtype] for param in self.params]
+        self.places, self.shares = tiling.places, shares_of(tiling)
         self.chunks = self.mapping.blocks // self.nk
         self.resident = {"a": A, "b": B}.get(tiling.resident)
         self.all_taps = sorted(itertools.chain(*self.mapping.phases), key=lambda tap: tap.slot)
         self.kept_pages = tap_pages(self.all_taps, tiling.halo)
-        self.shares = shares_of(tiling)
-        self.buffers = {cluster: self._declare_buffers(cluster) for cluster in self.shares}
-        self.fetches = [self._declare_fetches(side) for side in (A, B)]
+        self.shift = self.mapping.problem.shift if isinstance(self.mapping.problem, Convolution) else None
+        self.operands = self._declare_operands()
+        self.factors = [self.operands[side] for side in (self.places.a, self.places.b)]
+        arguments = iter(fusion.arguments)
+        self.reads: list[Source] = [
+            next(arguments) if side.table is None else Table(side.table, side.layout)
+            for side in self.operands
+        ]
 
     @property
     def clusters(self) -> list[int]:
         return list(self.shares)
 
     @property
-    def tile(self) -> Shape:
-        return streamed_tile(self.tiling, self.shape)
-
-    @property
     def tile_words(self) -> int:
         return self.gm * self.gn
 
-    @property
-    def strips(self) -> Strips | None:
-        return self.mapping.strips
-
-    def tile_order(self, cluster: int) -> TileOrder:
-        share = self.shares[cluster]
-        rows, columns = (ROWS, share.rows), (CHANNELS, share.columns)
-        return [(IMAGES, share.batch[0]), *((columns, rows) if self.resident == B else (rows, columns))]
+    def tiles(self, cluster: int) -> Iterator[TileCuts]:
+        return each_tile(self.tiling, self.shape, self.shares[cluster])
 
     def write(self, deliver: Deliver | None = None) -> None:
         """Without `deliver`, tiles are written to one more parameter."""
@@ -106,32 +82,39 @@ class GemmPrograms:
             if output is not None:
                 self._write_writer(share, self.section.program(site, "write"), tile, output)
 
-    def _declare_buffers(self, cluster: int) -> list[choreo.Fifo]:
-        machine = self.machine
-        halo = max(page.halo for taps in self.mapping.phases for page in self._tap_pages(taps))
-        pages = [groups * self.nk * self.tiling.runs for groups in (self.gm + halo, self.gn)]
-        depths = [min(MOST_PAGES, machine.l1_banks * (machine.bank_entries // page)) for page in pages]
-        if self.resident is not None:
-            kept = pages[self.resident] = self.chunks * self._kept_chunk()
-            depths[self.resident] = min(2, max(1, machine.l1_banks * (machine.bank_entries // kept)))
-        site = choreo.cluster_site(cluster)
-        return [
-            self.section.declare(choreo.Fifo(site, depths[side], pages[side], "b" if side else "a"))
-            for side in (A, B)
-        ]
+    def _declare_operands(self) -> dict[Side, Operand]:
+        places = self.places
+        own = [self._declare_buffers(side, *self._ring(side)) for side in (A, B)]
+        # Further blocks pass through the same buffer, unless that holds a resident operand.
+        further = list(own)
+        if self.resident is not None and (pages := further_pages(self.mapping, self.tiling.resident)):
+            further[self.resident] = self._declare_buffers(
+                self.resident, pages, (self.gm, self.gn)[self.resident]
+            )
+        on_side_a = [places.ones, *(addend.a for addend in places.addends)]
+        buffers = {side: further[A if side in on_side_a else B] for side in places.sides}
+        buffers |= {places.a: own[A], places.b: own[B]}
+        channels: dict[tuple[object, ...], Channel] = {}
+        return {
+            side: Operand(self.section, side, each, self.shares, channels) for side, each in buffers.items()
+        }
 
-    def _declare_fetches(self, side: int) -> list[_Fetch]:
-        users: dict[tuple[int, int], list[int]] = {}
-        for cluster, share in self.shares.items():
-            tiles = share.columns if side == B else share.rows
-            users.setdefault((share.fetchers[side], tiles.start), []).append(cluster)
-        fetches = []
-        for (fetcher, first_tile), clusters in users.items():
-            receivers = [self.buffers[cluster][side] for cluster in clusters if cluster != fetcher]
-            channel = self.section.channel(choreo.cluster_site(fetcher), receivers) if receivers else None
-            fetches.append(_Fetch(fetcher, first_tile, tuple(clusters), channel))
-        # What a leader fetches for others passes through the page that its own part then takes.
-        return sorted(fetches, key=lambda fetch: fetch.fetcher in fetch.users)
+    def _ring(self, side: int) -> tuple[int, int]:
+        """The pages of a factor's buffer, and their entries."""
+        if side == self.resident:
+            page = self.chunks * self._kept_chunk()
+            taken = further_entries(self.mapping, self.tiling.resident, self.gm, self.gn)
+            return min(2, max(1, pages_of_room(page, taken, self.machine))), page
+        halo = max(page.halo for taps in self.mapping.phases for page in self._tap_pages(taps))
+        page = (self.gn if side == B else self.gm + halo) * self.nk * self.tiling.runs
+        return min(MOST_PAGES, pages_of_room(page, 0, self.machine)), page
+
+    def _declare_buffers(self, side: int, depth: int, page: int) -> dict[int, choreo.Fifo]:
+        space: Literal["a", "b"] = "b" if side == B else "a"
+        return {
+            cluster: self.section.declare(choreo.Fifo(choreo.cluster_site(cluster), depth, page, space))
+            for cluster in self.shares
+        }
 
     def _tap_pages(self, taps: Sequence[Tap]) -> list[TapPage]:
         if self.resident != A:
@@ -148,9 +131,6 @@ class GemmPrograms:
 
     def _kept_chunk(self) -> int:
         return self._kept_page() * len(self.all_taps if self.resident == B else self.kept_pages)
-
-    def _chunk_words(self, side: int) -> int:
-        return self.sides[side].chunk * self.entry_words[side]
 
     def _run_entries(self, side: int, page: TapPage) -> int:
         """The distance in L1 from one chunk of K to the next."""
@@ -173,8 +153,8 @@ class GemmPrograms:
             yield TileIndex(outer, other, kept) if self.resident == B else TileIndex(outer, kept, other)
 
     def _page_word(self, tap: Tap) -> int:
-        entries = tap.plane * self.sides[A].plane + tap.group * self.nk
-        return entries * self.entry_words[A] + 2 * tap.lane
+        entries = tap.plane * self.places.a.plane + tap.group * self.nk
+        return entries * self.factors[A].entry_words + 2 * tap.lane
 
     def _each_chunk(self, program: Program) -> Iterator[tuple[Index, int]]:
         """Loops over the fetches along K. It gives each one's first chunk, and how many it takes."""
@@ -188,7 +168,7 @@ class GemmPrograms:
         b_page, starts = self.gn * self.nk, [page.start for page in self.kept_pages]
         for chunk, runs in self._each_chunk(program):
             kept = chunk * self._kept_chunk()
-            a_chunk, b_chunk = (chunk * self._chunk_words(side) for side in (A, B))
+            a_chunk, b_chunk = (chunk * self.factors[side].chunk_words for side in (A, B))
             for _, alike in itertools.groupby(
                 self._tap_pages(taps), lambda p: (p.halo, self._tap_vectors(p))
             ):
@@ -197,7 +177,7 @@ class GemmPrograms:
                     (
                         self._page_word(page.start),
                         starts.index(page.start) * self._kept_page() if self.resident == A else 0,
-                        page.taps[0].slot * b_page * self.entry_words[B],
+                        page.taps[0].slot * b_page * self.factors[B].entry_words,
                         self.all_taps.index(page.taps[0]) * b_page if self.resident == B else 0,
                     )
                     for page in pages
@@ -220,7 +200,7 @@ class GemmPrograms:
         return [
             (
                 (tap.group - page.start.group) * self.nk,
-                (tap.slot - first.slot) * b_page * self.entry_words[B],
+                (tap.slot - first.slot) * b_page * self.factors[B].entry_words,
                 (self.all_taps.index(tap) - self.all_taps.index(first)) * b_page if self.resident == B else 0,
             )
             for tap in page.taps
@@ -234,9 +214,9 @@ class GemmPrograms:
     def _kept_reads(self) -> list[Read]:
         assert self.resident is not None
         words, page, chunk = (
-            self.entry_words[self.resident],
+            self.factors[self.resident].entry_words,
             self._kept_page(),
-            self._chunk_words(self.resident),
+            self.factors[self.resident].chunk_words,
         )
         if self.resident == A:
             runs = [
@@ -260,71 +240,74 @@ class GemmPrograms:
 
     def _passing_read(self, side: int, step: _Step, word: Index) -> list[Read]:
         """A page of an operand that is not resident."""
-        words = self._run_entries(side, step.page) * self.entry_words[side]
-        return [(word, simplest(((step.runs, self._chunk_words(side)), (words, 1))), 0)]
-
-    def _fetch(self, cluster: int, program: Program, side: int, index: TileIndex, reads: list[Read]) -> None:
-        buffer, strides = self.buffers[cluster][side], self.sides[side]
-        for fetch in self.fetches[side]:
-            if fetch.fetcher == cluster:
-                tile = (index.column if side == B else index.row) + fetch.first_tile
-                base = (dot(index.outer, strides.outer) + tile * strides.tile) * self.entry_words[side]
-                program.add(choreo.Reserve(buffer))
-                for start, dims, offset in reads:
-                    program.add(
-                        choreo.ReadTiles(
-                            self.params[side], choreo.Pattern(base + start, dims), buffer, offset
-                        )
-                    )
-                program.add(choreo.ReadBarrier())
-                if fetch.channel is not None:
-                    program.add(*fetch.channel.send(buffer, discard=cluster not in fetch.users))
-                if cluster in fetch.users:
-                    program.add(choreo.Push(buffer))
-            elif cluster in fetch.users and fetch.channel is not None:
-                program.add(*fetch.channel.receive(buffer))
+        words = self._run_entries(side, step.page) * self.factors[side].entry_words
+        return [(word, simplest(((step.runs, self.factors[side].chunk_words), (words, 1))), 0)]
 
     def _write_reader(self, share: Share, program: Program) -> None:
-        cluster = share.cluster
+        cluster, (a, b) = share.cluster, self.factors
         with self._each_pass(share, program) as (outer, kept):
             if self.resident is not None:
-                self._fetch(cluster, program, self.resident, TileIndex(outer, kept, kept), self._kept_reads())
+                self.factors[self.resident].fetch(
+                    cluster, program, TileIndex(outer, kept, kept), self._kept_reads()
+                )
             with self._each_of_pass(share, program, outer, kept) as index:
-                for taps in self.mapping.phases:
+                for phase, taps in enumerate(self.mapping.phases):
                     for step in self._each_step(program, taps):
                         if self.resident != A:
-                            self._fetch(cluster, program, A, index, self._passing_read(A, step, step.a_word))
+                            a.fetch(cluster, program, index, self._passing_read(A, step, step.a_word))
                         if self.resident != B:
                             for _, tap_word, _ in self._each_tap(program, step.page):
-                                self._fetch(
+                                b.fetch(
                                     cluster,
                                     program,
-                                    B,
                                     index,
                                     self._passing_read(B, step, step.b_word + tap_word),
                                 )
+                    self._read_further_blocks(cluster, program, index, phase)
+
+    def _read_further_blocks(self, cluster: int, program: Program, index: TileIndex, phase: int) -> None:
+        def fetch(side: Side | None, chunk: Index, entries: int) -> None:
+            if side is not None:
+                self.operands[side].fetch_chunk(cluster, program, index, chunk, entries)
+
+        for addend in self._addends(phase):
+            with program.loops([addend.blocks]) as (block,):
+                fetch(addend.a, block, self.gm)
+                fetch(addend.b, block, self.gn)
+        fetch(self.places.ones, 0, self.gm)
+        fetch(self.places.bias, 0, self.gn)
+        for number in range(len(STEP_NUMBERS)):
+            fetch(self.places.steps, number, self.gn)
+
+    def _addends(self, phase: int) -> list[Addend]:
+        return [addend for addend in self.places.addends if addend.phase == phase]
 
     def _write_compute(
         self, share: Share, program: Program, tile: choreo.Fifo, deliver: Deliver | None
     ) -> None:
-        buffers = self.buffers[share.cluster]
+        buffers = [factor.buffers[share.cluster] for factor in self.factors]
+
+        def hand_over() -> None:
+            program.add(choreo.Reserve(tile), choreo.PackAcc(tile, tile.page_tiles))
+            if deliver is None:
+                program.add(choreo.Push(tile))
+            else:
+                deliver(share.cluster, program, tile)
+
         with (
             self._each_pass(share, program) as (outer, kept),
             _holding(program, None if self.resident is None else buffers[self.resident]),
             self._each_of_pass(share, program, outer, kept),
         ):
-            for taps in self.mapping.phases:
+            for phase, taps in enumerate(self.mapping.phases):
                 program.add(choreo.AcquireAcc(tile.page_tiles))
                 for step in self._each_step(program, taps):
                     self._write_gemms(program, buffers, step)
-                program.add(choreo.Reserve(tile), choreo.PackAcc(tile, tile.page_tiles), choreo.ReleaseAcc())
-                if deliver is None:
-                    program.add(choreo.Push(tile))
-                else:
-                    deliver(share.cluster, program, tile)
+                self._finish_sum(share.cluster, program, phase, hand_over)
+                program.add(choreo.ReleaseAcc())
 
     def _write_gemms(self, program: Program, buffers: list[choreo.Fifo], step: _Step) -> None:
-        gemm = choreo.Gemm(self.gm, self.gn, self.nk)
+        gemm = choreo.Gemm(self.gm, self.gn, self.nk, self.shift or 0)
         a_start = step.a_offset if self.resident == A else 0
         b_start = step.b_offset if self.resident == B else 0
         with _holding(program, None if self.resident == A else buffers[A]):
@@ -337,8 +320,38 @@ class GemmPrograms:
                     b = choreo.View(buffers[B], 0, b_tap + b_start + run * self._run_entries(B, step.page))
                     program.add(choreo.Compute(gemm, (a, b)))
 
+    def _finish_sum(self, cluster: int, program: Program, phase: int, hand_over: Callable[[], None]) -> None:
+        """Add the further blocks, and hand over the sum and then its signs."""
+        ones, bias, steps = self.places.ones, self.places.bias, self.places.steps
+
+        def buffer(side: Side) -> choreo.Fifo:
+            return self.operands[side].buffers[cluster]
+
+        def multiply(a: Side, b: Side, shifts: Sequence[int]) -> None:
+            views = choreo.View(buffer(a)), choreo.View(buffer(b))
+            with _holding(program, buffer(b)):
+                program.add(
+                    *(choreo.Compute(choreo.Gemm(self.gm, self.gn, 1, shift), views) for shift in shifts)
+                )
+
+        for addend in self._addends(phase):
+            with program.loops([addend.blocks]), _holding(program, buffer(addend.a)):
+                multiply(addend.a, addend.b, [self.shift or 0])
+        with _holding(program, buffer(ones) if ones else None):
+            if ones and bias:
+                multiply(ones, bias, [self.shift or 0])
+            hand_over()
+            if ones and steps:
+                for shifts in step_shifts(self.shift is not None):
+                    multiply(ones, steps, shifts)
+                hand_over()
+
     def _write_writer(self, share: Share, program: Program, tile: choreo.Fifo, output: choreo.Param) -> None:
-        result = self.result
+        result = self.places.result
+        # Each start, and whether what is written there is meant to saturate.
+        parts = [(0, self.shift is not None)]
+        if result.layout.has_signs:
+            parts.append((result.layout.elements(self.shape) // 2 // LANES, True))
         with (
             self._each_pass(share, program) as (outer, kept),
             self._each_of_pass(share, program, outer, kept) as index,
@@ -346,10 +359,10 @@ class GemmPrograms:
         ):
             row, column = index.row + share.rows.start, index.column + share.columns.start
             base = dot(index.outer, result.outer) + row * result.row_tile + column * result.column_tile
-            pattern = choreo.Pattern(base + phase * result.phase, ((tile.page_tiles, 1),))
-            program.add(
-                choreo.Wait(tile), choreo.WriteTiles(tile, output, pattern), choreo.Flush(), choreo.Pop(tile)
-            )
+            for start, saturates in parts:
+                pattern = choreo.Pattern(base + phase * result.phase + start, ((tile.page_tiles, 1),))
+                store = choreo.WriteTiles(tile, output, pattern, saturates=saturates)
+                program.add(choreo.Wait(tile), store, choreo.Flush(), choreo.Pop(tile))
         program.add(choreo.WriteBarrier())
 
 

@@ -16,6 +16,8 @@ from kohaku_ir.support.integers import ceil_div, round_up
 
 _KEPT = 3
 """For each choice of K blocks, halo and resident operand."""
+_LEAST_FILLED = 0.8
+"""The least share of the clusters' time that an uneven division of the tiles may use."""
 
 
 class Ranked(NamedTuple):
@@ -33,27 +35,23 @@ def tile_sizes(groups: int, most_parts: int, step: int = 1) -> list[int]:
 
 
 def ranked(
-    mapping: GemmMapping,
-    machine: Machine,
-    gms: Sequence[int],
-    gns: Sequence[int],
-    intake: Intake | None = None,
+    mapping: GemmMapping, machine: Machine, tiles: Sequence[tuple[int, int]], intake: Intake | None = None
 ) -> Iterator[Ranked]:
-    """The best few of each family, among tiles of these sizes and the partitions that divide them evenly."""
+    """The best few of each family, among tiles of these sizes and the partitions that divide them well."""
     most = len(machine.cores if intake else machine.clusters)
     traffic = [each for each in partitions_of(machine) if len(each.partition.clusters) <= most]
-    heights, widths = np.array(gms, int), np.array(gns, int)
-    parts = np.array([each.partition.parts for each in traffic]).T
+    heights, widths = np.array(tiles, int).reshape(-1, 2).T
+    parts = np.array([each.partition.parts for each in traffic]).T[..., None]
+    drifts = np.array([each.drifts for each in traffic]).T[..., None]
     rows, columns = ceiling(mapping.rows / heights), ceiling(mapping.columns / widths)
-    even_rows = (
-        (rows % parts[1][:, None] == 0)
-        & (rows * heights - mapping.rows <= mapping.slack)
-        & (parts[0] <= max(mapping.outer, default=1))[:, None]
+    fits = heights * widths <= (intake.room if intake else machine.acc_subtiles)
+    picks, tile = np.nonzero(
+        _divides(rows, parts[1], drifts[0])
+        & _divides(columns, parts[2], drifts[1])
+        & (parts[0] <= max(mapping.outer, default=1))
+        & (fits & (rows * heights - mapping.rows <= mapping.slack))
     )
-    even_columns = columns % parts[2][:, None] == 0
-    fits = np.multiply.outer(heights, widths) <= (intake.room if intake else machine.acc_subtiles)
-    picks, m, n = np.nonzero(even_rows[:, :, None] & even_columns[:, None] & fits)
-    grid = Grid(mapping, machine, intake, traffic, picks, heights[m], widths[n])
+    grid = Grid(mapping, machine, intake, traffic, picks, heights[tile], widths[tile])
     families = itertools.product(
         mapping.chunk_sizes, halos_worth_trying(mapping, machine), get_args(Resident)
     )
@@ -69,6 +67,11 @@ def ranked(
                     traffic[picks[kept[at]]].partition,
                 )
                 yield Ranked(float(cycles[at]), Tiling(mapping, gm, gn, nk, halo, resident, partition))
+
+
+def _divides(tiles: np.ndarray, parts: np.ndarray, may_drift: np.ndarray) -> np.ndarray:
+    filled = tiles / (ceiling(tiles / parts) * parts)
+    return np.asarray((filled == 1) | (may_drift & (filled >= _LEAST_FILLED)))
 
 
 def estimated(tiling: Tiling, machine: Machine, intake: Intake | None = None) -> Ranked:

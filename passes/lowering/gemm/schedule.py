@@ -11,25 +11,28 @@ from kohaku_ir.dialects import plan
 from kohaku_ir.dialects.plan.editing import outside
 from kohaku_ir.dialects.plan.fusions import Kind
 from kohaku_ir.ir import records
-from kohaku_ir.ir.layout import Layout, Shape
+from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.records import record
-from kohaku_ir.layouts.convolution import Patches, Planes
+from kohaku_ir.layouts.bands import Bands
+from kohaku_ir.layouts.convolution import Patches, PixelOrder, Planes, Swept
 from kohaku_ir.layouts.views import Quantised
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.host_values import is_host_packed
+from kohaku_ir.passes.lowering.gemm.geometry import neighbours, serves
 from kohaku_ir.passes.lowering.gemm.mappings import (
     GemmMapping,
     halos_worth_trying,
     image_by_image,
     mappings_of,
-    planes_for,
-    planes_serve,
+    with_output,
+    without_crossings,
 )
 from kohaku_ir.passes.lowering.gemm.partitions import MOST_SHARERS, ClusterPartition, most_sharers
 from kohaku_ir.passes.lowering.gemm.problems import Convolution, Matmul, problem_of
+from kohaku_ir.passes.lowering.gemm.streaming import stream_fault, streamed_tile
 from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH, GROUP_ROWS, MOST_GROUPS, Resident, Tiling
-from kohaku_ir.passes.lowering.interface import COLUMNS, chosen
+from kohaku_ir.passes.lowering.interface import Output, chosen
 from kohaku_ir.support.errors import KohakuError, unknown
 
 _TILE_UNITS = {"tile_m": GROUP_ROWS, "tile_n": GROUP_ROWS, "tile_k": BLOCK_DEPTH}
@@ -99,14 +102,8 @@ class GemmSchedule(plan.Schedule):
 
 def free_mappings(fusion: plan.Fusion) -> tuple[GemmMapping, ...]:
     """The mappings that are open to a fusion whose layouts are yet to be chosen."""
-    problem, (a, b) = problem_of(fusion), map(outside, fusion.inputs)
-    planes = None
-    if isinstance(problem, Convolution) and not is_host_packed(a):
-        # One layout serves all the convolutions that read the value with these steps.
-        readers = [u for u in a.users if isinstance(u, plan.Fusion) and u.kind == "gemm" and u.inputs[0] is a]
-        convs = [other for other in (problem, *map(problem_of, readers)) if isinstance(other, Convolution)]
-        planes = planes_for(c for c in convs if (c.y.step, c.x.step) == (problem.y.step, problem.x.step))
-    return tuple(mappings_of(problem, (is_host_packed(a), is_host_packed(b)), planes))
+    host_packed = tuple(is_host_packed(outside(value)) for value in fusion.inputs)
+    return mappings_of(problem_of(fusion), host_packed, tuple(neighbours(fusion)))
 
 
 def fitted(schedule: GemmSchedule, mappings: tuple[GemmMapping, ...], machine: Machine) -> list[Tiling]:
@@ -118,7 +115,7 @@ def fitted(schedule: GemmSchedule, mappings: tuple[GemmMapping, ...], machine: M
     exact = schedule.tiling(_named(schedule.mapping, mappings))
     if not fault(exact):
         return [exact]
-    for allowed in ([exact.mapping], mappings) if schedule.adapt else ():
+    for allowed in ([exact.mapping], without_crossings(mappings)) if schedule.adapt else ():
         adapted = [
             exact._replace(mapping=mapping, halo=halo, resident=resident)
             for mapping in allowed
@@ -130,27 +127,37 @@ def fitted(schedule: GemmSchedule, mappings: tuple[GemmMapping, ...], machine: M
 
 
 def tiling_of(fusion: plan.Fusion, candidate: Candidate, streamed: bool) -> Tiling:
-    """The tiling that has the candidate's schedule and reads its operands' layouts."""
-    schedule, (a, b) = candidate.schedule, candidate.operand_layouts
-    assert isinstance(schedule, GemmSchedule) and a is not None and b is not None
-    return schedule.tiling(_mapping_for(problem_of(fusion), schedule.mapping, a, b, streamed))
+    """The tiling that has the candidate's schedule and its layouts."""
+    schedule, layouts = candidate.schedule, candidate.operand_layouts
+    assert isinstance(schedule, GemmSchedule) and layouts[0] is not None
+    quantised = tuple(layout is not None and layout.dtype == "mxfp7" for layout in layouts)
+    mapping = _mapping_for(problem_of(fusion), schedule.mapping, layouts[0], quantised, streamed)
+    output = output_of(candidate.layout)
+    written = with_output(mapping, output)
+    if written is None:
+        raise KohakuError(f"mapping={schedule.mapping!r} of this contraction cannot give a {output} result")
+    return schedule.tiling(written)
 
 
-def streamed_tile(tiling: Tiling, shape: Shape) -> Shape:
-    return 1, GROUP_ROWS * tiling.gn, GROUP_ROWS * tiling.gm // tiling.mapping.pitch, shape[COLUMNS]
+def output_of(layout: Layout) -> Output:
+    if layout.has_signs:
+        return "signed"
+    return "shuffled" if isinstance(layout, Swept) and layout.shuffled else "plain"
 
 
 @functools.lru_cache(maxsize=1024)
 def _mapping_for(
-    problem: Matmul | Convolution, name: str, a: Layout, b: Layout, streamed: bool
+    problem: Matmul | Convolution, name: str, a: Layout, quantised: tuple[bool, ...], streamed: bool
 ) -> GemmMapping:
     plain = a.inner if isinstance(a, Quantised) else a
-    planes = plain if isinstance(plain, Planes) and isinstance(problem, Convolution) else None
-    if planes and isinstance(problem, Convolution) and not planes_serve(planes, problem):
-        raise KohakuError(
-            f"the layout {planes.key} lacks the steps or the border that this convolution needs"
-        )
-    mapping = _named(name, tuple(mappings_of(problem, (a.dtype == "mxfp7", b.dtype == "mxfp7"), planes)))
+    given: Planes | Bands | PixelOrder | None = plain.sweep if isinstance(plain, Patches) else None
+    if isinstance(plain, Planes | Bands) and isinstance(problem, Convolution):
+        if not serves(plain, problem):
+            raise KohakuError(
+                f"the layout {plain.key} lacks the steps or the border that this convolution needs"
+            )
+        given = attrs.evolve(plain, blocks=1) if isinstance(plain, Bands) else plain
+    mapping = _named(name, mappings_of(problem, quantised, (), given))
     if not streamed:
         return mapping
     by_image = image_by_image(mapping, plain.strips if isinstance(plain, Patches) else None)
@@ -188,13 +195,11 @@ def _check_partition(partition: ClusterPartition) -> None:
 def _check_layouts(fusion: plan.Fusion) -> None:
     given, stream = chosen(fusion), fusion.stream
     tiling = tiling_of(fusion, given, stream is not None)
-    if fault := tiling.shape_fault():
+    if fault := tiling.shape_fault() or (stream and stream_fault(tiling)):
         raise KohakuError(fault)
-    a, b, result = tiling.places
-    roles = ("its first operand", "its second operand", "its result")
-    for role, needed, layout in zip(
-        roles, (a.layout, b.layout, result.layout), (*given.operand_layouts, given.layout), strict=True
-    ):
+    roles = [*(f"operand {number}" for number in range(len(fusion.inputs))), "its result"]
+    layouts = *tiling.places.argument_layouts, tiling.places.result.layout
+    for role, needed, layout in zip(roles, layouts, (*given.operand_layouts, given.layout), strict=True):
         if layout is not None and layout != needed:
             schedule = GemmSchedule.of(tiling)
             raise KohakuError(
@@ -204,5 +209,5 @@ def _check_layouts(fusion: plan.Fusion) -> None:
             )
     if stream is not None:
         tile = streamed_tile(tiling, fusion.shape)
-        if GROUP_ROWS * tiling.gm % tiling.mapping.pitch or stream.tile != tile:
+        if stream.tile != tile:
             raise KohakuError(f"its schedule gives tiles of {tile}, and its stream takes {stream.tile}")

@@ -1,6 +1,7 @@
 """The fusion that runs on the vector cores."""
 
 import math
+from collections.abc import Sequence
 
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
@@ -15,7 +16,7 @@ from kohaku_ir.passes.analysis.layouts import (
     lane_axes,
     used_words,
 )
-from kohaku_ir.passes.lowering.interface import Intake, Kind, Receiver, Sender, Setting
+from kohaku_ir.passes.lowering.interface import Intake, Kind, Receiver, Sender, Setting, Source
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, check_body, is_relayout, walked_shape
 from kohaku_ir.passes.lowering.vector.options import main_operands, options
 from kohaku_ir.passes.lowering.vector.padding import add_padding
@@ -66,7 +67,7 @@ class Vector(Kind):
 
     def emit(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
-    ) -> list[plan.Argument]:
+    ) -> Sequence[Source]:
         vector_op = vector_op_of(fusion, candidate)
         cores = VectorPrograms(section, vector_op, machine)
         cores.write_shares(

@@ -4,17 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import MAX_DIMS, Dims, simplest
 from kohaku_ir.dialects.choreo.builder import SectionBuilder, read
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.machine import Machine
-from kohaku_ir.passes.lowering.progressions import dot
+from kohaku_ir.passes.lowering.progressions import dot, progressions
 from kohaku_ir.passes.lowering.vector.nests import word_by_word
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
 
 _MOST_WORDS = 65535
 _MOST_MOVES = 64
+_CORE_PAGE = 192
 
 
 class Move(NamedTuple):
@@ -44,6 +47,21 @@ def moves_of(vector_op: VectorOp) -> list[Move] | None:
     return moves
 
 
+def moves_over(words: np.ndarray, distance: int | None = None) -> list[Move]:
+    """Moves that write these rising words: zeros, or what stands `distance` before each in the first source."""
+    firsts = np.flatnonzero(np.diff(words, prepend=words[:1] - 2) > 1)
+    starts, lengths = words[firsts], np.diff(firsts, append=len(words))
+    moves = []
+    for length in np.unique(lengths).tolist():
+        for (to,), outer in progressions((start,) for start in starts[lengths == length].tolist()):
+            loops = [*((count, step) for count, (step,) in outer), (length, 1)]
+            if distance is None:
+                moves.append(Move(None, 0, to, tuple((count, 0, step) for count, step in loops)))
+            else:
+                moves.append(Move(0, to - distance, to, tuple((count, step, step) for count, step in loops)))
+    return moves
+
+
 def move_cycles(move: Move, machine: Machine) -> float:
     """Reads and writes overlap. Each run of neighbouring words is a burst."""
     costs, words = machine.costs, math.prod(count for count, _, _ in move.loops)
@@ -59,15 +77,20 @@ def _run(dims: Dims) -> int:
     return count if stride == 1 else 1
 
 
-def write_moves(section: SectionBuilder, params: Sequence[choreo.Param], moves: Sequence[Move]) -> None:
-    """The last parameter is the result."""
-    moves = _countable(moves)
-    cuts = [_commands(move) for move in moves]
+def write_moves(
+    section: SectionBuilder, params: Sequence[choreo.Param], moves: Sequence[Move], site: str = choreo.MOVER
+) -> None:
+    """The last parameter is the result. A vector core can do it too, a page at a time."""
+    most = _MOST_WORDS if site == choreo.MOVER else _CORE_PAGE
+    moves = _countable(moves, most)
+    cuts = [_commands(move, most) for move in moves]
     words = max(
         math.prod(loop[0] for loop in move.loops[cut:]) for move, cut in zip(moves, cuts, strict=True)
     )
-    passing = section.declare(choreo.Fifo(choreo.MOVER, 1, words, "virtual"))
-    reader, writer = (section.program(choreo.MOVER, kind) for kind in ("read", "write"))
+    passing = section.declare(
+        choreo.Fifo(site, 1, words, "virtual") if site == choreo.MOVER else choreo.Fifo(site, 2, words)
+    )
+    reader, writer = (section.program(site, kind) for kind in ("read", "write"))
     for move, cut in zip(moves, cuts, strict=True):
         outer, inner = move.loops[:cut], move.loops[cut:]
         for program, side, start in ((reader, 1, move.start), (writer, 2, move.to)):
@@ -85,31 +108,31 @@ def write_moves(section: SectionBuilder, params: Sequence[choreo.Param], moves: 
     writer.add(choreo.WriteBarrier())
 
 
-def _commands(move: Move) -> int:
+def _commands(move: Move, most: int) -> int:
     """How many of its outer loops are more than one command can count."""
     counts = [loop[0] for loop in move.loops]
     return next(
         cut
         for cut in range(len(counts) + 1)
-        if len(counts) - cut <= MAX_DIMS and math.prod(counts[cut:]) <= _MOST_WORDS
+        if len(counts) - cut <= MAX_DIMS and math.prod(counts[cut:]) <= most
     )
 
 
-def _countable(moves: Sequence[Move]) -> list[Move]:
+def _countable(moves: Sequence[Move], most: int) -> list[Move]:
     """The same moves with no loop longer than a command can be."""
     done, left = [], list(moves)[::-1]
     while left:
         move = left.pop()
-        at = next((k for k, loop in enumerate(move.loops) if loop[0] > _MOST_WORDS), None)
+        at = next((k for k, loop in enumerate(move.loops) if loop[0] > most), None)
         if at is None:
             done.append(move)
             continue
         (count, source, to), before, after = move.loops[at], move.loops[:at], move.loops[at + 1 :]
-        blocks, rest = divmod(count, _MOST_WORDS)
+        blocks, rest = divmod(count, most)
         if rest:
             skipped = count - rest
             loops = (*before, (rest, source, to), *after)
             left.append(Move(move.source, move.start + skipped * source, move.to + skipped * to, loops))
-        split = ((blocks, source * _MOST_WORDS, to * _MOST_WORDS), (_MOST_WORDS, source, to))
+        split = ((blocks, source * most, to * most), (most, source, to))
         left.append(move._replace(loops=(*before, *split, *after)))
     return done

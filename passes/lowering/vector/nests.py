@@ -103,7 +103,7 @@ def axis_runs(vector_op: VectorOp, axis: int, merge: bool) -> list[AxisRun]:
     by_shape: dict[bytes, tuple[WordGroup, list[Vector]]] = {}
     for members in _indices_by_label(labels):
         own = [table[members] for table in (*tables, frame[:, None])]
-        starts = [_first_word(table) for table in own]
+        starts = [first_word(table) for table in own]
         *sources, places = (
             np.where(t < ABSENT // 2, ABSENT, t - LANES * s) for t, s in zip(own, starts, strict=True)
         )
@@ -114,7 +114,7 @@ def axis_runs(vector_op: VectorOp, axis: int, merge: bool) -> list[AxisRun]:
     return [AxisRun(group, found) for group, vectors in by_shape.values() for found in progressions(vectors)]
 
 
-def _first_word(table: np.ndarray) -> int:
+def first_word(table: np.ndarray) -> int:
     present = table[table > ABSENT // 2]
     return int(present.min()) // LANES if present.size else 0
 

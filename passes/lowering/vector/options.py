@@ -60,7 +60,8 @@ def main_operands(fusion: plan.Fusion) -> list[int]:
 
 def moves_lanes(fusion: plan.Fusion, candidate: Candidate, operand: int, layout: Layout) -> bool:
     """Whether an operand in that layout has elements in other lanes than the results that need them."""
-    assert isinstance(candidate.schedule, VectorSchedule)
+    if not isinstance(candidate.schedule, VectorSchedule):
+        return False
     shape = fusion.inputs[operand].shape
     wanted = broadcast_lanes(candidate.schedule.lanes, len(walked_shape(fusion)), shape)
     return not has_lanes(layout, shape, wanted)

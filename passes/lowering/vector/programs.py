@@ -41,6 +41,8 @@ class Landing(NamedTuple):
     source: int
     words: int
     depth: int
+    tiles: Sequence[VectorOp]
+    """The vector op of each kind of tile."""
 
 
 class VectorPrograms:
@@ -63,11 +65,14 @@ class VectorPrograms:
             if landing is None or tensor != landing.source
         }
         tasks = [
-            part for task in tasks_of(vector_op, machine) for part in evenly_divisible(task, self._reduced)
+            (number, part)
+            for number, each in enumerate(landing.tiles if landing else [vector_op])
+            for task in tasks_of(each, machine)
+            for part in evenly_divisible(task, self._reduced)
         ]
         self.batcher = Batcher(
             machine,
-            [nest for task in tasks for nest in (task.nest, *task.accumulate)],
+            [nest for _, task in tasks for nest in (task.nest, *task.accumulate)],
             1 if landing else len(machine.cores),
             {landing.source: landing.words * landing.depth} if landing else {},
             vector_op.lookup and vector_op.lookup.indices,
@@ -76,8 +81,9 @@ class VectorPrograms:
             raise refuse(
                 vector_op.fusion, "too-large", "what one word of it reads does not fit a vector core's L1"
             )
-        tasks.sort(key=lambda task: -_groups(task.nest))
-        self.plans = [self._plan(task) for task in tasks]
+        tasks.sort(key=lambda entry: -_groups(entry[1].nest))
+        self.plans = [self._plan(task) for _, task in tasks]
+        self._tiles = [number for number, _ in tasks]
         self._buffers: dict[tuple[int, int], choreo.Fifo] = {}
 
     def add_nest(self, nest: LoopNest) -> Plan:
@@ -117,7 +123,9 @@ class VectorPrograms:
             if (core, self.result) in self._buffers:
                 self.section.program(choreo.core_site(core), "write").add(choreo.WriteBarrier())
 
-    def whole(self, plans: Sequence[Plan]) -> list[Share]:
+    def whole_tile(self, number: int) -> list[Share]:
+        """All the work for one of the landing's kinds of tile."""
+        plans = [plan for plan, tile in zip(self.plans, self._tiles, strict=True) if tile == number]
         return [(plan, [range(count) for count in plan.store.counts]) for plan in plans]
 
     def buffer(self, core: int, tensor: int) -> choreo.Fifo:

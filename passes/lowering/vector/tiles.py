@@ -1,26 +1,29 @@
 """A vector op that takes one operand from a stream, finishes each tile, and writes it once."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
 
 from kohaku_ir.dialects import choreo, plan, tensor
-from kohaku_ir.dialects.choreo.builder import Channel, Program, SectionBuilder
+from kohaku_ir.dialects.choreo.builder import Channel, SectionBuilder
 from kohaku_ir.formula import LANES
-from kohaku_ir.ir.affine import Index
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import ABSENT
 from kohaku_ir.layouts.convolution import Strips
 from kohaku_ir.machine import Machine
-from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, Intake, Sender, TileOrder
-from kohaku_ir.passes.lowering.progressions import Vector, progressions
+from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, Cut, Intake, Sender, TileCuts
+from kohaku_ir.passes.lowering.progressions import Vector
+from kohaku_ir.passes.lowering.rolling import Piece, each_piece, rolled
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op
-from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS
+from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS, first_word
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.passes.lowering.vector.padding import add_padding
 from kohaku_ir.passes.lowering.vector.programs import Landing, VectorPrograms
+from kohaku_ir.support.integers import round_up
 
 _LEAST_PAGE = 32
 """Words of L1 that are kept for one page of each large tensor. A broadcast one gets a quarter of it."""
@@ -40,22 +43,22 @@ def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
 
 
 def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> Intake:
-    """The tiles that it could take are those that are alike in all its other tensors."""
+    """The tiles that it could take are those that share no word of any of its other tensors."""
     shape, window = vector_op.shape, _window(vector_op, ROWS)
     others = [source for source in vector_op.sources if source.value is not streamed]
 
-    def sizes(axis: int, unit: int) -> list[int]:
+    def splits_no_word(axis: int, size: int) -> bool:
         tables = [source.tables[axis][:, 0] for source in others] + [vector_op.result[axis]]
-        return [
-            size
-            for size in range(unit, min(shape[axis], _LARGEST_TILE) + 1, unit)
-            if shape[axis] % size == 0 and all(_repeats_every(table, size) for table in tables)
-        ]
+        return all(_keeps_words_whole(table, size) for table in tables)
+
+    def sizes(axis: int) -> list[int]:
+        sizes = range(1, min(shape[axis], _LARGEST_TILE) + 1)
+        return [size for size in sizes if shape[axis] % size == 0 and splits_no_word(axis, size)]
 
     across = _window(vector_op, COLUMNS).stride
     sideways = shape[COLUMNS] % 4 == 0 and streamed.shape[COLUMNS] == across * shape[COLUMNS]
     heights: list[tuple[int, Strips | None]] = []
-    for rows in sizes(ROWS, 1) if 1 in sizes(IMAGES, 1) else ():
+    for rows in sizes(ROWS) if splits_no_word(IMAGES, 1) else ():
         step, height = rows * window.stride, (rows - 1) * window.stride + window.size
         if (height, window.pad[0], shape[ROWS] * window.stride) == (step, 0, streamed.shape[ROWS]):
             heights.append((height, None))
@@ -64,7 +67,32 @@ def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) ->
     reads = sum(source.value.shape == shape for source in others)
     pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(others) - reads)
     room = machine.core_l1_words - MASK_WORDS - 2 * pages
-    return Intake(tuple(heights), tuple(sizes(CHANNELS, LANES)), room, reads, math.prod(shape[ROWS:]))
+    is_pool = isinstance(anchor_op(vector_op.fusion), tensor.Pool)
+    scatters = not is_pool and all(splits_no_word(axis, 1) for axis in (IMAGES, ROWS, COLUMNS))
+    widths = range(LANES, min(round_up(shape[CHANNELS], 2 * LANES), _LARGEST_TILE) + 1, LANES)
+    channels = tuple(width for width in widths if splits_no_word(CHANNELS, width))
+    return Intake(tuple(heights), scatters, channels, room, reads, math.prod(shape[ROWS:]))
+
+
+def _keeps_words_whole(table: np.ndarray, size: int) -> bool:
+    """Whether runs of so many indices have no word in common. An axis outside the lanes never has."""
+    if not (table % LANES).any():
+        return True
+    words = np.unique(np.stack([np.arange(len(table)) // size, table // LANES]), axis=1)[1]
+    return len(np.unique(words)) == len(words)
+
+
+class _AxisPart(NamedTuple):
+    """A tile's share of one axis of the vector op. Its tables count from its `start` in each tensor."""
+
+    sources: list[np.ndarray]
+    result: np.ndarray
+    weights: np.ndarray
+    start: Vector
+
+    @property
+    def kind(self) -> Hashable:
+        return tuple(table.tobytes() for table in (*self.sources, self.result, self.weights))
 
 
 class TilePrograms:
@@ -79,102 +107,102 @@ class TilePrograms:
         depth: int,
         machine: Machine,
     ) -> None:
-        intake, tile = intake_of(vector_op, streamed, machine), sender.tile
-        if (tile[ROWS], sender.strips) not in intake.heights or tile[CHANNELS] not in intake.channels:
-            raise refuse(
-                vector_op.fusion,
-                "unsupported",
-                f"its layouts do not repeat from one tile of {tile} to the next",
-            )
-        self._section = section
         values = [source.value for source in vector_op.sources]
+        self._section, self._vector_op, self._source = section, vector_op, values.index(streamed)
         self.reads = [value for value in values if value is not streamed]
-        self._source, window = values.index(streamed), _window(vector_op, ROWS)
-        sizes = {IMAGES: 1, CHANNELS: tile[CHANNELS], ROWS: (tile[ROWS] - window.size) // window.stride + 1}
-        self._starts = {
-            axis: _tile_starts(vector_op, axis, size, self._source) for axis, size in sizes.items()
-        }
-        first = _first_tile(vector_op, sizes, self._source)
-        self._cores = VectorPrograms(section, first, machine, Landing(self._source, sender.tile_words, depth))
+        self._part = functools.cache(self._axis_part)
+        self._kinds: dict[Hashable, int] = {}
+        self._tiles: list[VectorOp] = []
+        self._words: list[int] = []
+        """Those of the result that a tile of each kind writes."""
+        pieces = {cluster: list(map(self._piece, sender.tiles(cluster))) for cluster in sender.clusters}
+        written = sum(
+            self._words[kind] for some in pieces.values() for kind, _ in some if isinstance(kind, int)
+        )
+        if written != _words_of(vector_op.result):
+            raise refuse(vector_op.fusion, "unsupported", "the tiles of its stream split words of its result")
+        self._pieces = {cluster: rolled(some) for cluster, some in pieces.items()}
+        landing = Landing(self._source, sender.tile_words, depth, self._tiles)
+        self._cores = VectorPrograms(section, vector_op, machine, landing)
         self._zeros = add_padding(section, self._cores, vector_op, machine)
 
     def landing(self, core: int) -> choreo.Fifo:
         return self._cores.buffer(core, self._source)
 
-    def write(self, core: int, channel: Channel, order: TileOrder) -> None:
+    def write(self, core: int, channel: Channel, cluster: int) -> None:
         cores, landing = self._cores, self.landing(core)
-        starts = [[self._starts[axis][number] for number in numbers] for axis, numbers in order]
-        for kind in ("read", "compute", "write"):
-            program = self._section.program(choreo.core_site(core), kind)
-            for shifts in _each_shift(program, *starts):
+        for engine in ("read", "compute", "write"):
+            program = self._section.program(choreo.core_site(core), engine)
+            for kind, shifts in each_piece(program, self._pieces[cluster]):
                 # The compute engine takes the tile itself, so that the reader can run ahead of it.
-                if kind == "compute":
+                if engine == "compute":
                     program.add(*channel.receive(landing), choreo.Wait(landing))
-                cores.write(core, kind, cores.whole(cores.plans), shifts)
-                if kind == "compute":
+                if kind is not None:
+                    cores.write(core, engine, cores.whole_tile(kind), shifts)
+                if engine == "compute":
                     program.add(choreo.Pop(landing))
 
     def finish(self, cores: Sequence[int]) -> None:
         self._cores.write_shares(self._zeros, cores)
 
+    def _piece(self, cuts: TileCuts) -> Piece:
+        """Its kind is a number in `_tiles`, or None for a tile that holds nothing but waste."""
+        if not all(len(cut.indices) for cut in cuts):
+            return Piece(None, (0,) * (len(self._vector_op.sources) + 1))
+        parts = [self._part(axis, cut) for axis, cut in enumerate(cuts)]
+        number = self._kinds.setdefault(tuple(part.kind for part in parts), len(self._kinds))
+        if number == len(self._tiles):
+            self._tiles.append(self._tile(parts))
+            self._words.append(_words_of(self._tiles[-1].result))
+        return Piece(number, tuple(map(sum, zip(*(part.start for part in parts), strict=True))))
+
+    def _axis_part(self, axis: int, cut: Cut) -> _AxisPart:
+        vector_op, window = self._vector_op, _window(self._vector_op, axis)
+        results, landed = cut.indices, cut.offsets[:, None]
+        if window != tensor.Window() and axis == COLUMNS:
+            results, landed = np.arange(vector_op.shape[axis]), vector_op.sources[self._source].tables[axis]
+        weights = vector_op.weights[axis]
+        if window != tensor.Window() and axis == ROWS:
+            # A tile holds every row that its windows read. Those of a maximum's padding repeat a real row.
+            rows = np.add.outer(window.stride * np.arange(vector_op.shape[axis]), np.arange(window.size))
+            rows -= window.pad[0] + cut.indices[0]
+            results = np.flatnonzero((rows[:, 0] >= 0) & (rows[:, -1] < len(cut.indices)))
+            landed = cut.offsets[rows[results]]
+            weights = (
+                np.ones_like(weights) if isinstance(anchor_op(vector_op.fusion), tensor.MaxPool) else weights
+            )
+        tables = [source.tables[axis][results] for source in vector_op.sources] + [
+            vector_op.result[axis][results]
+        ]
+        starts = list(map(first_word, tables))
+        tables[self._source], starts[self._source] = landed, 0
+        *sources, result = (
+            np.where(table < ABSENT // 2, ABSENT, table - LANES * start)
+            for table, start in zip(tables, starts, strict=True)
+        )
+        return _AxisPart(sources, result, weights[results], tuple(starts))
+
+    def _tile(self, parts: list[_AxisPart]) -> VectorOp:
+        frame = [part.result for part in parts]
+        sources = [
+            source._replace(tables=[part.sources[number] for part in parts])
+            for number, source in enumerate(self._vector_op.sources)
+        ]
+        weights = [part.weights for part in parts]
+        return attrs.evolve(
+            self._vector_op,
+            shape=tuple(map(len, frame)),
+            frame=frame,
+            result=frame,
+            weights=weights,
+            sources=sources,
+        )
+
+
+def _words_of(tables: list[np.ndarray]) -> int:
+    return math.prod(len(np.unique(table // LANES)) for table in tables)
+
 
 def _window(vector_op: VectorOp, axis: int) -> tensor.Window:
     anchor = anchor_op(vector_op.fusion)
     return anchor.windows[axis] if isinstance(anchor, tensor.Pool) else tensor.Window()
-
-
-def _repeats_every(table: np.ndarray, size: int) -> bool:
-    tiles = table.reshape(-1, size)
-    moved = tiles - tiles[0]
-    return bool((moved == moved[:, :1]).all() and not (moved % LANES).any())
-
-
-def _tile_starts(vector_op: VectorOp, axis: int, size: int, streamed: int) -> list[Vector]:
-    """For each tile along the axis, its distance from the first in every source and in the result."""
-    tables = [source.tables[axis][:, 0] for source in vector_op.sources] + [vector_op.result[axis]]
-    return [
-        tuple(0 if k == streamed else int(table[first] - table[0]) // LANES for k, table in enumerate(tables))
-        for first in range(0, vector_op.shape[axis], size)
-    ]
-
-
-def _each_shift(program: Program, outer: list[Vector], *inner: list[Vector]) -> Iterator[list[Index]]:
-    """Loops over the sums of one vector from each of a few lists."""
-    for progression in progressions(outer):
-        with program.loops(progression.counts) as counters:
-            shift = progression.at(counters)
-            for rest in _each_shift(program, *inner) if inner else [[0] * len(shift)]:
-                yield [a + b for a, b in zip(shift, rest, strict=True)]
-
-
-def _first_tile(vector_op: VectorOp, sizes: dict[int, int], streamed: int) -> VectorOp:
-    def cut(tables: list[np.ndarray]) -> list[np.ndarray]:
-        return [table[: sizes.get(axis)] for axis, table in enumerate(tables)]
-
-    value = vector_op.sources[streamed].value
-    windows = [_window(vector_op, axis) for axis in range(len(value.shape))]
-    # A tile holds every row that its windows read.
-    windows[ROWS] = attrs.evolve(windows[ROWS], pad=(0, windows[ROWS].size))
-    # With the rows of its padding, a tile can be higher than the whole image.
-    height = max(value.shape[ROWS], (sizes[ROWS] - 1) * windows[ROWS].stride + windows[ROWS].size)
-    offsets = vector_op.layouts[value].offsets((*value.shape[:ROWS], height, value.shape[COLUMNS]))
-    landed = []
-    for window, table, size in zip(windows, offsets, vector_op.shape, strict=True):
-        index = window.positions(len(table))[:size]
-        landed.append(np.where((index >= 0) & (index < len(table)), table[index % len(table)], ABSENT))
-    weights = list(vector_op.weights)
-    if isinstance(anchor_op(vector_op.fusion), tensor.MaxPool):
-        weights[ROWS] = np.ones_like(weights[ROWS])
-    sources = [
-        own._replace(tables=cut(landed if k == streamed else own.tables))
-        for k, own in enumerate(vector_op.sources)
-    ]
-    frame = cut(vector_op.frame)
-    return attrs.evolve(
-        vector_op,
-        shape=tuple(map(len, frame)),
-        frame=frame,
-        result=frame,
-        weights=cut(weights),
-        sources=sources,
-    )

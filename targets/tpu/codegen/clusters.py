@@ -30,6 +30,8 @@ from kohaku_ir.targets.tpu.isa import cluster
 _ADDRESS = cluster.FILL.fields["addr"]
 _gemm, _fill = (functools.lru_cache(maxsize=4096)(form) for form in (cluster.GEMM, cluster.FILL))
 _BURST_WORDS = 8
+_SHIFTS = range(-32, cluster.TRUE_ANCHOR + 1)
+"""A term's exponent wraps and does not saturate, so shifts are kept to about what has run on the RTL."""
 _LEAST_PREFETCH = 150
 """Cycles of overlap that are worth one more FILL."""
 
@@ -74,11 +76,14 @@ class Clusters:
         if gemm.acc_tiles > machine.acc_subtiles or max(gemm.rows, gemm.columns, gemm.blocks) > 255:
             reason = f"a GEMM has at most {machine.acc_subtiles} sub-tiles, and 255 groups or blocks each way"
             raise inexpressible(action.op, reason)
+        if gemm.shift not in _SHIFTS:
+            raise inexpressible(action.op, f"a GEMM shifts by {_SHIFTS[0]} to {_SHIFTS[-1]} bits")
         self._fill(self._due(number, site))
         ranges = operand_ranges(action, self._starts)
         (abank, aoff), (bbank, boff) = (divmod(entries.start, machine.bank_entries) for entries in ranges)
         fields = {"gm": gemm.rows, "gn": gemm.columns, "nk": gemm.blocks, "acc": int(not action.fresh)}
-        fields |= {"anchor": cluster.TRUE_ANCHOR, "abank": abank, "aoff": aoff, "bbank": bbank, "boff": boff}
+        fields["anchor"] = cluster.TRUE_ANCHOR - gemm.shift
+        fields |= {"abank": abank, "aoff": aoff, "bbank": bbank, "boff": boff}
         flits: list[Flit] = [_gemm(**fields)]
         emits = (
             isinstance(following, Drain)

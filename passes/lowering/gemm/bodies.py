@@ -1,0 +1,59 @@
+"""The bodies that clusters can run: a contraction, and for a convolution what else joins its sum."""
+
+from typing import NamedTuple
+
+from kohaku_ir.dialects import phase, plan, tensor
+from kohaku_ir.dialects.gating import Saturate
+from kohaku_ir.dialects.tensor.contraction import Contraction
+from kohaku_ir.ir.diagnostics import refuse
+from kohaku_ir.ir.layout import Shape
+from kohaku_ir.ir.op import Op
+
+
+class Sum(NamedTuple):
+    """The arguments are the factors of `main`, then those of each addend, then the bias."""
+
+    main: Contraction
+    addends: tuple[Op, ...] = ()
+    """Each is a pointwise convolution, or an argument that is added as it is."""
+    bias: plan.Argument | None = None
+    shift: int | None = None
+    """That of a closing `Saturate`."""
+
+
+def is_per_channel(shape: Shape, result: Shape) -> bool:
+    return len(result) == 4 and shape in ((result[1], 1, 1), (1, result[1], 1, 1))
+
+
+def sum_of(fusion: plan.Fusion) -> Sum:
+    op, shift = fusion.root, None
+    if isinstance(op, Saturate):
+        op, shift = op.value, op.shift
+    terms: list[Op] = []
+    while isinstance(op, tensor.Add):
+        op, terms = op.a, [op.b, *terms]
+    has_bias = (
+        bool(terms) and isinstance(terms[-1], plan.Argument) and is_per_channel(terms[-1].shape, op.shape)
+    )
+    bias = terms.pop() if has_bias else None
+    parts = [op, *terms]
+    if not _is_known(op) or not all(isinstance(term, plan.Argument) or _is_known(term) for term in terms):
+        hint = "run conv-grad-to-phases first" if isinstance(op, tensor.Conv2dInputGrad) else ""
+        message = (
+            "a gemm holds one matmul, or a convolution or its gradient's phases with what is added to it"
+        )
+        raise refuse(fusion, "unsupported", message, hint)
+    read = [value for part in parts for value in (part.factors if isinstance(part, Contraction) else [part])]
+    if read + ([bias] if bias else []) != fusion.arguments or any(term.shape != op.shape for term in terms):
+        message = (
+            "a gemm's arguments must be its factors, then addends of its shape, then its bias, each used once"
+        )
+        raise refuse(fusion, "unsupported", message)
+    assert isinstance(op, Contraction) and (bias is None or isinstance(bias, plan.Argument))
+    return Sum(op, tuple(terms), bias, shift)
+
+
+def _is_known(op: Op) -> bool:
+    return isinstance(op, tensor.Matmul | tensor.Conv2d | phase.Job) or (
+        isinstance(op, phase.Interleave) and bool(op.jobs)
+    )

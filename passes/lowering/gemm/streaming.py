@@ -1,0 +1,96 @@
+"""The tiles in which a convolution can go on a stream, and the elements that each one holds."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from kohaku_ir.ir.layout import Shape
+from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, image_by_image
+from kohaku_ir.passes.lowering.gemm.problems import Convolution
+from kohaku_ir.passes.lowering.gemm.shares import Share
+from kohaku_ir.passes.lowering.gemm.tiling import GROUP_ROWS, MOST_GROUPS, Tiling
+from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, Cut, Intake, TileCuts
+
+_FEWEST_GROUPS = 8
+"""In a part of a row."""
+
+
+def streamed_mappings(mapping: GemmMapping, intake: Intake) -> dict[GemmMapping, list[int]]:
+    """The forms of a mapping whose tiles the intake can take, each with the groups of rows of those tiles."""
+    by_image, conv = image_by_image(mapping), mapping.problem
+    if by_image is None or not intake.channels:
+        return {}
+    assert isinstance(conv, Convolution)
+    row, band = mapping.row_groups, mapping.sweep.band
+    found: dict[GemmMapping, list[int]] = {}
+    if band or len(mapping.phases) > 1:
+        if intake.scatters:
+            parts = [size for size in _divisors(row) if band and _FEWEST_GROUPS <= size < row]
+            found[by_image] = parts + [height * row for height in _divisors(band or conv.y.count)]
+    else:
+        for height, strips in intake.heights:
+            if streamed := image_by_image(mapping, strips):
+                found.setdefault(streamed, []).append(height * row)
+    most = min(MOST_GROUPS, intake.room * GROUP_ROWS // intake.channels[0])
+    return {each: kept for each, sizes in found.items() if (kept := [gm for gm in sizes if gm <= most])}
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def stream_fault(tiling: Tiling) -> str | None:
+    row, mapping = tiling.mapping.row_groups, tiling.mapping
+    divides_a_row = mapping.sweep.band and row % tiling.gm == 0
+    if not divides_a_row and (tiling.gm % row or mapping.rows % tiling.gm):
+        return f"tile_m={GROUP_ROWS * tiling.gm} must divide an image into rows of {GROUP_ROWS * row}, to feed a stream"
+    return None
+
+
+def streamed_tile(tiling: Tiling, shape: Shape) -> Shape:
+    """The size of the first tile along each axis."""
+    first = Share(0, [range(1)] * len(tiling.mapping.outer), range(1), range(1), (0, 0))
+    return tuple(len(cut.indices) for cut in next(each_tile(tiling, shape, first)))
+
+
+def each_tile(tiling: Tiling, shape: Shape, share: Share) -> Iterator[TileCuts]:
+    """In the order in which the cluster finishes them."""
+    mapping, conv = tiling.mapping, tiling.mapping.problem
+    assert isinstance(conv, Convolution)
+    sweep, strips, layout = mapping.sweep, mapping.strips, tiling.places.result.layout
+    # With the rows of a pool's padding, a strip can be higher than the whole image.
+    offsets = layout.offsets((*shape[:ROWS], strips.height if strips else shape[ROWS], shape[COLUMNS]))
+    parts, height = max(1, mapping.row_groups // tiling.gm), max(1, tiling.gm // mapping.row_groups)
+
+    def cut(axis: int, indices: np.ndarray) -> Cut:
+        indices = indices[indices < shape[axis]]
+        return Cut(indices, offsets[axis][indices] - offsets[axis][indices[:1]].sum())
+
+    @functools.cache
+    def images(number: int) -> Cut:
+        return cut(IMAGES, number * sweep.abreast + np.arange(sweep.abreast))
+
+    @functools.cache
+    def channels(bundle: int, tile: int) -> Cut:
+        width, size = GROUP_ROWS * tiling.gn, conv.bundles[2]
+        return cut(CHANNELS, bundle * size + np.arange(tile * width, min(size, (tile + 1) * width)))
+
+    @functools.cache
+    def rows(number: int, first: int) -> Cut:
+        if strips:
+            return Cut(number * strips.step - strips.lead + np.arange(height), offsets[ROWS])
+        starts = sweep.band * np.arange(sweep.cuts if sweep.band else 1) + number * height
+        return cut(ROWS, first + conv.y.stride * np.add.outer(starts, np.arange(height)).reshape(-1))
+
+    @functools.cache
+    def columns(part: int, first: int) -> Cut:
+        width = sweep.pitch // parts
+        return cut(COLUMNS, first + conv.x.stride * (part * width + np.arange(width)))
+
+    by_columns = tiling.resident == "b"
+    tiles = (share.columns, share.rows) if by_columns else (share.rows, share.columns)
+    for bundle, image, slower, faster, (y, x) in itertools.product(*share.batch, *tiles, conv.phases):
+        row, column = (faster, slower) if by_columns else (slower, faster)
+        yield images(image), channels(bundle, column), rows(row // parts, y), columns(row % parts, x)

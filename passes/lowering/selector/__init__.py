@@ -1,0 +1,1 @@
+"""Clusters copy a result into the layout of an operand, and can apply a ReLU on the way."""

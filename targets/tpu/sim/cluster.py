@@ -1,7 +1,7 @@
 """What a matmul cluster's instructions do."""
 
 from kohaku_ir.targets.tpu.isa import cluster as isa
-from kohaku_ir.targets.tpu.sim import cluster_math, entries, ordering
+from kohaku_ir.targets.tpu.sim import cluster_math, completions, entries, ordering
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.common import decode, note_task, tally, wrapped
 from kohaku_ir.targets.tpu.sim.jit import compiled, hazard, refuse
@@ -189,12 +189,15 @@ def _send(s: Record, u: Record, f: Record, task: Record) -> None:
         first = _first_word(s, f)
         ordering.check_range(s, first, task.count)
         ordering.begin_writes(s, u)
+        edges, passed = st.int64s_at(s.uncounted), 0
         for tile in range(task.count):
             word = first + tile
             if tile % 8 == 0:
                 s.bursts += 1
                 s.crossings += word % 128 + min(8, task.count - tile) > 128
-            _convert(s, u, tile, not s.uncounted_start <= 32 * word < s.uncounted_stop)
+            while edges[passed] <= 32 * word:
+                passed += 1
+            _convert(s, u, tile, passed % 2 == 0)
             ordering.write_word(s, u, word, s.halves, 0)
         return
     task.target = s.unit_of[16 * f.dst_y + f.dst_x]
@@ -212,7 +215,7 @@ def _send(s: Record, u: Record, f: Record, task: Record) -> None:
             hazard(s, "its acknowledgements go to ({0},{1}), not to the agent", f.dack_x, f.dack_y)
         else:
             task.acknowledged = bursts
-            ordering.acknowledge(s, u, receiver, bursts)
+            completions.acknowledge(s, u, receiver, bursts)
 
 
 @compiled

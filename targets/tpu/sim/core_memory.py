@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.targets.tpu.isa import vector
-from kohaku_ir.targets.tpu.sim import core_math, ordering
+from kohaku_ir.targets.tpu.sim import completions, core_math, ordering
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.cluster import L1_OVERRUN
 from kohaku_ir.targets.tpu.sim.common import note_task, tally, wrapped
@@ -135,7 +135,7 @@ def _send_to_core(s: Record, u: Record, w: Record, task: Record) -> None:
         hazard(s, "its acknowledgement goes to ({0},{1}), not to the agent", ack_node & 15, ack_node >> 4)
     elif w.ack:
         task.acknowledged = 1
-        ordering.acknowledge(s, u, receiver, 1)
+        completions.acknowledge(s, u, receiver, 1)
 
 
 @compiled

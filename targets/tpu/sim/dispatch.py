@@ -1,23 +1,14 @@
 """The host's steps. Each kick is run at once, as far as its unit can get without another."""
 
 from kohaku_ir.targets.tpu.isa import mover as mover_isa
-from kohaku_ir.targets.tpu.sim import cluster, core, mover, ordering, rounds
+from kohaku_ir.targets.tpu.isa.agent import QUEUE_INSTRUCTIONS
+from kohaku_ir.targets.tpu.sim import cluster, completions, core, mover, ordering, rounds
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.cache import kernel
 from kohaku_ir.targets.tpu.sim.jit import check_signals, compiled, hazard, refuse
 from kohaku_ir.targets.tpu.sim.state import DELIVERED, DONE, LANDED, SENT, Record
 
 _FAULT, _BURSTS, _DONE = (mover_isa.STATUS.fields[name].low for name in ("fault", "bursts", "done"))
-
-
-@compiled
-def _point_at_next(s: Record, u: Record) -> int:
-    """Make the unit's oldest waiting flit the one that runs, or that a message names."""
-    queued = u.queue[u.queue_head % st.QUEUED_FLITS]
-    s.unit, s.slot, s.flit_round = u.index, queued.slot, queued.round
-    for i in range(4):
-        s.flit[i] = queued.flit[i]
-    return queued.kick
 
 
 @compiled
@@ -28,21 +19,34 @@ def _run_units(s: Record) -> None:
         for index in range(s.n_units - 1):
             u = st.units_at(s.units)[index]
             while u.queue_head < u.queue_tail:
-                kick = _point_at_next(s, u)
+                kick = completions.point_at_next(s, u)
                 if kick >= 0:
                     ordering.learn(s, u.clock, u.kick_clocks[kick])
                 if u.kind == st.CORE:
                     core.execute(s, u)
                 elif not cluster.execute(s, u):
                     break
-                u.clock[index, DONE] = u.executed
+                completions.complete(s, u)
                 u.queue_head += 1
                 u.kicks_queued -= kick >= 0
-                u.produced += 1
                 s.instructions += 1
                 moved = True
                 check_signals()
     s.unit = -1
+
+
+@compiled
+def _unfinished(s: Record, u: Record) -> int:
+    """The instructions kicked to the unit that the host does not know to have completed."""
+    return u.executed + u.queue_tail - u.queue_head - s.clock[u.index, DONE]
+
+
+@compiled
+def _all_unfinished(s: Record) -> int:
+    count = 0
+    for index in range(s.n_units - 1):
+        count += _unfinished(s, st.units_at(s.units)[index])
+    return count
 
 
 @compiled
@@ -56,6 +60,10 @@ def _kick(s: Record, u: Record, first: int, count: int) -> None:
     if u.entries_tail - u.entries_head > cluster.ENTRY_QUEUE:
         hazard(s, "hang: entries from {0:unit} fill the queue of {1:unit}, so its FILL cannot get in; "
                "kick followers before leaders", u.last_leader, u.index)  # fmt: skip
+    if min(_unfinished(s, u) + count, s.most_unfinished) > QUEUE_INSTRUCTIONS:
+        hazard(s, "hang: {0:unit} may then have {1} unfinished instructions, and its queue holds {2}; "
+               "poll its count first", u.index, _unfinished(s, u) + count, QUEUE_INSTRUCTIONS)  # fmt: skip
+    s.sending_to = u.index
     if u.queue_head == u.queue_tail:
         u.queue_head = u.queue_tail = u.kicks_made = 0
     if u.queue_tail - u.queue_head + count > st.QUEUED_FLITS or u.kicks_queued == st.QUEUED_KICKS:
@@ -83,28 +91,7 @@ def _kick(s: Record, u: Record, first: int, count: int) -> None:
 
 
 @compiled
-def _refuse_if_stuck(s: Record, u: Record) -> None:
-    if u.queue_head < u.queue_tail:
-        _point_at_next(s, u)
-        refuse(s, "hang: this shared FILL waits for a cluster that has not been sent the matching one")
-
-
-@compiled
-def _await(s: Record, u: Record, count: int) -> None:
-    u.awaited += count
-    if u.produced < u.awaited:
-        _refuse_if_stuck(s, u)
-        refuse(s, "hang: it waits for {0} completions of {2:unit} in this round, and only {1} will come",
-               u.awaited, u.produced, u.index)  # fmt: skip
-    if u.produced > u.awaited:
-        hazard(s, "hang: it waits for exactly {0} completions of {2:unit} in this round, and may miss that "
-               "count on the way to {1}", u.awaited, u.produced, u.index)  # fmt: skip
-    ordering.learn(s, s.clock, u.clock)
-    ordering.learn(s, s.clock, u.acknowledged_clock)
-
-
-@compiled
-def _poll(s: Record, u: Record, want: int, mask: int) -> None:
+def _poll_mover(s: Record, u: Record, want: int, mask: int) -> None:
     status = s.mover_fault << _FAULT | (s.bursts & 0xFFFF) << _BURSTS | s.mover_done << _DONE
     if status & mask != want:
         refuse(s, "hang: the status comes to rest with {0} commands done, fault {1} and {2} bursts",
@@ -121,17 +108,19 @@ def _poll(s: Record, u: Record, want: int, mask: int) -> None:
 
 
 @compiled
-def _end_round(s: Record) -> None:
+def _begin_round(s: Record, flits: int) -> None:
+    if flits and s.sending_to >= 0 and _unfinished(s, st.units_at(s.units)[s.sending_to]):
+        hazard(s, "race: the last kick, to {0:unit}, may still be being sent from the slots; end its round "
+               "with a poll of the kick register, or await it", s.sending_to)  # fmt: skip
+    s.staged, s.seeded = flits, 0
     for index in range(s.n_units - 1):
-        u = st.units_at(s.units)[index]
-        if s.strict:
-            _refuse_if_stuck(s, u)
-        if u.produced != u.awaited:
-            hazard(s, "only {0} of the {1} completions of {2:unit} are awaited, and the rest would spoil "
-                   "the next round's counts", u.awaited, u.produced, index)  # fmt: skip
-        u.reported += u.produced
-        u.produced = u.awaited = 0
-    s.reads_retired = max(s.reads_retired, s.reads_at_command) if s.mover_busy else s.reads_made
+        completions.begin_round(st.units_at(s.units)[index])
+
+
+@compiled
+def _end_round(s: Record) -> None:
+    if not _all_unfinished(s):
+        s.reads_retired = max(s.reads_retired, s.reads_at_command) if s.mover_busy else s.reads_made
     for row in range(4):
         total = 0
         for i in range(16 * row, 16 * row + 16):
@@ -145,7 +134,11 @@ def _end_round(s: Record) -> None:
 def _finish(s: Record) -> None:
     for index in range(s.n_units - 1):
         u = st.units_at(s.units)[index]
-        _refuse_if_stuck(s, u)
+        completions.refuse_if_stuck(s, u)
+        if u.seen < completions.total(u):
+            hazard(s, "the program ends with work unfinished: the host has seen only {0} of the {1} "
+                   "completions of {2:unit}; await them, or poll its count",
+                   u.seen, completions.total(u), index)  # fmt: skip
         if u.emitting:
             hazard(s, "the emitting GEMM of {0:unit} is never closed by a DRAIN with fuse=1", index)
         if u.entries_tail > u.entries_head:
@@ -157,18 +150,15 @@ def _settle(s: Record) -> None:
     """Between runs the machine is at rest, and what a failed run left waiting is dropped."""
     for index in range(s.n_units):
         u = st.units_at(s.units)[index]
-        u.queue_head = u.queue_tail = u.kicks_queued = u.produced = u.awaited = u.marks_head = (
-            u.marks_tail
-        ) = 0
-        u.entries_head = u.entries_tail = u.tasks_head = u.tasks_tail = u.sweeping = u.emitting = (
-            u.filling
-        ) = 0
+        u.queue_head = u.queue_tail = u.kicks_queued = u.marks_head = u.marks_tail = 0
+        u.entries_head = u.entries_tail = u.tasks_head = u.tasks_tail = u.receipts_head = u.receipts_tail = 0
+        u.sweeping = u.emitting = u.filling = 0
         s.clock[index, DONE], s.clock[index, DELIVERED] = u.executed, u.transfers
-        u.reported = 0
+        u.seen = completions.total(u)
         s.clock[index, SENT] = s.clock[index, LANDED] = u.written
     s.mover_busy = s.mover_early = s.commands_head = s.commands_tail = s.n_notices = 0
     s.instructions = s.vector_instructions = s.host_waits = s.macs = s.crossings = 0
-    s.reads_retired = s.reads_made
+    s.reads_retired, s.sending_to = s.reads_made, -1
     for i in range(len(s.tally)):
         s.tally[i] = 0
 
@@ -180,23 +170,29 @@ def execute_steps(address: int) -> None:
     for index in range(s.n_steps):
         step = s.steps[index]
         s.step, s.unit, s.slot, s.pc = index, -1, -1, -1
-        s.host_waits += step.kind in (rounds.AWAIT, rounds.POLL)
+        s.host_waits += rounds.AWAIT <= step.kind <= rounds.POLL_MOVER
         if step.kind == rounds.KICK:
             if step.count:
                 _kick(s, st.units_at(s.units)[step.unit], step.first, step.count)
         elif step.kind == rounds.AWAIT:
-            _await(s, st.units_at(s.units)[step.unit], step.count)
+            step.count = completions.await_count(s, st.units_at(s.units)[step.unit], step.count)
+        elif step.kind == rounds.POLL_COUNT:
+            step.count = completions.poll_count(s, st.units_at(s.units)[step.unit], step.want, step.mask)
+        elif step.kind == rounds.POLL_KICK:
+            s.sending_to = -1
         elif step.kind == rounds.SEED:
             s.credits, s.seeded = step.count, 1
+            # Credits bound what is unfinished, but a seed forgets those that are out.
+            s.most_unfinished = step.count + _all_unfinished(s)
         elif step.kind == rounds.WRITE:
             s.unit = the_mover.index
             mover.write_register(s, the_mover, step)
-        elif step.kind == rounds.POLL:
+        elif step.kind == rounds.POLL_MOVER:
             s.unit = the_mover.index
-            _poll(s, the_mover, step.want, step.mask)
+            _poll_mover(s, the_mover, step.want, step.mask)
             step.count = s.bursts
         elif step.kind == rounds.BEGIN:
-            s.staged, s.seeded = step.count, 0
+            _begin_round(s, step.count)
         elif step.kind == rounds.END:
             _end_round(s)
         elif step.kind == rounds.START:

@@ -9,7 +9,7 @@ from kohaku_ir.machine import WORD_BYTES, Machine
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.tpu.isa import node_byte, vector
-from kohaku_ir.targets.tpu.sim import rounds
+from kohaku_ir.targets.tpu.sim import rounds, uncounted
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.dispatch import execute_steps
 from kohaku_ir.targets.tpu.sim.errors import SimulationError
@@ -109,7 +109,8 @@ class Engine:
         ones = slice(128 * (st.CONSTANTS + 1), 128 * (st.CONSTANTS + 3))
         units["lanes"][cores, ones] = np.repeat(np.array([1, -1], np.float32).view(np.int32), 128)
 
-    def start(self, trace: bool) -> None:
+    def start(self, trace: bool, ranges: list[uncounted.Range]) -> None:
+        self._ranges, self._run_edges = ranges, uncounted.edges(ranges)
         self._results: list[list[int]] = []
         self._counts: dict[str, list[int]] = {name: [] for name in _COUNTED}
         self._recorder = Recorder(self.machine, self.state, trace)
@@ -165,9 +166,11 @@ class Engine:
             flits, steps = rounds.parts(round_, self.machine)
             self._staging[: 32 * len(flits)] = rounds.flit_bytes(flits)
             parsed = rounds.parse_steps(steps, self.machine, self._indices)
+            own = uncounted.parse_ranges(round_["uncounted"], self.machine) if "uncounted" in round_ else []
         except KohakuError as error:
             raise KohakuError(f"round {number}: {error}") from None
-        self.state["round"] = number
+        edges = uncounted.edges(self._ranges + own) if own else self._run_edges
+        self.state["round"], self.state["uncounted"] = number, edges.ctypes.data
         self.run_steps([(rounds.BEGIN, 0, 0, len(flits), 0, 0), *parsed, (rounds.END, 0, 0, 0, 0, 0)])
         self._results.append(self.state["results"].tolist())
         for name, counts in self._counts.items():
@@ -203,6 +206,10 @@ class Engine:
             place = f"{names[unit]}, slot {s['slot']} ({instruction})"
         elif step[0] in (rounds.END, rounds.FINISH):
             return SimulationError(f"at the end of round {number}: {problem}", number)
+        elif step[0] == rounds.BEGIN:
+            return SimulationError(f"staging round {number}: {problem}", number)
+        elif step[0] == rounds.POLL_KICK:
+            return SimulationError(f"round {number}, step {index}: {problem}", number)
         else:
             instruction = rounds.step_text(machine, step)
             unit = step[1] if unit < 0 else unit

@@ -4,10 +4,10 @@ The host and each unit keep a vector clock: what they can be sure of about every
 
 | column    | counts that unit's                             | learnt from                          |
 |-----------|------------------------------------------------|--------------------------------------|
-| DONE      | completed instructions                         | awaits, kicks and shared FILLs       |
+| DONE      | completed instructions                         | awaits, polls, kicks, shared FILLs   |
 | SENT      | written words that its port has accepted       | the same                             |
 | LANDED    | written words that are in memory               | a fence's worth of later words       |
-| DELIVERED | incoming transfers that have arrived           | awaited acknowledgements             |
+| DELIVERED | incoming transfers that have arrived           | acknowledgements awaited or polled   |
 
 Each word of DRAM remembers its last write, and a chain of the reads that may still be running.
 Words that were read together share the nodes of their chains.
@@ -77,7 +77,8 @@ def read_words(s: Record, u: Record, first: int, count: int) -> None:
         if old.successor <= s.reads_retired or new.unit != u.index or new.instruction != u.executed:
             s.reads_made += 1
             if s.reads_made - s.reads_retired >= st.READS:
-                refuse(s, "the round makes too many scattered reads for strict mode to follow; split it")
+                refuse(s, "there are too many scattered reads for strict mode to follow; end a round with "
+                       "every unit at rest sooner")  # fmt: skip
             old.successor = s.reads_made
             new = nodes[s.reads_made % st.READS + 1]
             new.unit, new.instruction, new.successor = u.index, u.executed, 0
@@ -147,16 +148,6 @@ def begin_transfer(s: Record, u: Record, receiver: Record) -> None:
                "await its acknowledgements first", receiver.index, receiver.last_sender)  # fmt: skip
     receiver.transfers += 1
     receiver.last_sender = u.index
-
-
-@compiled
-def acknowledge(s: Record, u: Record, receiver: Record, count: int) -> None:
-    """An acknowledgement does not pass the sender's port, so it says nothing of the sender's writes."""
-    receiver.produced += count
-    clock = receiver.acknowledged_clock
-    clock[receiver.index, DELIVERED] = receiver.transfers
-    for other in range(s.n_units):
-        clock[other, DONE] = max(clock[other, DONE], u.clock[other, DONE])
 
 
 @compiled

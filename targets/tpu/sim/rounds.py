@@ -9,16 +9,20 @@ import numpy as np
 
 from kohaku_ir.machine import Machine
 from kohaku_ir.support.errors import KohakuError
-from kohaku_ir.targets.tpu.isa import cluster, core, mover
+from kohaku_ir.targets.tpu.isa import agent, cluster, core, mover
 
 Round = Mapping[str, Any]
-"""`{"flits": [...], "steps": [...]}`. A flit is an integer or a string of hexadecimal digits."""
+"""`{"flits": [...], "steps": [...]}`. A flit is an integer or a string of hexadecimal digits.
 
-START, BEGIN, SEED, KICK, AWAIT, WRITE, POLL, END, FINISH = range(9)
+An optional `"uncounted"` adds ranges, for this round, to those of `Simulator.run`.
+"""
+
+START, BEGIN, SEED, KICK, WRITE, AWAIT, POLL_COUNT, POLL_KICK, POLL_MOVER, END, FINISH = range(11)
 """Kinds of step. BEGIN and END enclose a round, and START and FINISH a run."""
 Step = tuple[int, int, int, int, int, int]
 """The kind, unit, first slot or register, count, wanted value, and mask."""
 
+_COUNT_SHIFT = agent.NODE_STATUS.fields["count"].low
 _HEX = re.compile(r"(0[xX])?[0-9a-fA-F]+")
 _FORMS = (
     '["seed", n], ["kick", x, y, base, n], ["await", x, y, count], ["barrier"], '
@@ -107,6 +111,25 @@ def _unit(x: Any, y: Any, units: Mapping[tuple[int, int], int]) -> int:
     return index
 
 
+def _parse_poll(offset: int, want: int, mask: int, units: Mapping[tuple[int, int], int]) -> Step:
+    if offset == mover.STATUS.code:
+        return (POLL_MOVER, 0, 0, 0, _signed(want), _signed(mask))
+    if offset == agent.KICK_STATUS.code:
+        if (want, mask) != (0, agent.KICK_STATUS(sending=1)):
+            raise KohakuError("the kick register can be polled only for 0 under the mask 1")
+        return (POLL_KICK, 0, 0, 0, 0, 0)
+    node, within = divmod(offset - agent.NODE_STATUS.code, 8)
+    if within or not 0 <= node < 256:
+        raise KohakuError(
+            f"only the kick register ({agent.KICK_STATUS.code:#x}), the mover's status "
+            f"({mover.STATUS.code:#x}) and a unit's status ({agent.NODE_STATUS.code:#x} + 8 * node byte) "
+            "can be polled"
+        )
+    if (want | mask) & ~agent.COUNT_MASK:
+        raise KohakuError(f"of a unit's status only the count, mask {agent.COUNT_MASK:#x}, can be polled")
+    return (POLL_COUNT, _unit(node & 15, node >> 4, units), 0, 0, want >> _COUNT_SHIFT, mask >> _COUNT_SHIFT)
+
+
 def parse_step(step: Any, machine: Machine, units: Mapping[tuple[int, int], int]) -> Step:
     match step:
         case ["kick", x, y, base, count]:
@@ -125,9 +148,7 @@ def parse_step(step: Any, machine: Machine, units: Mapping[tuple[int, int], int]
         case ["seed", credits]:
             return (SEED, 0, 0, _count(credits), 0, 0)
         case ["poll", offset, want, mask]:
-            if number(offset, 64) != mover.STATUS.code:
-                raise KohakuError(f"only the mover's status, at offset {mover.STATUS.code:#x}, can be polled")
-            return (POLL, 0, 0, 0, _signed(want), _signed(mask))
+            return _parse_poll(number(offset, 64), number(want, 64), number(mask, 64), units)
         case ["barrier"]:
             return (KICK, 0, 0, 0, 0, 0)
     raise KohakuError(f"a step is one of {_FORMS}")
@@ -154,7 +175,12 @@ def step_text(machine: Machine, step: Step) -> str:
         return f"kick {name} with slots {first} to {first + count - 1}" if count else "barrier"
     if kind == WRITE:
         return f"write {mover.disassemble(first, want % 2**64)}"
-    if kind == POLL:
+    if kind == POLL_KICK:
+        return "poll until the kick is sent"
+    if kind == POLL_COUNT:
+        whole = mask << _COUNT_SHIFT == agent.COUNT_MASK
+        return f"poll count={want} of {name}" if whole else f"poll count&{mask:#x}={want:#x} of {name}"
+    if kind == POLL_MOVER:
         wanted = mover.STATUS.decode(want % 2**64).values
         tested = [key for key, bits in mover.STATUS.decode(mask % 2**64).values.items() if bits]
         return " ".join(["poll", *(f"{key}={wanted[key]}" for key in tested)])

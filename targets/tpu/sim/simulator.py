@@ -15,6 +15,7 @@ from kohaku_ir.targets.tpu.sim.errors import SimulationError
 from kohaku_ir.targets.tpu.sim.ordering import CONTESTED
 from kohaku_ir.targets.tpu.sim.report import Report
 from kohaku_ir.targets.tpu.sim.rounds import Round, as_bytes
+from kohaku_ir.targets.tpu.sim.uncounted import Range, Ranges, parse_ranges
 
 Progress = Callable[[int, int], None]
 
@@ -62,22 +63,17 @@ class Simulator:
         rounds: Iterable[Round],
         *,
         progress: Progress | None = None,
-        uncounted: tuple[int, int] = (0, 0),
+        uncounted: Ranges = (0, 0),
         trace: bool = False,
     ) -> Report:
         """Run the rounds, taking them one at a time, until every write has landed.
 
         `progress(done, total)` is called after each round; `total` is 0 if `rounds` has no length.
-        Results drained to the addresses from `uncounted[0]` up to `uncounted[1]`, such as a fence's
-        scratch, are left out of the report's counts. `trace` fills the report's timeline.
+        Results that clusters drain into `uncounted`, which is `(start, stop)` in bytes or a sequence of
+        such ranges, are left out of the report's counts. A round's own key `"uncounted"` adds to them for
+        that round. `trace` fills the report's timeline.
         """
-        try:
-            start, stop = map(operator.index, uncounted)
-        except (TypeError, ValueError):
-            raise KohakuError(f"uncounted must be (start, stop) in bytes, not {uncounted!r}") from None
-        state = self._engine.state
-        state["uncounted_start"], state["uncounted_stop"] = self._span(start, stop - start)
-        report = _run(self._engine, rounds, progress, trace)
+        report = _run(self._engine, rounds, progress, trace, parse_ranges(uncounted, self.machine))
         if self.strict:
             for message in self._engine.warnings():
                 warnings.warn(message, KohakuWarning, stacklevel=2)
@@ -87,7 +83,7 @@ class Simulator:
         self, rounds: Iterable[Round], *, progress: Progress | None = None, trace: bool = False
     ) -> Report:
         """The cycles that a run from reset would report, without data, arithmetic or strict mode."""
-        return _run(Engine(self.machine, strict=False, with_data=False), rounds, progress, trace)
+        return _run(Engine(self.machine, strict=False, with_data=False), rounds, progress, trace, [])
 
     def _span(self, addr: int, nbytes: int) -> tuple[int, int]:
         try:
@@ -103,11 +99,13 @@ class Simulator:
         return addr, addr + nbytes
 
 
-def _run(engine: Engine, rounds: Iterable[Round], progress: Progress | None, trace: bool) -> Report:
+def _run(
+    engine: Engine, rounds: Iterable[Round], progress: Progress | None, trace: bool, uncounted: list[Range]
+) -> Report:
     if isinstance(rounds, Mapping | str | bytes) or not isinstance(rounds, Iterable):
         raise KohakuError(f"rounds must be a list or another iterable of rounds, not {type(rounds).__name__}")
     total = operator.length_hint(rounds)
-    engine.start(trace)
+    engine.start(trace, uncounted)
     for number, round_ in enumerate(rounds):
         engine.run_round(number, round_)
         if progress is not None:

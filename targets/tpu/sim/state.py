@@ -38,7 +38,7 @@ LIMITS = {
 
 # Lengths of rings.
 QUEUED_FLITS, QUEUED_KICKS, QUEUED_ENTRIES = 8192, 512, 4096
-FENCE_MARKS, TASKS, READS = 256, 1 << 18, 1 << 22
+FENCE_MARKS, HISTORY, TASKS, READS = 256, 1024, 1 << 18, 1 << 22
 MAX_STEPS, MAX_NOTICES = 1024, 64
 
 CLUSTER, CORE, MOVER = range(3)
@@ -85,8 +85,9 @@ WORD, WORD_FIELDS = _decoded(
 
 STEP = record("kind unit first count want mask")
 """SEED has `count`; KICK `unit`, `first`, `count`; AWAIT `unit`, `count`; WRITE the offset in `first`
-and the value in `want`; POLL `want`, `mask`, and for the timing the bursts so far in `count`;
-BEGIN the number of staged flits in `count`."""
+and the value in `want`; POLL_MOVER `want`, `mask`; POLL_COUNT `unit`, and `want` and `mask` over its count;
+BEGIN the number of staged flits in `count`. For the timing, `dispatch` leaves in the `count` of an await
+or a poll the completions or bursts since reset that end it."""
 
 TASK = record("kind delay count depth target acknowledged prequantised", followers=(np.int64, 3))
 """What the timing needs to know of an instruction.
@@ -99,6 +100,8 @@ which is any number of READ, STORE and BARRIER and then a HALT, each after `dela
 QUEUED = record("round slot kick", flit=(np.uint64, 4))
 ENTRY = record("index side prequantised count leader", halves=(np.uint16, 128))
 """An entry on its way from a leader to a follower, as it was in memory."""
+RECEIPT = record("acknowledged transfers")
+"""A receiver's totals once it has acknowledged the whole of a transfer."""
 READ_NODE = record("unit instruction earlier successor")
 NOTICE = record("round unit pc code")
 STALE_GATHER = -1
@@ -125,7 +128,8 @@ SCALARS, CONSTANTS, RESULT, LEFT, RIGHT, ROWS = 16, 32, 36, 37, 38, 39
 
 _UNIT_SCALARS = """
     kind index node port fence_words
-    queue_head queue_tail kicks_queued kicks_made executed produced awaited reported tasks_head tasks_tail
+    queue_head queue_tail kicks_queued kicks_made executed tasks_head tasks_tail
+    acknowledged seen round_count unseen awaited receipts_head receipts_tail
     written marks_head marks_tail transfers last_sender
 """
 _CLUSTER_SCALARS = """
@@ -166,7 +170,10 @@ UNIT = record(
     queue=(QUEUED, QUEUED_FLITS),
     tasks=(TASK, TASKS),
     clock=(np.int64, MAX_UNITS, 4),
-    acknowledged_clock=(np.int64, MAX_UNITS, 4),
+    # The clock after each recent instruction, and the sender's DONE for each receipt, `n_units` rows apiece.
+    past_clocks=(np.int64, HISTORY * MAX_UNITS, 4),
+    receipts=(RECEIPT, HISTORY),
+    receipt_done=(np.int64, HISTORY * MAX_UNITS),
     leader_clock=(np.int64, MAX_UNITS, 4),
     kick_clocks=(np.int64, QUEUED_KICKS, MAX_UNITS, 4),
     mark_written=(np.int64, FENCE_MARKS),
@@ -177,8 +184,8 @@ STATE = record(
     " ".join(LIMITS)
     + """
     strict with_data n_units agent units dram last_writes last_reads reads timing
-    uncounted_start uncounted_stop contested
-    round n_steps step staged seeded credits unit slot pc flit_round
+    uncounted contested
+    round n_steps step staged seeded credits most_unfinished sending_to unit slot pc flit_round
     reads_made reads_retired reads_at_command
     instructions vector_instructions host_waits macs crossings bursts n_notices
     mover_busy mover_done mover_fault mover_dimension mover_early stale_gather commands_head commands_tail
@@ -203,8 +210,8 @@ STATE = record(
     commands=(COMMAND, 2 * MAX_STEPS),
     walkers=(WALKER, 2),
 )
-"""`units`, `dram`, `last_writes`, `last_reads`, `reads` and `timing` are addresses. `unit`, `slot`, `flit`
-and `pc` say what is running, for messages."""
+"""`units`, `dram`, `last_writes`, `last_reads`, `reads`, `timing` and `uncounted` are addresses. `unit`,
+`slot`, `flit` and `pc` say what is running, for messages."""
 
 state_at, units_at, reads_at = viewer(STATE), viewer(UNIT), viewer(READ_NODE)
 halves_at, int32s_at, int64s_at = map(viewer, (np.uint16, np.int32, np.int64))

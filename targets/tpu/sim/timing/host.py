@@ -1,5 +1,6 @@
 """The host and the agent, and the loop that wakes every actor in turn."""
 
+from kohaku_ir.targets.tpu.isa.agent import QUEUE_INSTRUCTIONS
 from kohaku_ir.targets.tpu.sim import rounds
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.cache import kernel
@@ -38,12 +39,15 @@ def _take_step(s: Record, t: Record, step: Record) -> bool:
             return False
         t.kick_unit, t.kick_left, t.kick_due = step.unit, step.count, max(t.kick_due, t.now)
         t.host_due = t.kick_due + 4 * _REGISTER
-    elif step.kind == rounds.AWAIT:
-        a = t.units[step.unit]
-        if a.seen < a.awaited + step.count:
+    elif step.kind in (rounds.AWAIT, rounds.POLL_COUNT):
+        seen = t.units[step.unit].seen
+        if seen < step.count and (step.kind == rounds.AWAIT or seen & step.mask != step.want):
             return False
-        a.awaited += step.count
         t.host_due = t.now + t.host_wait_cycles
+    elif step.kind == rounds.POLL_KICK:
+        if t.kick_left:
+            return False
+        t.host_due = max(t.kick_due, t.now) + t.host_wait_cycles
     elif step.kind == rounds.SEED:
         t.credits = step.count
     elif step.kind == rounds.WRITE:
@@ -53,7 +57,7 @@ def _take_step(s: Record, t: Record, step: Record) -> bool:
             start_command(s, t)
         t.host_due = t.now + _REGISTER
         t.busy[host] += _REGISTER
-    elif step.kind == rounds.POLL:
+    elif step.kind == rounds.POLL_MOVER:
         t.bursts_polled = step.count if step.mask & BURST_COUNTER else 0
         if t.bursts < t.bursts_polled or (step.mask & PROGRESS and t.mover[0].running):
             return False
@@ -67,9 +71,9 @@ def _take_step(s: Record, t: Record, step: Record) -> bool:
         if t.kick_left:
             return False
         t.round_cycles, t.last_event = t.now - t.round_start, max(t.last_event, t.now)
-        # Completions that nothing awaited must not pass for the next round's.
+    elif step.kind == rounds.START:
         for index in range(s.n_units - 1):
-            t.units[index].awaited = st.units_at(s.units)[index].reported
+            t.units[index].seen = st.units_at(s.units)[index].seen
     return step.kind != rounds.FINISH
 
 
@@ -80,7 +84,7 @@ def _advance_host(s: Record, t: Record) -> None:
     due = t.host_due if t.host_due > t.now else NEVER
     a = t.units[t.kick_unit]
     # Outside strict mode a round may leave the credits unseeded.
-    if t.kick_left and (t.credits > 0 or not s.seeded) and a.arrived - a.taken < st.QUEUED_FLITS:
+    if t.kick_left and (t.credits > 0 or not s.seeded) and a.arrived - a.taken < QUEUE_INSTRUCTIONS:
         if t.kick_due <= t.now:
             _send_flit(s, t)
         due = min(due, t.kick_due if t.kick_left else t.now)
@@ -101,7 +105,9 @@ def time_steps(address: int) -> None:
         if t.earliest == NEVER:
             if s.steps[t.step].kind != rounds.FINISH:
                 s.step, s.unit = t.step, -1
-                refuse(s, "hang: the agent has run out of credits; seed more, such as 512")
+                if s.seeded and t.credits <= 0:
+                    refuse(s, "hang: the agent has run out of credits; seed more, such as 512")
+                refuse(s, "hang: the queues of the mesh are full, and nothing can move")
             return
         now, t.earliest, earliest = t.earliest, NEVER, NEVER
         t.now = now

@@ -26,7 +26,7 @@ FLIT = record("kind unit value ready")
 QUEUE = record("head tail", flits=(FLIT, RING))
 UNIT = record(
     """
-    port far phase due started arrived taken stalled seen awaited acks_head acks_tail absorbed
+    port far phase due started arrived taken stalled seen acks_head acks_tail absorbed
     fill_end fill_waiting offered sweep_end sweep_gap
     unsent burst_due burst_end burst_target burst_acks burst_adds emitting
     """,

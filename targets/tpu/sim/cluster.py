@@ -1,26 +1,23 @@
 """What a matmul cluster's instructions do."""
 
 from kohaku_ir.targets.tpu.isa import cluster as isa
-from kohaku_ir.targets.tpu.sim import cluster_math, completions, entries, ordering
+from kohaku_ir.targets.tpu.sim import cluster_math, completions, entries, ordering, sharing, transfers
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.common import decode, note_task, tally, wrapped
 from kohaku_ir.targets.tpu.sim.jit import compiled, hazard, refuse
 from kohaku_ir.targets.tpu.sim.simd import load, store
-from kohaku_ir.targets.tpu.sim.state import DELIVERED, DONE, Record
+from kohaku_ir.targets.tpu.sim.state import BANK, DELIVERED, Record
 
-ENTRY_QUEUE = 128
-"""The entries that can wait at a cluster before they block the way for its instructions."""
-L1_OVERRUN = 9
-"""A vector core's fault for a burst that it had to drop."""
 _FILL, _GEMM, _DRAIN = isa.FILL.code, isa.GEMM.code, isa.DRAIN.code
-_BANK = st.LIMITS["bank_entries"]
+_L1_OFFSETS = 1 << 16
+"""The offset of a burst in a core's L1 wraps here."""
 
 
 @compiled
 def _bank_start(s: Record, side: int, bank: int) -> int:
     if bank >= s.l1_banks:
         refuse(s, "this machine has no bank {0}", bank)
-    return (2 * side + bank) * _BANK
+    return (2 * side + bank) * BANK
 
 
 @compiled
@@ -37,53 +34,6 @@ def _peer(s: Record, f: Record, i: int) -> int:
     if index < 0 or st.units_at(s.units)[index].kind != st.CLUSTER or index == s.unit:
         refuse(s, "peer ({0},{1}) is not another cluster", node & 15, node >> 4)
     return index
-
-
-@compiled
-def _receive(s: Record, u: Record, f: Record, bank: int) -> None:
-    """Take a FILL's entries from the queue, whoever fetched them."""
-    for i in range(f.n):
-        entry = u.arriving[u.entries_head % st.QUEUED_ENTRIES]
-        u.entries_head += 1
-        if entry.side != f.sel and not entry.prequantised:
-            refuse(s, "{0:unit} quantised the entries for the other side; make sel equal", entry.leader)
-        if entry.side != f.sel or entry.count != f.n or entry.index != wrapped(f.eoff + i, s.bank_entries):
-            hazard(
-                s, "its sel, n or eoff differs from that of the FILL of its leader, {0:unit}", entry.leader
-            )
-        if s.with_data:
-            side = f.sel if entry.prequantised else entries.FP16
-            entries.load_entry(s, u, bank + entry.index, entry.halves, 0, side)
-    u.last_receive = u.executed
-    if u.entries_head == u.entries_tail:
-        u.entries_head = u.entries_tail = 0
-        ordering.learn(s, u.clock, u.leader_clock)
-    note_task(s, u, st.RECEIVE, f.n)
-
-
-@compiled
-def _share(s: Record, u: Record, f: Record, follower: Record) -> None:
-    known = u.clock[follower.index, DONE]
-    if follower.last_fetch > known:
-        hazard(s, "race: its follower {0:unit} may still be fetching for itself, and could swap the "
-               "operands; await it first", follower.index)  # fmt: skip
-    waiting = follower.entries_tail > follower.entries_head
-    if follower.last_leader != u.index and (waiting or follower.last_receive > known):
-        hazard(s, "race: its follower {0:unit} may still be receiving from {1:unit}; await it before "
-               "a change of leader", follower.index, follower.last_leader)  # fmt: skip
-    follower.last_leader = u.index
-    dram, size = st.halves_at(s.dram), 64 if f.preq else 128
-    for i in range(f.n):
-        entry = follower.arriving[follower.entries_tail % st.QUEUED_ENTRIES]
-        follower.entries_tail += 1
-        entry.index = wrapped(f.eoff + i, s.bank_entries)
-        entry.side, entry.prequantised, entry.count, entry.leader = f.sel, f.preq, f.n, u.index
-        if s.with_data:
-            for j in range(0, size, 16):
-                store(entry.halves, j, load(dram, 16 * (f.addr >> 5) + size * i + j))
-    # Once the follower has the entries, this FILL has finished reading.
-    ordering.learn(s, follower.leader_clock, u.clock)
-    follower.leader_clock[u.index, DONE] = u.executed
 
 
 @compiled
@@ -108,7 +58,7 @@ def _fetch(s: Record, u: Record, f: Record, bank: int) -> None:
     for i in range(isa.MAX_PEERS):
         task.followers[i] = _peer(s, f, i) if i < f.npeer else -1
         if i < f.npeer:
-            _share(s, u, f, st.units_at(s.units)[task.followers[i]])
+            sharing.share(s, u, f, st.units_at(s.units)[task.followers[i]])
 
 
 @compiled
@@ -128,33 +78,31 @@ def _fill(s: Record, u: Record, f: Record) -> bool:
     if u.sweeping and bank + f.eoff < u.sweep_stop[f.sel] and u.sweep_start[f.sel] < bank + f.eoff + f.n:
         hazard(s, "race: it overwrites entries that the last GEMM may still be sweeping; fill the other "
                "bank, or put a GEMM or DRAIN between them")  # fmt: skip
+    if u.last_stream > u.clock[u.index, DELIVERED]:
+        hazard(s, "race: {0:unit} may still be sending entries to this cluster, and they would mix with "
+               "these; await the acknowledgement first", u.last_sender)  # fmt: skip
     u.executed += 1
     if leads:
         _fetch(s, u, f, bank)
     else:
-        _receive(s, u, f, bank)
+        sharing.receive(s, u, f, bank)
     return True
 
 
 @compiled
 def _add_to_cluster(s: Record, u: Record, f: Record, receiver: Record, count: int) -> int:
     if f.dbuf != isa.TO_ACCUMULATOR or f.op == _GEMM:
-        refuse(s, "a cluster can receive only a plain DRAIN, into its accumulator (dbuf=2)")
+        refuse(s, "a cluster can send to another only by a plain DRAIN, into its accumulator (dbuf=2)")
     if f.addr % 64:
         hazard(
             s, "address {0:#x} is not a multiple of 64, so {1:unit} drops the data", f.addr, receiver.index
         )
         return 0
-    if f.addr // 64 + count > s.acc_subtiles:
-        hazard(s, "wrap: it passes the end of the accumulator of {0:unit}", receiver.index)
-    if receiver.accumulator_used > u.clock[receiver.index, DONE]:
-        hazard(s, "race: {0:unit} may still be using its accumulator; await it first", receiver.index)
-    if s.with_data:
-        receiver.extreme = max(receiver.extreme, f.addr // 64 + count)
-        for tile in range(count):
-            at = 16 * wrapped(f.addr // 64 + tile, s.acc_subtiles)
-            own = load(u.accumulator, 16 * wrapped(tile, s.acc_subtiles))
-            store(receiver.accumulator, at, cluster_math.add(load(receiver.accumulator, at), own))
+    transfers.begin_adding(s, u, receiver, f.addr // 64, count)
+    for tile in range(count if s.with_data else 0):
+        transfers.add_sub_tile(
+            s, receiver, f.addr // 64 + tile, u.accumulator, 16 * wrapped(tile, s.acc_subtiles)
+        )
     return count
 
 
@@ -170,21 +118,28 @@ def _convert(s: Record, u: Record, tile: int, counted: bool) -> None:
 
 
 @compiled
-def _send_to_core(s: Record, u: Record, f: Record, core: Record, count: int) -> int:
-    first = _first_word(s, f)
-    if f.dbuf != isa.TO_CORE_L1 or first + count > s.core_l1_words:
-        hazard(s, "{0:unit} drops bursts that are not for buffer 0 or pass the end of its L1", core.index)
-        core.pending_fault = L1_OVERRUN
-        count = 0 if f.dbuf != isa.TO_CORE_L1 else max(s.core_l1_words - first, 0) // 8 * 8
-    for tile in range(count):
-        _convert(s, u, tile, True)
-        ordering.deliver_word(s, core, u, first + tile, s.halves, 0)
-    return count
+def _send_to_core(s: Record, u: Record, f: Record, core: Record, task: Record) -> int:
+    """Gives the number of bursts that the core keeps."""
+    first, kept = _first_word(s, f), 0
+    if first >= _L1_OFFSETS:
+        hazard(s, "wrap: address {0:#x} is far past the L1 of {1:unit}", f.addr, core.index)
+    for start in range(0, task.count, 8):
+        word, words = (first + start) % _L1_OFFSETS, min(task.count - start, 8)
+        if f.dbuf != isa.TO_CORE_L1 or word + words > s.core_l1_words:
+            transfers.drop_burst(s, core)
+            task.dropped += kept == 0
+            continue
+        kept += 1
+        for i in range(words):
+            _convert(s, u, start + i, True)
+            transfers.deliver_word(s, core, u, word + i, s.halves, 0)
+    return kept
 
 
 @compiled
 def _send(s: Record, u: Record, f: Record, task: Record) -> None:
     """Send the task's sub-tiles where the instruction says."""
+    u.offered += task.count + (task.count + 7) // 8
     if not f.dnode:
         first = _first_word(s, f)
         ordering.check_range(s, first, task.count)
@@ -204,12 +159,13 @@ def _send(s: Record, u: Record, f: Record, task: Record) -> None:
     if task.target < 0 or task.target == u.index:
         refuse(s, "there is no other unit at ({0},{1}) to send to", f.dst_x, f.dst_y)
     receiver = st.units_at(s.units)[task.target]
-    ordering.begin_transfer(s, u, receiver)
+    transfers.begin(s, u, receiver)
     if receiver.kind == st.CLUSTER:
-        task.kind = st.ADD
+        # A sub-tile of FP22 takes two words.
+        task.kind, u.offered = st.ADD, u.offered + task.count + (task.count + 7) // 8
         bursts = (_add_to_cluster(s, u, f, receiver, task.count) + 3) // 4
     else:
-        bursts = (_send_to_core(s, u, f, receiver, task.count) + 7) // 8
+        bursts = _send_to_core(s, u, f, receiver, task)
     if f.dflags & isa.ACKNOWLEDGE:
         if 16 * f.dack_y + f.dack_x != s.agent:
             hazard(s, "its acknowledgements go to ({0},{1}), not to the agent", f.dack_x, f.dack_y)
@@ -228,10 +184,19 @@ def _destination(f: Record) -> int:
 def _use_accumulator(s: Record, u: Record, count: int) -> None:
     if count > s.acc_subtiles:
         hazard(s, "wrap: it takes {0} sub-tiles, and the accumulator has {1}", count, s.acc_subtiles)
-    if u.transfers > u.clock[u.index, DELIVERED]:
+    if u.last_add > u.clock[u.index, DELIVERED]:
         hazard(s, "race: {0:unit} may still be adding to this accumulator; await the acknowledgements first",
                u.last_sender)  # fmt: skip
     u.accumulator_used = u.executed
+
+
+@compiled
+def _end_sweep(u: Record) -> None:
+    """The last sweep is over once the instruction that is running has completed."""
+    if u.sweeping:
+        for side in range(2):
+            u.bank_freed[u.sweep_start[side] // BANK] = u.executed
+    u.sweeping = 0
 
 
 @compiled
@@ -254,6 +219,10 @@ def _gemm(s: Record, u: Record, f: Record) -> None:
         hazard(s, "the last emitting GEMM's results would go to this one's address; close it first with "
                "a DRAIN that has fuse=1")  # fmt: skip
     a_bank, b_bank = _bank_start(s, isa.SIDE_A, f.abank), _bank_start(s, isa.SIDE_B, f.bbank)
+    if max(u.bank_stream[a_bank // BANK], u.bank_stream[b_bank // BANK]) > u.clock[u.index, DELIVERED]:
+        hazard(s, "race: {0:unit} may still be sending entries to a bank that it reads; await the "
+               "acknowledgement first", u.last_sender)  # fmt: skip
+    _end_sweep(u)
     u.sweeping = u.executed
     u.sweep_start[isa.SIDE_A], u.sweep_stop[isa.SIDE_A] = a_bank + f.aoff, a_bank + a_stop
     u.sweep_start[isa.SIDE_B], u.sweep_stop[isa.SIDE_B] = b_bank + f.boff, b_bank + b_stop
@@ -286,7 +255,7 @@ def _drain(s: Record, u: Record, f: Record) -> None:
             hazard(s, "its destination differs from the emitting GEMM's ({0:#x}), and would take the "
                    "results not yet sent", u.emit_address)  # fmt: skip
         if u.sweeping == u.emitting:
-            u.sweeping = 0
+            _end_sweep(u)
         u.emitting = 0
         note_task(s, u, st.CLOSE, f.n)
     else:
@@ -295,7 +264,7 @@ def _drain(s: Record, u: Record, f: Record) -> None:
                 s, "hang: a plain DRAIN loses the results of an emitting GEMM; close that first with fuse=1"
             )
         _use_accumulator(s, u, f.n)
-        u.sweeping = 0
+        _end_sweep(u)
         _send(s, u, f, u.tasks[note_task(s, u, st.SEND, f.n)])
     ordering.end_writes(s, u)
 

@@ -115,6 +115,13 @@ def to_fp16(value: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @compiled
+def from_fp22(bits: int) -> int:
+    """The value whose hardware form is the low 22 bits."""
+    exponent = bits >> 14 & 127
+    return (bits >> 21 & 1) * _SIGN | (exponent + _REBIAS) << 23 | (bits & 0x3FFF) << 9 if exponent else 0
+
+
+@compiled
 def _add_true_terms(s: Record, u: Record, a_exponents: Any, tile: int, count: int, fresh: bool) -> None:
     for h in range(count):
         term = _true_term(load(s.dots, 16 * h), a_exponents, _load_four(u.exponents, 4 * s.columns[h]))

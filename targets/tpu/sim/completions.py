@@ -20,7 +20,10 @@ def complete(s: Record, u: Record) -> None:
     """Keep what the completion of the unit's latest instruction tells whoever sees it."""
     u.clock[u.index, DONE] = u.executed
     if s.strict:
-        first = u.executed % st.HISTORY * s.n_units
+        place = u.executed % st.HISTORY
+        u.offered += 1
+        u.past_received[place], u.past_offered[place] = u.received, u.offered
+        first = place * s.n_units
         for other in range(s.n_units):
             for column in range(4):
                 u.past_clocks[first + other, column] = u.clock[other, column]

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.targets.tpu.isa import vector
-from kohaku_ir.targets.tpu.sim import completions, core_math, ordering
+from kohaku_ir.targets.tpu.sim import completions, core_math, ordering, sharing, transfers
 from kohaku_ir.targets.tpu.sim import state as st
-from kohaku_ir.targets.tpu.sim.cluster import L1_OVERRUN
 from kohaku_ir.targets.tpu.sim.common import note_task, tally, wrapped
 from kohaku_ir.targets.tpu.sim.jit import compiled, hazard, refuse
 from kohaku_ir.targets.tpu.sim.simd import load, store
@@ -103,6 +102,8 @@ def fill(s: Record, u: Record, w: Record, count: int) -> None:
     note_wait(s, u, st.READ, count)
     walk(u, w.desc, s.walk, count)
     u.fills += 1
+    if s.strict:
+        sharing.check_core_read(s, u, count)
     for step in range(count):
         source = ((u.bases[w.desc] + s.walk[step]) & _ADDRESS_MASK) >> 5
         ordering.read_words(s, u, source, 1)
@@ -115,22 +116,24 @@ def fill(s: Record, u: Record, w: Record, count: int) -> None:
 
 
 @compiled
-def _send_to_core(s: Record, u: Record, w: Record, task: Record) -> None:
+def _send_to_unit(s: Record, u: Record, w: Record, task: Record) -> None:
     task.target = s.unit_of[16 * w.y + w.x]
     base = u.bases[w.desc]
     if task.target < 0 or task.target == u.index or base >> 24:
         refuse(s, "there is no other unit at ({0},{1}) of this mesh to send to", w.x, w.y)
     receiver = st.units_at(s.units)[task.target]
-    if receiver.kind != st.CORE:
-        refuse(s, "a vector core can send only to another vector core, not to {0:unit}", task.target)
     first, ack_node = base & 0xFFFF, base >> 16
-    ordering.begin_transfer(s, u, receiver)
-    if w.buffer or first + task.count > s.core_l1_words:
-        hazard(s, "{0:unit} drops bursts that are not for buffer 0 or pass the end of its L1", task.target)
-        receiver.pending_fault = L1_OVERRUN
+    transfers.begin(s, u, receiver)
+    if receiver.kind == st.CLUSTER:
+        for step in range(task.count):
+            _use_word(s, u, w.first + step)
+        transfers.core_to_cluster(s, u, receiver, w.buffer, w.first, first, task.count)
+    elif w.buffer or first + task.count > s.core_l1_words:
+        transfers.drop_burst(s, receiver)
         return
-    for step in range(task.count):
-        ordering.deliver_word(s, receiver, u, first + step, u.l1, 16 * _use_word(s, u, w.first + step))
+    else:
+        for step in range(task.count):
+            transfers.deliver_word(s, receiver, u, first + step, u.l1, 16 * _use_word(s, u, w.first + step))
     if w.ack and ack_node != s.agent:
         hazard(s, "its acknowledgement goes to ({0},{1}), not to the agent", ack_node & 15, ack_node >> 4)
     elif w.ack:
@@ -143,7 +146,7 @@ def drain(s: Record, u: Record, w: Record, count: int) -> None:
     task = u.tasks[note_wait(s, u, st.STORE, count)]
     u.t = u.noted = u.t + 10 + 3 * count + w.to_unit
     if w.to_unit:
-        _send_to_core(s, u, w, task)
+        _send_to_unit(s, u, w, task)
         return
     walk(u, w.desc, s.walk, count)
     ordering.begin_writes(s, u)

@@ -57,7 +57,7 @@ def _kick(s: Record, u: Record, first: int, count: int) -> None:
         )
     if not s.seeded:
         hazard(s, "the round must seed the credits before its first kick")
-    if u.entries_tail - u.entries_head > cluster.ENTRY_QUEUE:
+    if u.entries_tail - u.entries_head > st.ENTRY_QUEUE:
         hazard(s, "hang: entries from {0:unit} fill the queue of {1:unit}, so its FILL cannot get in; "
                "kick followers before leaders", u.last_leader, u.index)  # fmt: skip
     if min(_unfinished(s, u) + count, s.most_unfinished) > QUEUE_INSTRUCTIONS:

@@ -18,7 +18,7 @@ from typing import Any
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.jit import compiled, hazard, refuse
 from kohaku_ir.targets.tpu.sim.simd import Lanes, greatest, lanewise, load, store
-from kohaku_ir.targets.tpu.sim.state import DELIVERED, DONE, LANDED, SENT, Record
+from kohaku_ir.targets.tpu.sim.state import DONE, LANDED, SENT, Record
 
 # A last write is its number among the unit's words, then this bit, then the unit in the low byte.
 CONTESTED = 1 << 8
@@ -139,26 +139,3 @@ def end_writes(s: Record, u: Record) -> None:
         u.marks_head += 1
         for other in range(s.n_units):
             u.clock[other, LANDED] = max(u.clock[other, LANDED], u.mark_sent[mark, other])
-
-
-@compiled
-def begin_transfer(s: Record, u: Record, receiver: Record) -> None:
-    if receiver.last_sender != u.index and receiver.transfers > u.clock[receiver.index, DELIVERED]:
-        hazard(s, "race: {0:unit} may still be receiving from {1:unit}, and takes one sender at a time; "
-               "await its acknowledgements first", receiver.index, receiver.last_sender)  # fmt: skip
-    receiver.transfers += 1
-    receiver.last_sender = u.index
-
-
-@compiled
-def deliver_word(s: Record, core: Record, u: Record, word: int, source: Any, start: int) -> None:
-    """Unit `u` writes a word of a core's L1."""
-    if max(core.l1_used[word], core.fp32_stored) > u.clock[core.index, DONE]:
-        if core.l1_used[word] > u.clock[core.index, DONE]:
-            hazard(s, "race: it writes L1 word {0} of {1:unit}, whose RUN may still be using it; "
-                   "await that core first", word, core.index)  # fmt: skip
-        hazard(s, "race: it writes the L1 of {0:unit}, whose RUN may still be storing FP32; "
-               "await that core first", core.index)  # fmt: skip
-    core.l1_transfer[word] = core.transfers
-    if s.with_data:
-        store(core.l1, 16 * word, load(source, start))

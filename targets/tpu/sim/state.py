@@ -40,6 +40,15 @@ LIMITS = {
 QUEUED_FLITS, QUEUED_KICKS, QUEUED_ENTRIES = 8192, 512, 4096
 FENCE_MARKS, HISTORY, TASKS, READS = 256, 1024, 1 << 18, 1 << 22
 MAX_STEPS, MAX_NOTICES = 1024, 64
+BANK = LIMITS["bank_entries"]
+"""The distance between banks in a cluster's `entries`."""
+
+ENTRY_QUEUE = 128
+"""The entries that can wait at a cluster before they block the way for its instructions."""
+OUTGOING_FLITS = 514
+"""The flits that can wait to leave a unit, or the units at x = 2."""
+PORT_FLITS = 60
+"""A port takes no memory flit while this many reads, or this many flits of writes, wait in it."""
 
 CLUSTER, CORE, MOVER = range(3)
 """Kinds of unit."""
@@ -89,12 +98,13 @@ and the value in `want`; POLL_MOVER `want`, `mask`; POLL_COUNT `unit`, and `want
 BEGIN the number of staged flits in `count`. For the timing, `dispatch` leaves in the `count` of an await
 or a poll the completions or bursts since reset that end it."""
 
-TASK = record("kind delay count depth target acknowledged prequantised", followers=(np.int64, 3))
+TASK = record("kind delay count depth target acknowledged dropped prequantised", followers=(np.int64, 3))
 """What the timing needs to know of an instruction.
 
 A cluster has one task for each: IDLE, FETCH or RECEIVE `count` entries, SWEEP or EMIT `count` sub-tiles
 `depth` times, SEND or ADD them to `target`, or CLOSE an emit. A core has IDLE for each flit but a RUN,
 which is any number of READ, STORE and BARRIER and then a HALT, each after `delay` cycles of computing.
+Of the bursts sent to a unit, `acknowledged` are acknowledged after the first `dropped`.
 """
 
 QUEUED = record("round slot kick", flit=(np.uint64, 4))
@@ -134,11 +144,12 @@ _UNIT_SCALARS = """
 """
 _CLUSTER_SCALARS = """
     sweeping emitting emit_count emit_address emit_destination accumulator_used extreme
-    entries_head entries_tail last_fetch last_receive last_leader
+    entries_head entries_tail last_fetch last_receive last_leader last_add last_stream
+    received offered first_stall lagging lag lag_leader
 """
 _CORE_SCALARS = """
     length mode last_pr last_pm pending_fault from_data fp32_stored fills filling fill_end
-    t noted idle chain_pc chain_end unsettled
+    t noted idle chain_pc chain_end unsettled last_long_read
 """
 UNIT = record(
     _UNIT_SCALARS + _CLUSTER_SCALARS + _CORE_SCALARS,
@@ -166,6 +177,12 @@ UNIT = record(
     # By side: the entries that the last sweep reads.
     sweep_start=(np.int64, 2),
     sweep_stop=(np.int64, 2),
+    # By side and bank: the instruction that ended its last sweep, and the last transfer into it.
+    bank_freed=(np.int64, 4),
+    bank_stream=(np.int64, 4),
+    # After each recent instruction: the entries received from leaders, and the flits offered to the mesh.
+    past_received=(np.int64, HISTORY),
+    past_offered=(np.int64, HISTORY),
     arriving=(ENTRY, QUEUED_ENTRIES),
     queue=(QUEUED, QUEUED_FLITS),
     tasks=(TASK, TASKS),
@@ -195,6 +212,7 @@ STATE = record(
     dots=(np.int32, 256 * 16),
     columns=(np.int64, 256),
     halves=(np.uint16, 128),
+    packed=(np.uint16, 64),
     results=(np.int64, 5),
     problem=(np.int64, 8),
     unit_of=(np.int64, 256),

@@ -12,7 +12,7 @@ NEVER = 1 << 62
 HOP = 5
 """Cycles through one router."""
 _RANKS = 5
-QUEUE_FLITS, RING = 514, 1024
+RING = 1024
 ACKNOWLEDGEMENTS, SPANS = 1 << 16, 1 << 21
 
 COMPLETION, FILL_REQUEST, WORD_REQUEST, HEAD, DATA, DIRECT = range(6)
@@ -28,7 +28,7 @@ UNIT = record(
     """
     port far phase due started arrived taken stalled seen acks_head acks_tail absorbed
     fill_end fill_waiting offered sweep_end sweep_gap
-    unsent burst_due burst_end burst_target burst_acks burst_adds emitting
+    unsent burst_due burst_end burst_target burst_acks burst_drops burst_adds emitting
     """,
     arrivals=(np.int64, st.QUEUED_FLITS),
     acks=(np.int64, ACKNOWLEDGEMENTS),

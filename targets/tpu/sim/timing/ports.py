@@ -2,11 +2,11 @@
 
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.jit import compiled
-from kohaku_ir.targets.tpu.sim.state import Record
+from kohaku_ir.targets.tpu.sim.state import OUTGOING_FLITS, PORT_FLITS, Record
 from kohaku_ir.targets.tpu.sim.timing import model
-from kohaku_ir.targets.tpu.sim.timing.model import HOP, NEVER, QUEUE_FLITS, RING, occupy, push, wake
+from kohaku_ir.targets.tpu.sim.timing.model import HOP, NEVER, RING, occupy, push, wake
 
-_WAITING_FLITS, _SLOTS = 60, 16
+_SLOTS = 16
 _NEAR, _FAR = 0, 1
 
 
@@ -36,7 +36,7 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
     """Pass one flit towards the port, and let off those bound elsewhere. Gives the time to look again."""
     port = t.ports[number]
     router, east, south = port.routers[which], t.queues[s.n_units + number], t.queues[s.n_units + t.n_ports]
-    free = east.tail - east.head < QUEUE_FLITS if which == _FAR else not port.holding
+    free = east.tail - east.head < OUTGOING_FLITS if which == _FAR else not port.holding
     due, place, passed = NEVER, router.firsts[router.turn], False
     for _ in range(router.n_inputs):
         source = router.inputs[place]
@@ -81,7 +81,7 @@ def _accept(s: Record, t: Record, port: Record) -> bool:
         t.credits += flit.value
         t.last_event = max(t.last_event, t.now)
         wake(t, s.n_units + t.n_ports, t.now)
-    elif max(reads.tail - reads.head, writes.tail - writes.head) >= _WAITING_FLITS:
+    elif max(reads.tail - reads.head, writes.tail - writes.head) >= PORT_FLITS:
         return False
     else:
         push(writes if flit.kind >= model.HEAD else reads, flit.kind, flit.unit, flit.value, t.now + 2)
@@ -193,13 +193,13 @@ def advance_port(s: Record, t: Record, number: int) -> None:
     if port.routed_at < t.now:
         port.routed_at = t.now
         east = t.queues[s.n_units + number]
-        was_holding, was_full = port.holding, east.tail - east.head >= QUEUE_FLITS
+        was_holding, was_full = port.holding, east.tail - east.head >= OUTGOING_FLITS
         due = min(_route(s, t, number, _FAR), _route(s, t, number, _NEAR))
         accepted = port.holding and _accept(s, t, port)
-        if (was_holding and accepted) or (was_full and east.tail - east.head < QUEUE_FLITS):
+        if (was_holding and accepted) or (was_full and east.tail - east.head < OUTGOING_FLITS):
             due = t.now + 1
     due = min(due, _serve(s, t, number))
     reads, writes = port.reads[0], port.writes[0]
-    if port.holding and max(reads.tail - reads.head, writes.tail - writes.head) < _WAITING_FLITS:
+    if port.holding and max(reads.tail - reads.head, writes.tail - writes.head) < PORT_FLITS:
         due = t.now + 1
     t.wake[s.n_units + number] = due

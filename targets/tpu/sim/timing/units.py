@@ -16,7 +16,7 @@ _HELD_RESULTS = 112
 def _has_room(s: Record, t: Record, index: int, flits: int, ready: int) -> bool:
     """If so, the router looks at the queue at `ready`. If not, it wakes the unit when there is more."""
     a, queue = t.units[index], t.queues[index]
-    if queue.tail - queue.head + flits > model.QUEUE_FLITS:
+    if queue.tail - queue.head + flits > st.OUTGOING_FLITS:
         a.stalled = 1
         return False
     if queue.tail == queue.head:
@@ -27,7 +27,7 @@ def _has_room(s: Record, t: Record, index: int, flits: int, ready: int) -> bool:
 @compiled
 def _start_bursts(a: Record, task: Record, due: int) -> None:
     a.unsent, a.burst_due, a.burst_target, a.burst_acks = task.count, due, task.target, task.acknowledged
-    a.burst_adds, a.emitting = task.kind == st.ADD, task.kind == st.EMIT
+    a.burst_drops, a.burst_adds, a.emitting = task.dropped, task.kind == st.ADD, task.kind == st.EMIT
 
 
 @compiled
@@ -43,11 +43,12 @@ def _offer_burst(s: Record, t: Record, index: int) -> None:
         for word in range(words):
             push(queue, model.DATA, index, word == words - 1, t.now)
     else:
+        acknowledged = a.burst_acks > 0 and not a.burst_drops
         for word in range(words + 1):
             push(
-                queue, model.DIRECT, index, 1 + a.burst_target if word == words and a.burst_acks else 0, t.now
+                queue, model.DIRECT, index, 1 + a.burst_target if word == words and acknowledged else 0, t.now
             )
-        a.burst_acks = max(a.burst_acks - 1, 0)
+        a.burst_acks, a.burst_drops = a.burst_acks - acknowledged, max(a.burst_drops - 1, 0)
     if a.emitting and a.unsent > _HELD_RESULTS >= a.unsent - tiles:
         a.sweep_end = max(a.sweep_end, t.now)
     a.unsent -= tiles

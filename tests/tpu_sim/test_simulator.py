@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.tpu_programs import command, gemm, kick, program, round_of, run, walk
+from support.tpu_programs import command, copy, gemm, kick, program, round_of, run, walk
 
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu import Simulator
@@ -97,11 +97,39 @@ def test_results_are_counted_by_round_outside_the_scratch():
     assert simulator.run(rounds).saturated == 2
 
 
+def test_uncounted_ranges_may_be_many_and_differ_by_round():
+    product = kick(C0, FILL(n=8), FILL(sel=1), gemm(8), DRAIN(addr=4096, n=8))
+    simulator = Simulator()
+    simulator.write(0, np.ones(1024, np.float16))
+
+    def words(first, stop):
+        return 4096 + 32 * first, 4096 + 32 * stop
+
+    plain = round_of(product)
+    rounds = [
+        plain,
+        plain | {"uncounted": [words(6, 9), words(1, 3)]},
+        plain | {"uncounted": words(7, 8)},
+        plain,
+    ]
+    assert simulator.run(rounds, uncounted=[]).round_nonzero == (16 * 8, 16 * 4, 16 * 7, 16 * 8)
+    report = simulator.run(rounds, uncounted=[words(4, 5), words(0, 2), words(3, 3)])
+    assert report.round_nonzero == (16 * 5, 16 * 2, 16 * 4, 16 * 5)
+
+
 def test_bursts_that_cross_4_kb_are_counted():
     _, report = run(
         kick(C0, FILL(addr=4096 - 64, n=17), FILL(addr=4096 - 128, preq=1), DRAIN(addr=4096 * 9 - 32, n=9))
     )
     assert report.crossings == 3
+    emit = kick(C0, gemm(4, 2, 2, emit=1, addr=4096 - 32), DRAIN(fuse=1, n=8, addr=4096 - 32))
+    assert run(emit)[1].crossings == 1
+
+
+def test_the_mover_and_the_cores_make_no_burst_across_4_kb():
+    walks = [*walk(0, 3 * 4096 - 64, 4), *walk(1, 4 * 4096 - 64, 4)]
+    words = v.FILL(), v.BAR(), v.DRAIN(desc=1)
+    assert run(copy(4096 - 64, 8192 - 32, 8), kick(V0, *walks, *program(*words)))[1].crossings == 0
 
 
 ENDLESS = {

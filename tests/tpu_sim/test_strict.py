@@ -8,7 +8,7 @@ from support.tpu_programs import AGENT, command, copy, gemm, kick, program, roun
 
 from kohaku_ir.support.errors import KohakuWarning
 from kohaku_ir.targets.tpu import SimulationError, Simulator
-from kohaku_ir.targets.tpu.isa import cluster, core, mover
+from kohaku_ir.targets.tpu.isa import cluster, core, mover, node_byte
 from kohaku_ir.targets.tpu.isa import vector as v
 from kohaku_ir.targets.tpu.isa.cluster import DRAIN, FILL, sent_to, shared_with
 
@@ -293,6 +293,105 @@ def drain_before_the_add_arrives(safe):
 @hazard("multiple of 64")
 def add_at_half_a_sub_tile(safe):
     return [kick(C0, add_to(C1, 64 if safe else 32)), wait(C1, acks=1)]
+
+
+def send(buffer, first=0, words=4):
+    """Core V0 sends to cluster C2."""
+    drain = v.DRAIN(to_unit=1, ack=1, x=C2[0], y=C2[1], buffer=buffer)
+    return kick(V0, *walk(0, node_byte(AGENT) << 16 | first, words), *program(drain))
+
+
+@hazard("race", "a FILL of cluster (1,2) may still be running")
+def entries_from_a_core_during_a_fill(safe):
+    return [kick(C2, FILL(sel=1)), *only_if(safe, wait(C2)), send(cluster.SIDE_A), wait(C2, acks=1)]
+
+
+@hazard("race", "core (1,0) may still be sending entries to this cluster")
+def fill_during_entries_from_a_core(safe):
+    steps = [wait(C2, acks=1), kick(C2, FILL(sel=1))]
+    return [send(cluster.SIDE_A), wait(V0), *(steps if safe else steps[::-1])]
+
+
+@hazard("race", "entries to its follower")
+def shared_fill_during_entries_from_a_core(safe):
+    steps = [wait(C2, acks=1), kick(C0, shared(C2))]
+    return [send(cluster.SIDE_A), *(steps if safe else steps[::-1]), kick(C2, shared(C0))]
+
+
+@hazard("race", "a bank that it reads")
+def sweep_during_entries_from_a_core(safe):
+    return [send(cluster.SIDE_B), kick(C2, gemm(bbank=safe)), wait(C2, acks=1)]
+
+
+@hazard("race", "may still be sweeping")
+def entries_from_a_core_into_a_running_sweep(safe):
+    return [kick(C2, gemm(2)), wait(C2), send(cluster.SIDE_A, 8 if safe else 4), wait(C2, acks=1)]
+
+
+@hazard("race", "may still be sweeping")
+def entries_from_a_core_into_an_earlier_sweep(safe):
+    sweeps = kick(C2, gemm(), gemm(abank=1))
+    return [sweeps, *only_if(safe, wait(C2)), send(cluster.SIDE_A), wait(C2, acks=1)]
+
+
+@hazard("race", "using its accumulator")
+def core_adds_into_a_busy_accumulator(safe):
+    return [kick(C2, gemm()), *only_if(safe, wait(C2)), send(cluster.TO_ACCUMULATOR), wait(C2, acks=1)]
+
+
+@hazard("race", "core (1,0) may still be adding")
+def drain_before_the_add_of_a_core_arrives(safe):
+    steps = [wait(C2, acks=1), kick(C2, DRAIN())]
+    return [send(cluster.TO_ACCUMULATOR), *(steps if safe else steps[::-1])]
+
+
+@pytest.mark.parametrize(
+    ("buffer", "first", "words", "message"),
+    [(0, 2, 4, "multiples of 4"), (1, 2044, 8, "end of the L1"), (2, 0, 3, "even"), (3, 0, 4, "not 3")],
+)
+def test_a_core_must_send_a_cluster_whole_entries_or_sub_tiles(buffer, first, words, message):
+    with pytest.raises(SimulationError, match=message):
+        run(send(buffer, first, words), strict=False)
+
+
+def lagging(drained=1024, entries=129):
+    """The follower drains before it takes its entries."""
+    return [kick(C1, DRAIN(addr=X, n=drained), shared(C0, n=entries)), kick(C0, shared(C1, n=entries))]
+
+
+def core_read(unit=V0, words=64):
+    return kick(unit, *walk(0, 0, words), *program(v.FILL()))
+
+
+@hazard("hang", "cluster (2,1) can fall 129 entries behind its leader cluster (1,1)", "core (1,0) reading")
+def follower_lags_while_a_core_reads(safe):
+    return [core_read(), *lagging(entries=128 if safe else 129)]
+
+
+@hazard("deadlock")
+def core_reads_while_a_follower_lags(safe):
+    return [*lagging(), *only_if(safe, wait(C1)), core_read()]
+
+
+@hazard("deadlock")
+def follower_lags_after_a_core_has_read(safe):
+    return [core_read(), *only_if(safe, wait(V0)), *lagging()]
+
+
+@hazard("deadlock")
+def a_drain_that_fits_the_queue_cannot_hold_a_follower(safe):
+    return [core_read(), *lagging(drained=448 if safe else 464)]
+
+
+@hazard("deadlock")
+def only_reads_that_fill_the_port_of_the_leader_block(safe):
+    return [*lagging(), core_read((1, 4)), core_read(V0, 28 if safe else 29)]
+
+
+@hazard("deadlock")
+def follower_awaited_before_its_leader_is_kicked(safe):
+    follower = [kick(C1, DRAIN(addr=X, n=1024)), *only_if(safe, wait(C1)), kick(C1, *[shared(C0, n=100)] * 2)]
+    return [core_read(), *follower, kick(C0, *[shared(C1, n=100)] * 2)]
 
 
 @hazard("race", "BAR", "at word 1: LD")

@@ -162,7 +162,7 @@ def _send(s: Record, u: Record, f: Record, task: Record) -> None:
     transfers.begin(s, u, receiver)
     if receiver.kind == st.CLUSTER:
         # A sub-tile of FP22 takes two words.
-        task.kind, u.offered = st.ADD, u.offered + task.count + (task.count + 7) // 8
+        task.adds, u.offered = True, u.offered + task.count + (task.count + 7) // 8
         bursts = (_add_to_cluster(s, u, f, receiver, task.count) + 3) // 4
     else:
         bursts = _send_to_core(s, u, f, receiver, task)

@@ -39,7 +39,7 @@ def note_task(s: Record, u: Record, kind: int, count: int) -> int:
     u.tasks_tail += 1
     task = u.tasks[place]
     task.kind, task.count, task.target = kind, count, st.MEMORY
-    task.delay = task.acknowledged = task.dropped = 0
+    task.delay = task.adds = task.acknowledged = task.dropped = 0
     return place
 
 

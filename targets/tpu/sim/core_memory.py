@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.targets.tpu.isa import vector
+from kohaku_ir.targets.tpu.isa.cluster import TO_ACCUMULATOR
 from kohaku_ir.targets.tpu.sim import completions, core_math, ordering, sharing, transfers
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.common import note_task, tally, wrapped
@@ -127,6 +128,7 @@ def _send_to_unit(s: Record, u: Record, w: Record, task: Record) -> None:
     if receiver.kind == st.CLUSTER:
         for step in range(task.count):
             _use_word(s, u, w.first + step)
+        task.adds = w.buffer == TO_ACCUMULATOR
         transfers.core_to_cluster(s, u, receiver, w.buffer, w.first, first, task.count)
     elif w.buffer or first + task.count > s.core_l1_words:
         transfers.drop_burst(s, receiver)

@@ -50,6 +50,23 @@ def _all_unfinished(s: Record) -> int:
 
 
 @compiled
+def _held_credits(s: Record) -> int:
+    """Those that waiting flits have yet to return."""
+    held = 0
+    for index in range(s.n_units):
+        u = st.units_at(s.units)[index]
+        held += max(u.queue_tail - u.queue_head - max(u.kicks_queued, 1), 0)
+    return held
+
+
+@compiled
+def _seed(s: Record, credits: int) -> None:
+    """Credits bound what is unfinished, but those that are out come back on top of a seed."""
+    s.credits, s.seeded = credits + _held_credits(s), 1
+    s.most_unfinished = credits + _all_unfinished(s)
+
+
+@compiled
 def _kick(s: Record, u: Record, first: int, count: int) -> None:
     if first + count > s.staged:
         hazard(
@@ -80,13 +97,9 @@ def _kick(s: Record, u: Record, first: int, count: int) -> None:
         for i in range(4):
             queued.flit[i] = s.staging[slot, i]
     _run_units(s)
-    # The last flit of a kick never returns its credit, and a waiting flit has not yet.
+    # The last flit of a kick never returns its credit.
     s.credits -= 1
-    held = 0
-    for index in range(s.n_units):
-        other = st.units_at(s.units)[index]
-        held += max(other.queue_tail - other.queue_head - max(other.kicks_queued, 1), 0)
-    if s.credits < held:
+    if s.credits < _held_credits(s):
         refuse(s, "hang: the agent has run out of credits; seed more, such as 512")
 
 
@@ -181,9 +194,7 @@ def execute_steps(address: int) -> None:
         elif step.kind == rounds.POLL_KICK:
             s.sending_to = -1
         elif step.kind == rounds.SEED:
-            s.credits, s.seeded = step.count, 1
-            # Credits bound what is unfinished, but a seed forgets those that are out.
-            s.most_unfinished = step.count + _all_unfinished(s)
+            _seed(s, step.count)
         elif step.kind == rounds.WRITE:
             s.unit = the_mover.index
             mover.write_register(s, the_mover, step)

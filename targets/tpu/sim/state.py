@@ -54,7 +54,7 @@ CLUSTER, CORE, MOVER = range(3)
 """Kinds of unit."""
 DONE, SENT, LANDED, DELIVERED = range(4)
 """The columns of a clock; see `ordering`."""
-IDLE, FETCH, RECEIVE, SWEEP, EMIT, SEND, CLOSE, ADD, READ, STORE, BARRIER, HALT = range(12)
+IDLE, FETCH, RECEIVE, SWEEP, EMIT, SEND, CLOSE, READ, STORE, BARRIER, HALT = range(11)
 """Kinds of task; see `TASK`."""
 SATURATED, FLUSHED, NONZERO, PEAK, MACS = range(5)
 """A round's `results`. All but the last are also the rows of the `tally`, which counts by lane."""
@@ -98,13 +98,14 @@ and the value in `want`; POLL_MOVER `want`, `mask`; POLL_COUNT `unit`, and `want
 BEGIN the number of staged flits in `count`. For the timing, `dispatch` leaves in the `count` of an await
 or a poll the completions or bursts since reset that end it."""
 
-TASK = record("kind delay count depth target acknowledged dropped prequantised", followers=(np.int64, 3))
+TASK = record("kind delay count depth target adds acknowledged dropped prequantised", followers=(np.int64, 3))
 """What the timing needs to know of an instruction.
 
 A cluster has one task for each: IDLE, FETCH or RECEIVE `count` entries, SWEEP or EMIT `count` sub-tiles
-`depth` times, SEND or ADD them to `target`, or CLOSE an emit. A core has IDLE for each flit but a RUN,
+`depth` times, SEND them to `target`, or CLOSE an emit. A core has IDLE for each flit but a RUN,
 which is any number of READ, STORE and BARRIER and then a HALT, each after `delay` cycles of computing.
-Of the bursts sent to a unit, `acknowledged` are acknowledged after the first `dropped`.
+Of the bursts sent to a unit, `acknowledged` are acknowledged after the first `dropped`; `adds` says that
+they go to its accumulator.
 """
 
 QUEUED = record("round slot kick", flit=(np.uint64, 4))

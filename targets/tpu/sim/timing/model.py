@@ -15,9 +15,10 @@ _RANKS = 5
 RING = 1024
 ACKNOWLEDGEMENTS, SPANS = 1 << 16, 1 << 21
 
-COMPLETION, FILL_REQUEST, WORD_REQUEST, HEAD, DATA, DIRECT = range(6)
+COMPLETION, FILL_REQUEST, WORD_REQUEST, HEAD, DATA, DIRECT, ADDEND = range(7)
 """Kinds of flit. `value` is, in turn: 1 to return a credit, nothing, nothing, the words of the burst,
-1 on its last word, and for data that goes straight to a unit, 1 + the unit that then acknowledges."""
+1 on its last word, and for data that goes straight to a unit, 1 + the unit that then acknowledges. ADDEND
+is such data for an accumulator."""
 
 SPAN_KINDS = ("FILL", "GEMM", "DRAIN", "RUN", "read", "write", "move", "stage", "kick")
 FILL, GEMM, DRAIN, RUN, READ, WRITE, MOVE, STAGE, KICK = range(len(SPAN_KINDS))
@@ -33,11 +34,8 @@ UNIT = record(
     arrivals=(np.int64, st.QUEUED_FLITS),
     acks=(np.int64, ACKNOWLEDGEMENTS),
 )
-ROUTER = record(
-    "n_inputs n_turns turn", firsts=(np.int64, _RANKS * MAX_UNITS), inputs=(np.int64, MAX_UNITS + 2)
-)
-"""The hardware's priority rotates each cycle, which can starve an input or not by the cycle at which a
-program starts. No model knows that cycle, so here it rotates with each flit passed."""
+ROUTER = record("n_inputs n_turns", firsts=(np.int64, _RANKS * MAX_UNITS), inputs=(np.int64, MAX_UNITS + 2))
+"""`firsts` is the input that has priority in each of `n_turns` cycles. The rotation can starve an input."""
 PORT = record(
     """
     distance holding routed_at reader_due reader_unit entries_left writer_due writer_unit slots_used

@@ -8,14 +8,16 @@ from kohaku_ir.targets.tpu.sim.timing.model import HOP, NEVER, RING, occupy, pus
 
 _SLOTS = 16
 _NEAR, _FAR = 0, 1
+_PHASE = 1
+"""The routers' turn at the first kick. Of the five, this one is nearest to the RTL over all recordings."""
 
 
 @compiled
-def _acknowledge(s: Record, t: Record, sender: int, receiver: int) -> None:
+def _acknowledge(t: Record, sender: int, receiver: int, adds: bool) -> None:
     a, b = t.units[sender], t.units[receiver]
     hops = abs(a.far - b.far) + abs(t.ports[a.port].distance - t.ports[b.port].distance)
     due = t.now + 10 + HOP * hops
-    if st.units_at(s.units)[receiver].kind == st.CLUSTER:
+    if adds:
         # Adding a burst to the accumulator takes 23 cycles, and waits for the sweep.
         due = b.absorbed = max(due, b.absorbed + 23, b.sweep_end + 23)
     b.acks[b.acks_tail % model.ACKNOWLEDGEMENTS] = due
@@ -37,7 +39,7 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
     port = t.ports[number]
     router, east, south = port.routers[which], t.queues[s.n_units + number], t.queues[s.n_units + t.n_ports]
     free = east.tail - east.head < OUTGOING_FLITS if which == _FAR else not port.holding
-    due, place, passed = NEVER, router.firsts[router.turn], False
+    due, place, passed = NEVER, router.firsts[(t.now + _PHASE) % router.n_turns], False
     for _ in range(router.n_inputs):
         source = router.inputs[place]
         place = place + 1 if place + 1 < router.n_inputs else 0
@@ -48,9 +50,9 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
         if flit.ready > t.now:
             due = min(due, flit.ready)
             continue
-        if flit.kind == model.DIRECT:
+        if flit.kind >= model.DIRECT:
             if flit.value:
-                _acknowledge(s, t, flit.unit, flit.value - 1)
+                _acknowledge(t, flit.unit, flit.value - 1, flit.kind == model.ADDEND)
         elif flit.kind == model.COMPLETION and number and which == _NEAR:
             if south.tail - south.head == RING:
                 due = t.now + 1
@@ -62,7 +64,6 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
             continue
         else:
             free, passed = False, True
-            router.turn = router.turn + 1 if router.turn + 1 < router.n_turns else 0
             if which == _FAR:
                 push(east, flit.kind, flit.unit, flit.value, t.now + HOP)
             else:

@@ -27,7 +27,7 @@ def _has_room(s: Record, t: Record, index: int, flits: int, ready: int) -> bool:
 @compiled
 def _start_bursts(a: Record, task: Record, due: int) -> None:
     a.unsent, a.burst_due, a.burst_target, a.burst_acks = task.count, due, task.target, task.acknowledged
-    a.burst_drops, a.burst_adds, a.emitting = task.dropped, task.kind == st.ADD, task.kind == st.EMIT
+    a.burst_drops, a.burst_adds, a.emitting = task.dropped, task.adds, task.kind == st.EMIT
 
 
 @compiled
@@ -44,10 +44,9 @@ def _offer_burst(s: Record, t: Record, index: int) -> None:
             push(queue, model.DATA, index, word == words - 1, t.now)
     else:
         acknowledged = a.burst_acks > 0 and not a.burst_drops
+        kind = model.ADDEND if a.burst_adds else model.DIRECT
         for word in range(words + 1):
-            push(
-                queue, model.DIRECT, index, 1 + a.burst_target if word == words and acknowledged else 0, t.now
-            )
+            push(queue, kind, index, 1 + a.burst_target if word == words and acknowledged else 0, t.now)
         a.burst_acks, a.burst_drops = a.burst_acks - acknowledged, max(a.burst_drops - 1, 0)
     if a.emitting and a.unsent > _HELD_RESULTS >= a.unsent - tiles:
         a.sweep_end = max(a.sweep_end, t.now)
@@ -138,7 +137,8 @@ def _step_core(s: Record, t: Record, index: int, task: Record) -> bool:
             push(queue, model.DATA, index, 1, ready)
         else:
             acknowledged = task.acknowledged and a.offered == task.count
-            push(queue, model.DIRECT, index, 1 + task.target if acknowledged else 0, ready)
+            flit_kind = model.ADDEND if task.adds else model.DIRECT
+            push(queue, flit_kind, index, 1 + task.target if acknowledged else 0, ready)
     return True
 
 

@@ -16,6 +16,12 @@ def total(u: Record) -> int:
 
 
 @compiled
+def _past_clock(s: Record, u: Record, instruction: int) -> int:
+    """Its first row in `u.past_clocks`. The ring starts afresh after each rest, to touch few pages."""
+    return (instruction - u.rested_at) % st.HISTORY * s.n_units
+
+
+@compiled
 def complete(s: Record, u: Record) -> None:
     """Keep what the completion of the unit's latest instruction tells whoever sees it."""
     u.clock[u.index, DONE] = u.executed
@@ -23,7 +29,7 @@ def complete(s: Record, u: Record) -> None:
         place = u.executed % st.HISTORY
         u.offered += 1
         u.past_received[place], u.past_offered[place] = u.received, u.offered
-        first = place * s.n_units
+        first = _past_clock(s, u, u.executed)
         for other in range(s.n_units):
             for column in range(4):
                 u.past_clocks[first + other, column] = u.clock[other, column]
@@ -51,8 +57,8 @@ def _see(s: Record, u: Record, count: int) -> None:
     if not s.strict:
         return
     finished = count - u.acknowledged
-    if finished > max(u.executed - st.HISTORY, 0):
-        first = finished % st.HISTORY * s.n_units
+    if finished > max(u.executed - st.HISTORY, u.rested_at):
+        first = _past_clock(s, u, finished)
         for other in range(s.n_units):
             for column in range(4):
                 s.clock[other, column] = max(s.clock[other, column], u.past_clocks[first + other, column])
@@ -86,6 +92,8 @@ def refuse_if_stuck(s: Record, u: Record) -> None:
 @compiled
 def begin_round(u: Record) -> None:
     u.round_count, u.awaited, u.unseen = total(u), 0, total(u) - u.seen
+    if not u.unseen:
+        u.rested_at = u.executed
 
 
 @compiled

@@ -32,15 +32,19 @@ class Fault:
 
 @attrs.frozen(kw_only=True)
 class Report:
-    """Fields named `round_*` have one value for each round. An estimate has zeros for the results."""
+    """Fields named `round_*` have one value for each round. An estimate has zeros for the results.
+
+    Where rounds overlap, results and counts go to the round that kicked the work, and cycles to the round
+    that the host was in. Their sums agree over any rounds that begin and end with the units at rest.
+    """
 
     machine: Machine = attrs.field(repr=False)
     total_cycles: int
     """From the first kick to the last completion or write to DRAM, with the staging of later rounds."""
     round_cycles: tuple[int, ...] = attrs.field(repr=False)
-    """From the round's first kick to its last completion."""
+    """From the round's first kick to its last completion or poll before the next round's first kick."""
     round_ends: tuple[int, ...] = attrs.field(repr=False)
-    """When the round ended. The last one ends at `total_cycles`."""
+    """When the host took the round's last step. The last one ends at `total_cycles`."""
     host_waits: int
     """Awaits and polls."""
     instructions: int
@@ -51,7 +55,7 @@ class Report:
     """Bursts that cross a 4 KB boundary."""
     round_macs: tuple[int, ...] = attrs.field(repr=False)
     round_busy: Mapping[str, tuple[int, ...]] = attrs.field(repr=False, hash=False)
-    """By resource, the cycles of the work that it began in the round, waits left out."""
+    """By resource, the cycles of the work that it began during the round, waits left out."""
     round_saturated: tuple[int, ...] = attrs.field(repr=False)
     """Finite results that were too large for FP16."""
     round_flushed: tuple[int, ...] = attrs.field(repr=False)

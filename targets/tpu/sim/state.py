@@ -140,7 +140,7 @@ SCALARS, CONSTANTS, RESULT, LEFT, RIGHT, ROWS = 16, 32, 36, 37, 38, 39
 _UNIT_SCALARS = """
     kind index node port fence_words
     queue_head queue_tail kicks_queued kicks_made executed tasks_head tasks_tail
-    acknowledged seen round_count unseen awaited receipts_head receipts_tail
+    acknowledged seen round_count unseen awaited rested_at receipts_head receipts_tail
     written marks_head marks_tail transfers last_sender
 """
 _CLUSTER_SCALARS = """

@@ -79,7 +79,7 @@ def _add_words(s: Record, core: Record, receiver: Record, source: int, first: in
             bits = (
                 np.int64(s.packed[at]) | np.int64(s.packed[at + 1]) << 16 | np.int64(s.packed[at + 2]) << 32
             )
-            s.scratch[element] = cluster_math.from_fp22(bits >> shift)
+            s.scratch[element] = cluster_math.from_fp22(int(bits >> shift))
         add_sub_tile(s, receiver, first // 2 + tile, s.scratch, 0)
 
 

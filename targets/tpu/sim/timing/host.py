@@ -66,6 +66,7 @@ def _take_step(s: Record, t: Record, step: Record) -> bool:
         if t.rounds_begun and step.count:
             t.host_due = t.now + _FLIT * step.count + _KICK_GAP
             occupy(t, host, t.now, t.host_due, model.STAGE, t.host_due - t.now)
+        t.previous_start, t.previous_cycles = t.round_start, t.round_cycles
         t.rounds_begun, t.round_start = t.rounds_begun + 1, max(t.host_due, t.now)
     elif step.kind == rounds.END:
         if t.kick_left:

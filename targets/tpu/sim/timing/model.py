@@ -11,7 +11,7 @@ from kohaku_ir.targets.tpu.sim.state import MAX_UNITS, Record, record
 NEVER = 1 << 62
 HOP = 5
 """Cycles through one router."""
-_RANKS = 5
+RANKS = 5
 RING = 1024
 ACKNOWLEDGEMENTS, SPANS = 1 << 16, 1 << 21
 
@@ -34,7 +34,7 @@ UNIT = record(
     arrivals=(np.int64, st.QUEUED_FLITS),
     acks=(np.int64, ACKNOWLEDGEMENTS),
 )
-ROUTER = record("n_inputs n_turns", firsts=(np.int64, _RANKS * MAX_UNITS), inputs=(np.int64, MAX_UNITS + 2))
+ROUTER = record("n_inputs n_turns", firsts=(np.int64, RANKS * MAX_UNITS), inputs=(np.int64, MAX_UNITS + 2))
 """`firsts` is the input that has priority in each of `n_turns` cycles. The rotation can starve an input."""
 PORT = record(
     """
@@ -64,6 +64,7 @@ SPAN = record("resource start end kind")
 TIMING = record(
     """
     now earliest n_ports tracing n_spans step host_due rounds_begun round_start round_cycles last_event
+    previous_start previous_cycles
     kick_unit kick_left kick_due kick_started credits bursts bursts_polled read_channel write_channel
     entry_cycles packed_entry_cycles burst_cycles word_read_cycles host_wait_cycles
     """,
@@ -98,7 +99,7 @@ def _connect(router: Record, ranked: list[tuple[int, int]]) -> None:
     ranks = [rank for rank, _ in ranked]
     firsts = []
     for repeat in range(max(map(ranks.count, ranks), default=1)):
-        for favoured in range(_RANKS):
+        for favoured in range(RANKS):
             rank = next((rank for rank in ranks if rank >= favoured), min(ranks, default=None))
             firsts.append(0 if rank is None else ranks.index(rank) + repeat % ranks.count(rank))
     router["n_inputs"], router["inputs"][: len(ranked)] = len(ranked), [queue for _, queue in ranked]

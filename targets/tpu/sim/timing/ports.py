@@ -4,7 +4,7 @@ from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.jit import compiled
 from kohaku_ir.targets.tpu.sim.state import OUTGOING_FLITS, PORT_FLITS, Record
 from kohaku_ir.targets.tpu.sim.timing import model
-from kohaku_ir.targets.tpu.sim.timing.model import HOP, NEVER, RING, occupy, push, wake
+from kohaku_ir.targets.tpu.sim.timing.model import HOP, NEVER, RANKS, RING, occupy, push, wake
 
 _SLOTS = 16
 _NEAR, _FAR = 0, 1
@@ -39,7 +39,9 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
     port = t.ports[number]
     router, east, south = port.routers[which], t.queues[s.n_units + number], t.queues[s.n_units + t.n_ports]
     free = east.tail - east.head < OUTGOING_FLITS if which == _FAR else not port.holding
-    due, place, passed = NEVER, router.firsts[(t.now + _PHASE) % router.n_turns], False
+    # Dividing by a constant is much quicker.
+    turn = (t.now + _PHASE) % RANKS if router.n_turns == RANKS else (t.now + _PHASE) % router.n_turns
+    due, place, passed = NEVER, router.firsts[turn], False
     for _ in range(router.n_inputs):
         source = router.inputs[place]
         place = place + 1 if place + 1 < router.n_inputs else 0
@@ -80,6 +82,9 @@ def _accept(s: Record, t: Record, port: Record) -> bool:
     if flit.kind == model.COMPLETION:
         t.units[flit.unit].seen += 1
         t.credits += flit.value
+        if t.now < t.round_start:
+            # What completes during staging still belongs to the round before.
+            t.previous_cycles = t.now - t.previous_start
         t.last_event = max(t.last_event, t.now)
         wake(t, s.n_units + t.n_ports, t.now)
     elif max(reads.tail - reads.head, writes.tail - writes.head) >= PORT_FLITS:

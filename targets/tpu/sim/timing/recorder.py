@@ -20,6 +20,8 @@ class Recorder:
         self._spans: list[Span] = []
 
     def end_round(self) -> None:
+        if self._rows:
+            self._rows[-1][0] = int(self._t["previous_cycles"])
         self._rows.append([int(self._t["round_cycles"]), int(self._t["now"]), *self._busy.tolist()])
         if self._trace:
             self._take_spans()

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.tpu_programs import command, gemm, kick, program, round_of, run, walk
+from support.tpu_programs import command, copy, gemm, kick, program, round_of, run, walk
 
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu import Simulator
@@ -44,7 +44,14 @@ def test_memory_is_zeros_and_keeps_any_bytes_at_any_address():
         (lambda s: s.run([{"steps": [["kick", 1, 1, 127, 2]]}]), "staging slots"),
         (lambda s: s.run([{"steps": [["await", 1, 1, -1]]}]), "unsigned"),
         (lambda s: s.run([{"steps": [["wr", 0x40, 0]]}]), "no register"),
-        (lambda s: s.run([{"steps": [["poll", 0x58, 0, 1]]}]), "status"),
+        (lambda s: s.run([{"steps": [["poll", 0x60, 0, 1]]}]), "can be polled"),
+        (lambda s: s.run([{"steps": [["poll", 0x58, 1, 1]]}]), "only for 0"),
+        (lambda s: s.run([{"steps": [["poll", 0x1088, 1, 1]]}]), "only the count"),
+        (lambda s: s.run([{"steps": [["poll", 0x1089, 0, 0x100]]}]), "node byte"),
+        (lambda s: s.run([{"steps": [["poll", 0x1198, 0, 0x100]]}]), r"no cluster or core at \(3,3\)"),
+        (lambda s: s.run([], uncounted=[(0, 1), 2]), "sequence of those"),
+        (lambda s: s.run([], uncounted=[(2, 1)]), "not within"),
+        (lambda s: s.run([{"steps": [], "uncounted": "ab"}]), "round 0: uncounted"),
         (lambda s: Simulator("6+5"), "did you mean"),
         (lambda s: Simulator(dram_latency=0), "dram_latency"),
     ],
@@ -90,11 +97,39 @@ def test_results_are_counted_by_round_outside_the_scratch():
     assert simulator.run(rounds).saturated == 2
 
 
+def test_uncounted_ranges_may_be_many_and_differ_by_round():
+    product = kick(C0, FILL(n=8), FILL(sel=1), gemm(8), DRAIN(addr=4096, n=8))
+    simulator = Simulator()
+    simulator.write(0, np.ones(1024, np.float16))
+
+    def words(first, stop):
+        return 4096 + 32 * first, 4096 + 32 * stop
+
+    plain = round_of(product)
+    rounds = [
+        plain,
+        plain | {"uncounted": [words(6, 9), words(1, 3)]},
+        plain | {"uncounted": words(7, 8)},
+        plain,
+    ]
+    assert simulator.run(rounds, uncounted=[]).round_nonzero == (16 * 8, 16 * 4, 16 * 7, 16 * 8)
+    report = simulator.run(rounds, uncounted=[words(4, 5), words(0, 2), words(3, 3)])
+    assert report.round_nonzero == (16 * 5, 16 * 2, 16 * 4, 16 * 5)
+
+
 def test_bursts_that_cross_4_kb_are_counted():
     _, report = run(
         kick(C0, FILL(addr=4096 - 64, n=17), FILL(addr=4096 - 128, preq=1), DRAIN(addr=4096 * 9 - 32, n=9))
     )
     assert report.crossings == 3
+    emit = kick(C0, gemm(4, 2, 2, emit=1, addr=4096 - 32), DRAIN(fuse=1, n=8, addr=4096 - 32))
+    assert run(emit)[1].crossings == 1
+
+
+def test_the_mover_and_the_cores_make_no_burst_across_4_kb():
+    walks = [*walk(0, 3 * 4096 - 64, 4), *walk(1, 4 * 4096 - 64, 4)]
+    words = v.FILL(), v.BAR(), v.DRAIN(desc=1)
+    assert run(copy(4096 - 64, 8192 - 32, 8), kick(V0, *walks, *program(*words)))[1].crossings == 0
 
 
 ENDLESS = {

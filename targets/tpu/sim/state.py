@@ -38,14 +38,23 @@ LIMITS = {
 
 # Lengths of rings.
 QUEUED_FLITS, QUEUED_KICKS, QUEUED_ENTRIES = 8192, 512, 4096
-FENCE_MARKS, TASKS, READS = 256, 1 << 18, 1 << 22
+FENCE_MARKS, HISTORY, TASKS, READS = 256, 1024, 1 << 18, 1 << 22
 MAX_STEPS, MAX_NOTICES = 1024, 64
+BANK = LIMITS["bank_entries"]
+"""The distance between banks in a cluster's `entries`."""
+
+ENTRY_QUEUE = 128
+"""The entries that can wait at a cluster before they block the way for its instructions."""
+OUTGOING_FLITS = 514
+"""The flits that can wait to leave a unit, or the units at x = 2."""
+PORT_FLITS = 60
+"""A port takes no memory flit while this many reads, or this many flits of writes, wait in it."""
 
 CLUSTER, CORE, MOVER = range(3)
 """Kinds of unit."""
 DONE, SENT, LANDED, DELIVERED = range(4)
 """The columns of a clock; see `ordering`."""
-IDLE, FETCH, RECEIVE, SWEEP, EMIT, SEND, CLOSE, ADD, READ, STORE, BARRIER, HALT = range(12)
+IDLE, FETCH, RECEIVE, SWEEP, EMIT, SEND, CLOSE, READ, STORE, BARRIER, HALT = range(11)
 """Kinds of task; see `TASK`."""
 SATURATED, FLUSHED, NONZERO, PEAK, MACS = range(5)
 """A round's `results`. All but the last are also the rows of the `tally`, which counts by lane."""
@@ -85,20 +94,25 @@ WORD, WORD_FIELDS = _decoded(
 
 STEP = record("kind unit first count want mask")
 """SEED has `count`; KICK `unit`, `first`, `count`; AWAIT `unit`, `count`; WRITE the offset in `first`
-and the value in `want`; POLL `want`, `mask`, and for the timing the bursts so far in `count`;
-BEGIN the number of staged flits in `count`."""
+and the value in `want`; POLL_MOVER `want`, `mask`; POLL_COUNT `unit`, and `want` and `mask` over its count;
+BEGIN the number of staged flits in `count`. For the timing, `dispatch` leaves in the `count` of an await
+or a poll the completions or bursts since reset that end it."""
 
-TASK = record("kind delay count depth target acknowledged prequantised", followers=(np.int64, 3))
+TASK = record("kind delay count depth target adds acknowledged dropped prequantised", followers=(np.int64, 3))
 """What the timing needs to know of an instruction.
 
 A cluster has one task for each: IDLE, FETCH or RECEIVE `count` entries, SWEEP or EMIT `count` sub-tiles
-`depth` times, SEND or ADD them to `target`, or CLOSE an emit. A core has IDLE for each flit but a RUN,
+`depth` times, SEND them to `target`, or CLOSE an emit. A core has IDLE for each flit but a RUN,
 which is any number of READ, STORE and BARRIER and then a HALT, each after `delay` cycles of computing.
+Of the bursts sent to a unit, `acknowledged` are acknowledged after the first `dropped`; `adds` says that
+they go to its accumulator.
 """
 
 QUEUED = record("round slot kick", flit=(np.uint64, 4))
 ENTRY = record("index side prequantised count leader", halves=(np.uint16, 128))
 """An entry on its way from a leader to a follower, as it was in memory."""
+RECEIPT = record("acknowledged transfers")
+"""A receiver's totals once it has acknowledged the whole of a transfer."""
 READ_NODE = record("unit instruction earlier successor")
 NOTICE = record("round unit pc code")
 STALE_GATHER = -1
@@ -125,16 +139,18 @@ SCALARS, CONSTANTS, RESULT, LEFT, RIGHT, ROWS = 16, 32, 36, 37, 38, 39
 
 _UNIT_SCALARS = """
     kind index node port fence_words
-    queue_head queue_tail kicks_queued kicks_made executed produced awaited reported tasks_head tasks_tail
+    queue_head queue_tail kicks_queued kicks_made executed tasks_head tasks_tail
+    acknowledged seen round_count unseen awaited rested_at receipts_head receipts_tail
     written marks_head marks_tail transfers last_sender
 """
 _CLUSTER_SCALARS = """
     sweeping emitting emit_count emit_address emit_destination accumulator_used extreme
-    entries_head entries_tail last_fetch last_receive last_leader
+    entries_head entries_tail last_fetch last_receive last_leader last_add last_stream
+    received offered first_stall lagging lag lag_leader
 """
 _CORE_SCALARS = """
     length mode last_pr last_pm pending_fault from_data fp32_stored fills filling fill_end
-    t noted idle chain_pc chain_end unsettled
+    t noted idle chain_pc chain_end unsettled last_long_read
 """
 UNIT = record(
     _UNIT_SCALARS + _CLUSTER_SCALARS + _CORE_SCALARS,
@@ -162,11 +178,20 @@ UNIT = record(
     # By side: the entries that the last sweep reads.
     sweep_start=(np.int64, 2),
     sweep_stop=(np.int64, 2),
+    # By side and bank: the instruction that ended its last sweep, and the last transfer into it.
+    bank_freed=(np.int64, 4),
+    bank_stream=(np.int64, 4),
+    # After each recent instruction: the entries received from leaders, and the flits offered to the mesh.
+    past_received=(np.int64, HISTORY),
+    past_offered=(np.int64, HISTORY),
     arriving=(ENTRY, QUEUED_ENTRIES),
     queue=(QUEUED, QUEUED_FLITS),
     tasks=(TASK, TASKS),
     clock=(np.int64, MAX_UNITS, 4),
-    acknowledged_clock=(np.int64, MAX_UNITS, 4),
+    # The clock after each recent instruction, and the sender's DONE for each receipt, `n_units` rows apiece.
+    past_clocks=(np.int64, HISTORY * MAX_UNITS, 4),
+    receipts=(RECEIPT, HISTORY),
+    receipt_done=(np.int64, HISTORY * MAX_UNITS),
     leader_clock=(np.int64, MAX_UNITS, 4),
     kick_clocks=(np.int64, QUEUED_KICKS, MAX_UNITS, 4),
     mark_written=(np.int64, FENCE_MARKS),
@@ -177,8 +202,8 @@ STATE = record(
     " ".join(LIMITS)
     + """
     strict with_data n_units agent units dram last_writes last_reads reads timing
-    uncounted_start uncounted_stop contested
-    round n_steps step staged seeded credits unit slot pc flit_round
+    uncounted contested
+    round n_steps step staged seeded credits most_unfinished sending_to unit slot pc flit_round
     reads_made reads_retired reads_at_command
     instructions vector_instructions host_waits macs crossings bursts n_notices
     mover_busy mover_done mover_fault mover_dimension mover_early stale_gather commands_head commands_tail
@@ -188,6 +213,7 @@ STATE = record(
     dots=(np.int32, 256 * 16),
     columns=(np.int64, 256),
     halves=(np.uint16, 128),
+    packed=(np.uint16, 64),
     results=(np.int64, 5),
     problem=(np.int64, 8),
     unit_of=(np.int64, 256),
@@ -203,8 +229,8 @@ STATE = record(
     commands=(COMMAND, 2 * MAX_STEPS),
     walkers=(WALKER, 2),
 )
-"""`units`, `dram`, `last_writes`, `last_reads`, `reads` and `timing` are addresses. `unit`, `slot`, `flit`
-and `pc` say what is running, for messages."""
+"""`units`, `dram`, `last_writes`, `last_reads`, `reads`, `timing` and `uncounted` are addresses. `unit`,
+`slot`, `flit` and `pc` say what is running, for messages."""
 
 state_at, units_at, reads_at = viewer(STATE), viewer(UNIT), viewer(READ_NODE)
 halves_at, int32s_at, int64s_at = map(viewer, (np.uint16, np.int32, np.int64))

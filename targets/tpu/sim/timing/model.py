@@ -11,13 +11,14 @@ from kohaku_ir.targets.tpu.sim.state import MAX_UNITS, Record, record
 NEVER = 1 << 62
 HOP = 5
 """Cycles through one router."""
-_RANKS = 5
-QUEUE_FLITS, RING = 514, 1024
+RANKS = 5
+RING = 1024
 ACKNOWLEDGEMENTS, SPANS = 1 << 16, 1 << 21
 
-COMPLETION, FILL_REQUEST, WORD_REQUEST, HEAD, DATA, DIRECT = range(6)
+COMPLETION, FILL_REQUEST, WORD_REQUEST, HEAD, DATA, DIRECT, ADDEND = range(7)
 """Kinds of flit. `value` is, in turn: 1 to return a credit, nothing, nothing, the words of the burst,
-1 on its last word, and for data that goes straight to a unit, 1 + the unit that then acknowledges."""
+1 on its last word, and for data that goes straight to a unit, 1 + the unit that then acknowledges. ADDEND
+is such data for an accumulator."""
 
 SPAN_KINDS = ("FILL", "GEMM", "DRAIN", "RUN", "read", "write", "move", "stage", "kick")
 FILL, GEMM, DRAIN, RUN, READ, WRITE, MOVE, STAGE, KICK = range(len(SPAN_KINDS))
@@ -26,18 +27,15 @@ FLIT = record("kind unit value ready")
 QUEUE = record("head tail", flits=(FLIT, RING))
 UNIT = record(
     """
-    port far phase due started arrived taken stalled seen awaited acks_head acks_tail absorbed
+    port far phase due started arrived taken stalled seen acks_head acks_tail absorbed
     fill_end fill_waiting offered sweep_end sweep_gap
-    unsent burst_due burst_end burst_target burst_acks burst_adds emitting
+    unsent burst_due burst_end burst_target burst_acks burst_drops burst_adds emitting
     """,
     arrivals=(np.int64, st.QUEUED_FLITS),
     acks=(np.int64, ACKNOWLEDGEMENTS),
 )
-ROUTER = record(
-    "n_inputs n_turns turn", firsts=(np.int64, _RANKS * MAX_UNITS), inputs=(np.int64, MAX_UNITS + 2)
-)
-"""The hardware's priority rotates each cycle, which can starve an input or not by the cycle at which a
-program starts. No model knows that cycle, so here it rotates with each flit passed."""
+ROUTER = record("n_inputs n_turns", firsts=(np.int64, RANKS * MAX_UNITS), inputs=(np.int64, MAX_UNITS + 2))
+"""`firsts` is the input that has priority in each of `n_turns` cycles. The rotation can starve an input."""
 PORT = record(
     """
     distance holding routed_at reader_due reader_unit entries_left writer_due writer_unit slots_used
@@ -66,6 +64,7 @@ SPAN = record("resource start end kind")
 TIMING = record(
     """
     now earliest n_ports tracing n_spans step host_due rounds_begun round_start round_cycles last_event
+    previous_start previous_cycles
     kick_unit kick_left kick_due kick_started credits bursts bursts_polled read_channel write_channel
     entry_cycles packed_entry_cycles burst_cycles word_read_cycles host_wait_cycles
     """,
@@ -100,7 +99,7 @@ def _connect(router: Record, ranked: list[tuple[int, int]]) -> None:
     ranks = [rank for rank, _ in ranked]
     firsts = []
     for repeat in range(max(map(ranks.count, ranks), default=1)):
-        for favoured in range(_RANKS):
+        for favoured in range(RANKS):
             rank = next((rank for rank in ranks if rank >= favoured), min(ranks, default=None))
             firsts.append(0 if rank is None else ranks.index(rank) + repeat % ranks.count(rank))
     router["n_inputs"], router["inputs"][: len(ranked)] = len(ranked), [queue for _, queue in ranked]

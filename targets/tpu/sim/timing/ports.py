@@ -2,20 +2,22 @@
 
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.jit import compiled
-from kohaku_ir.targets.tpu.sim.state import Record
+from kohaku_ir.targets.tpu.sim.state import OUTGOING_FLITS, PORT_FLITS, Record
 from kohaku_ir.targets.tpu.sim.timing import model
-from kohaku_ir.targets.tpu.sim.timing.model import HOP, NEVER, QUEUE_FLITS, RING, occupy, push, wake
+from kohaku_ir.targets.tpu.sim.timing.model import HOP, NEVER, RANKS, RING, occupy, push, wake
 
-_WAITING_FLITS, _SLOTS = 60, 16
+_SLOTS = 16
 _NEAR, _FAR = 0, 1
+_PHASE = 1
+"""The routers' turn at the first kick. Of the five, this one is nearest to the RTL over all recordings."""
 
 
 @compiled
-def _acknowledge(s: Record, t: Record, sender: int, receiver: int) -> None:
+def _acknowledge(t: Record, sender: int, receiver: int, adds: bool) -> None:
     a, b = t.units[sender], t.units[receiver]
     hops = abs(a.far - b.far) + abs(t.ports[a.port].distance - t.ports[b.port].distance)
     due = t.now + 10 + HOP * hops
-    if st.units_at(s.units)[receiver].kind == st.CLUSTER:
+    if adds:
         # Adding a burst to the accumulator takes 23 cycles, and waits for the sweep.
         due = b.absorbed = max(due, b.absorbed + 23, b.sweep_end + 23)
     b.acks[b.acks_tail % model.ACKNOWLEDGEMENTS] = due
@@ -36,8 +38,10 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
     """Pass one flit towards the port, and let off those bound elsewhere. Gives the time to look again."""
     port = t.ports[number]
     router, east, south = port.routers[which], t.queues[s.n_units + number], t.queues[s.n_units + t.n_ports]
-    free = east.tail - east.head < QUEUE_FLITS if which == _FAR else not port.holding
-    due, place, passed = NEVER, router.firsts[router.turn], False
+    free = east.tail - east.head < OUTGOING_FLITS if which == _FAR else not port.holding
+    # Dividing by a constant is much quicker.
+    turn = (t.now + _PHASE) % RANKS if router.n_turns == RANKS else (t.now + _PHASE) % router.n_turns
+    due, place, passed = NEVER, router.firsts[turn], False
     for _ in range(router.n_inputs):
         source = router.inputs[place]
         place = place + 1 if place + 1 < router.n_inputs else 0
@@ -48,9 +52,9 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
         if flit.ready > t.now:
             due = min(due, flit.ready)
             continue
-        if flit.kind == model.DIRECT:
+        if flit.kind >= model.DIRECT:
             if flit.value:
-                _acknowledge(s, t, flit.unit, flit.value - 1)
+                _acknowledge(t, flit.unit, flit.value - 1, flit.kind == model.ADDEND)
         elif flit.kind == model.COMPLETION and number and which == _NEAR:
             if south.tail - south.head == RING:
                 due = t.now + 1
@@ -62,7 +66,6 @@ def _route(s: Record, t: Record, number: int, which: int) -> int:
             continue
         else:
             free, passed = False, True
-            router.turn = router.turn + 1 if router.turn + 1 < router.n_turns else 0
             if which == _FAR:
                 push(east, flit.kind, flit.unit, flit.value, t.now + HOP)
             else:
@@ -79,9 +82,12 @@ def _accept(s: Record, t: Record, port: Record) -> bool:
     if flit.kind == model.COMPLETION:
         t.units[flit.unit].seen += 1
         t.credits += flit.value
+        if t.now < t.round_start:
+            # What completes during staging still belongs to the round before.
+            t.previous_cycles = t.now - t.previous_start
         t.last_event = max(t.last_event, t.now)
         wake(t, s.n_units + t.n_ports, t.now)
-    elif max(reads.tail - reads.head, writes.tail - writes.head) >= _WAITING_FLITS:
+    elif max(reads.tail - reads.head, writes.tail - writes.head) >= PORT_FLITS:
         return False
     else:
         push(writes if flit.kind >= model.HEAD else reads, flit.kind, flit.unit, flit.value, t.now + 2)
@@ -193,13 +199,13 @@ def advance_port(s: Record, t: Record, number: int) -> None:
     if port.routed_at < t.now:
         port.routed_at = t.now
         east = t.queues[s.n_units + number]
-        was_holding, was_full = port.holding, east.tail - east.head >= QUEUE_FLITS
+        was_holding, was_full = port.holding, east.tail - east.head >= OUTGOING_FLITS
         due = min(_route(s, t, number, _FAR), _route(s, t, number, _NEAR))
         accepted = port.holding and _accept(s, t, port)
-        if (was_holding and accepted) or (was_full and east.tail - east.head < QUEUE_FLITS):
+        if (was_holding and accepted) or (was_full and east.tail - east.head < OUTGOING_FLITS):
             due = t.now + 1
     due = min(due, _serve(s, t, number))
     reads, writes = port.reads[0], port.writes[0]
-    if port.holding and max(reads.tail - reads.head, writes.tail - writes.head) < _WAITING_FLITS:
+    if port.holding and max(reads.tail - reads.head, writes.tail - writes.head) < PORT_FLITS:
         due = t.now + 1
     t.wake[s.n_units + number] = due

@@ -23,7 +23,8 @@ from kohaku_ir.support.files import write_files
 from kohaku_ir.text.printer import large_constants
 
 SUFFIX = ".kexe"
-VERSION = 1
+VERSION = 2
+"""Version 2 adds steps that poll the counts of units. Code of version 1 is read as it is."""
 
 T = TypeVar("T")
 
@@ -62,10 +63,10 @@ def read_kexe(path: Path, restore: Callable[[Contents], T]) -> T:
         raise KohakuError(f"{path} is not a {SUFFIX} file; `kohaku-ir compile` and exe.save write one")
     try:
         manifest = json.loads(members.pop("manifest").tobytes())
-        if manifest["kexe"] != VERSION:
+        if manifest["kexe"] not in range(1, VERSION + 1):
             raise KohakuError(
                 f"it has version {manifest['kexe']!r:.20} of the format, and this kohaku_ir reads "
-                f"version {VERSION}; upgrade it, or compile the model again"
+                f"up to version {VERSION}; upgrade it, or compile the model again"
             )
         machine = {"machine": _machine(manifest["machine"])} if "machine" in manifest else {}
         module = parse(members.pop("module").tobytes().decode(), members, source=str(path))

@@ -7,14 +7,13 @@ import attrs
 from kohaku_ir.dialects import plan
 from kohaku_ir.dialects.gating import Gate
 from kohaku_ir.dialects.plan.editing import outside
-from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_host, is_view
 from kohaku_ir.passes.analysis.layouts import is_regular, is_writable, unviewed, viewed
 from kohaku_ir.passes.lowering.gemm.kind import Gemm
-from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule
+from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, output_of
 from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH
 from kohaku_ir.passes.lowering.interface import Output, Setting
 from kohaku_ir.passes.plan.autotune import Tuner
@@ -33,13 +32,16 @@ class Family(NamedTuple):
 
     def holds(self, candidate: Candidate) -> bool:
         assert isinstance(candidate.schedule, GemmSchedule)
-        return self.output == "plain" or self.is_narrow == (candidate.schedule.tile_n == BLOCK_DEPTH)
+        is_narrow = self.output != "plain" and candidate.schedule.tile_n == BLOCK_DEPTH
+        return self == (output_of(candidate.layout), is_narrow)
 
 
 def families_of(fusion: plan.Fusion) -> list[Family]:
     """Only a gate has a use for anything but a plain result."""
     gates = [user for user in fusion.users if isinstance(user, plan.Fusion) and isinstance(user.root, Gate)]
-    if not gates or fusion.tensor_type.layout is not None:
+    if (pinned := fusion.tensor_type.layout) is not None:
+        return [Family(output_of(pinned)), Family(output_of(pinned), is_narrow=True)]
+    if not gates:
         return [Family("plain")]
     signs = [outside(sign) for gate in gates if isinstance(gate.root, Gate) and (sign := gate.root.sign)]
     output: Output = "signed" if fusion in signs else "shuffled"
@@ -50,10 +52,6 @@ def gemm_choices(fusion: plan.Fusion, family: Family, tuner: Tuner) -> list[Cand
     """The family's fastest, and the best of those whose layouts would spare its neighbours something."""
     setting = Setting((), (), fusion.schedule, fusion.tensor_type.layout, family.output)
     ranked = list(filter(family.holds, _GEMM.candidates(fusion, setting, tuner.machine)))
-    if not ranked and family.output == "plain":
-        raise refuse(
-            fusion, "too-large", f"no tile of this contraction fits the clusters of {tuner.machine.name!r}"
-        )
     if not ranked:
         return []
     best = tuner.best(fusion, setting, family.holds)

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from kohaku_ir.dialects import plan
+from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.lowering.halos import halo_cycles
@@ -49,6 +50,10 @@ class Search:
             for number, op in gemms.items()
         }
         """Each gemm's candidates. A family is timed only once it is picked, and not if it feeds a stream."""
+        for number, families in self._families.items():
+            if not any(families.values()):
+                message = f"no tile of this contraction fits the clusters of {self._machine.name!r}"
+                raise refuse(gemms[number], "too-large", message)
         self._timed: set[tuple[int, Family]] = set()
         self._choices: list[list[Choice]] = []
         self._picks: list[int] = []
@@ -104,9 +109,7 @@ class Search:
     def _time_gemm(self, site: Site) -> bool:
         number, op = self._twins.classes[site.op], site.op
         assert isinstance(op, plan.Fusion)
-        family = next(
-            each for each, found in self._families[number].items() if self.choice(op).candidate in found
-        )
+        family = max(self._families[number], key=lambda each: each.holds(self.choice(op).candidate))
         if (number, family) in self._timed:
             return self._time_on_the_cores(site)
         self._timed.add((number, family))

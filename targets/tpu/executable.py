@@ -58,13 +58,19 @@ class TpuExecutable(Executable):
 
     def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
         stages, values, report, written = self._run(self._checked(inputs), None)
+        reset = (
+            " It polls counts since reset: reset the machine before each run."
+            if self._program.needs_reset
+            else ""
+        )
         cases.save_case(
             path,
             self.machine,
             self._memory(values, report.scale),
             self._program.rounds(stages, values),
             [(_byte_address(tensor), raw) for tensor, raw in written.items() if raw],
-            about=f"Compiled by kohaku_ir. Gradient inputs are scaled by {report.scale:g}.",
+            about=f"Compiled by kohaku_ir. Gradient inputs are scaled by {report.scale:g}.{reset}",
+            tags=["needs_reset"] if reset else [],
             reports=[report.simulation],
         )
 

@@ -13,7 +13,7 @@ from kohaku_ir.passes.lowering.interface import Setting
 from kohaku_ir.passes.lowering.selector.entries import is_target
 from kohaku_ir.passes.lowering.selector.schedule import SelectorSchedule, can_read, gate_of
 
-_ENTRIES = 64
+_ENTRIES = 120
 _ENTRY_WORDS = 8
 
 

@@ -1,20 +1,17 @@
 """The engine programs of a gate that clusters run.
 
-To drop elements, a cluster adds their mask at a huge scale, then the value, and then takes the mask away again.
+To drop elements, a cluster adds their mask at a huge scale, then the value, and then takes the mask away.
 Where the mask is not 0, rounding has swallowed the value, and exactly 0 is left.
 """
 
-import functools
 import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from kohaku_ir.dialects import choreo, plan
-from kohaku_ir.dialects.choreo.access import Dims, simplest
-from kohaku_ir.dialects.choreo.builder import Program, SectionBuilder, read
+from kohaku_ir.dialects.choreo.builder import Program, SectionBuilder
 from kohaku_ir.dialects.choreo.resources import ENTRY_WORDS
 from kohaku_ir.dialects.gating import Gate
 from kohaku_ir.ir.diagnostics import refuse
@@ -22,186 +19,208 @@ from kohaku_ir.layouts.digits import Exact
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.lowering.interface import Source, Table
-from kohaku_ir.passes.lowering.progressions import progressions
 from kohaku_ir.passes.lowering.rolling import Piece, each_piece, rolled
-from kohaku_ir.passes.lowering.selector.entries import ENTRY, LaneMap, Run, Term, runs_of, selector
+from kohaku_ir.passes.lowering.selector.entries import ENTRY, LaneMap, runs_of, selector
+from kohaku_ir.passes.lowering.selector.pages import WORDS, Page, Pick, pages_of
 from kohaku_ir.passes.lowering.selector.schedule import SelectorSchedule
 from kohaku_ir.passes.lowering.vector.moves import moves_over, write_moves
-from kohaku_ir.support.integers import ceil_div
+from kohaku_ir.support.integers import ceil_div, round_up
 
 VALUE, MASK = 0, 1
-_WORDS = ENTRY_WORDS["fp16"]
 _MASK_SHIFT = 20
-"""Far enough above any FP16 number that all 15 bits of the accumulator are too coarse for it."""
-_MOST_TERMS = 8
+"""Far enough above any FP16 number that the accumulator's 15 bits are too coarse for it."""
+_GEMMS = ((MASK, 1, _MASK_SHIFT), (VALUE, 1, 0), (MASK, -1, _MASK_SHIFT))
+"""The operand, the sign of its selector, and the shift."""
 _PAGES = 4
-_SELECTOR_ENTRIES = 8
 _EXPOSED = 0.3
 """The share of the lesser of reading and writing that the other does not hide."""
 
 
-class _Input(NamedTuple):
-    operand: int
+class _Selector(NamedTuple):
     lanes: LaneMap
-    reads: tuple[tuple[int, Dims], ...]
-    """The first word of each, from that of the piece's first entry, and its walk."""
+    stride: int
+    sign: int
 
+    @property
+    def entries(self) -> int:
+        return (WORDS + 1) * self.stride - 1
 
-class _Kind(NamedTuple):
-    """A piece starts at a word of the result, and at a word for each input."""
-
-    entries: int
-    inputs: tuple[_Input, ...]
+    def table(self, factor: float) -> np.ndarray:
+        """With zeros before and between its entries, so that an offset chooses the K block that it takes."""
+        own = selector(self.lanes, self.sign * factor)
+        spread = np.zeros((self.entries, *own.shape[1:]), own.dtype)
+        spread[self.stride - 1 :: self.stride] = own
+        return spread
 
 
 class SelectorPrograms:
     def __init__(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> None:
-        gate, schedule = fusion.root, candidate.schedule
+        gate, schedule, shape = fusion.root, candidate.schedule, fusion.shape
         assert isinstance(gate, Gate) and isinstance(schedule, SelectorSchedule)
-        self._fusion, self._gate, self._machine = fusion, gate, machine
-        self._arguments = [
-            fusion.arguments.index(value) for value in gate.operands if isinstance(value, plan.Argument)
-        ]
+        self._fusion, self._factor, self._machine = fusion, gate.factor, machine
+        self._arguments = [fusion.arguments.index(v) for v in gate.operands if isinstance(v, plan.Argument)]
         layouts = [layout for number in self._arguments if (layout := candidate.operand_layouts[number])]
-        firsts = [0, layouts[-1].elements(fusion.shape) // 2 // ENTRY]
-        runs = runs_of(
-            candidate.layout, fusion.shape, list(zip(layouts, firsts, strict=False)), zeros=not machine.mover
-        )
-        self._is_padding = np.ones(ceil_div(candidate.layout.elements(fusion.shape), ENTRY), bool)
+        ends = [layout.elements(shape) // ENTRY for layout in layouts]
+        sources = list(zip(layouts, [0, ends[-1] // 2], strict=False))
+        runs = runs_of(candidate.layout, shape, sources, zeros=not machine.mover)
+        self._is_padding = np.ones(ceil_div(candidate.layout.elements(shape), ENTRY), bool)
         for run in runs:
             self._is_padding[run.first : run.first + run.length] = False
-        self._pieces = [piece for run in runs for piece in _pieces_of(run, schedule.entries)]
-        self._kinds: list[_Kind] = [kind for kind, _ in self._pieces if isinstance(kind, _Kind)]
-        inputs = (each for kind in dict.fromkeys(self._kinds) for each in kind.inputs)
-        signed = (
-            (each.lanes, sign) for each in inputs for sign in ((1, -1) if each.operand == MASK else (1,))
-        )
-        self._selectors = {key: number for number, key in enumerate(dict.fromkeys(signed))}
-        if len(self._selectors) * _SELECTOR_ENTRIES > machine.l1_banks * machine.bank_entries:
-            raise refuse(
-                fusion, "too-large", "its layouts differ in more ways than L1 has room for selectors"
-            )
+        self._shares = self._divided(pages_of(runs, ends, schedule.entries))
+        self._places = {cluster: self._place(_selectors(pieces)) for cluster, pieces in self._shares.items()}
 
     def cycles(self) -> float:
-        machine, costs = self._machine, self._machine.costs
-        reading = sum(map(self._read_cycles, self._kinds)) / len(machine.ports)
-        writing = (
-            sum(kind.entries for kind in self._kinds)
-            * machine.burst_write_cycles(_WORDS)
-            / len(machine.ports)
-        )
-        selectors = len(self._selectors) * _SELECTOR_ENTRIES * machine.entry_read_cycles(True)
-        return costs.fence + selectors + max(reading, writing) + _EXPOSED * min(reading, writing)
-
-    def _read_cycles(self, kind: _Kind) -> float:
-        fills = sum(_fills(dims) for each in kind.inputs for _, dims in each.reads)
-        entries = kind.entries * len(kind.inputs)
-        return entries * self._machine.entry_read_cycles(False) + fills * self._machine.costs.fill_latency
+        machine = self._machine
+        reading, writing = dict.fromkeys(machine.ports, 0.0), dict.fromkeys(machine.ports, 0.0)
+        for cluster, pieces in self._shares.items():
+            port, pages = machine.port_of(machine.clusters[cluster]), _pages(pieces)
+            selectors = sum(each.entries for each in self._places[cluster]) * machine.entry_read_cycles(True)
+            reading[port] += selectors + sum(map(self._read_cycles, pages))
+            writing[port] += sum(
+                each.entries for page in pages for each in page.drains
+            ) * machine.burst_write_cycles(WORDS)
+        lesser, greater = sorted((max(reading.values()), max(writing.values())))
+        return machine.costs.fence + greater + _EXPOSED * lesser
 
     def write(self, section: SectionBuilder) -> list[Source]:
         """Its parameters are the fusion's arguments, the selectors, and the result."""
         params = [section.declare(choreo.Param()) for _ in self._fusion.arguments]
         selectors, result = section.declare(choreo.Param("mxfp7")), section.declare(choreo.Param())
         operands = [params[number] for number in self._arguments]
-        for cluster, pieces in self._shares():
-            site = choreo.cluster_site(cluster)
-            page = max(kind.entries * len(kind.inputs) for kind in self._kinds)
-            depth = min(_PAGES, self._machine.l1_banks * (self._machine.bank_entries // page))
-            a = section.declare(choreo.Fifo(site, depth, page, "a"))
-            b = section.declare(choreo.Fifo(site, 1, _SELECTOR_ENTRIES * len(self._selectors), "b"))
-            tile = section.declare(
-                choreo.Fifo(site, 1, _WORDS * max(kind.entries for kind in self._kinds), "virtual")
-            )
+        kept = list(dict.fromkeys(itertools.chain(*self._places.values())))
+        firsts = dict(
+            zip(kept, itertools.accumulate((each.entries for each in kept), initial=0), strict=False)
+        )
+        for cluster, pieces in self._shares.items():
+            site, places, loops = choreo.cluster_site(cluster), self._places[cluster], rolled(pieces)
+            a, b, tile = map(section.declare, self._buffers(site, _pages(pieces), places))
             reader = section.program(site, "read")
-            reader.add(
-                *read(selectors, choreo.Pattern.run(0, b.page_tiles * ENTRY_WORDS["mxfp7"]), b),
-                choreo.Push(b),
-            )
-            _write_reader(reader, pieces, operands, a)
-            self._write_compute(section.program(site, "compute"), pieces, a, b, tile)
-            _write_writer(section.program(site, "write"), pieces, tile, result)
-        if zeros := moves_over(np.flatnonzero(self._is_padding.repeat(_WORDS))):
+            reader.add(choreo.Reserve(b))
+            for each, place in places.items():
+                words = (ENTRY_WORDS["mxfp7"] * entries for entries in (firsts[each], each.entries))
+                reader.add(choreo.ReadTiles(selectors, choreo.Pattern.run(*words), b, place))
+            reader.add(choreo.ReadBarrier(), choreo.Push(b))
+            _write_reader(reader, loops, operands, a)
+            _write_compute(section.program(site, "compute"), loops, places, a, b, tile)
+            _write_writer(section.program(site, "write"), loops, tile, result)
+        if zeros := moves_over(np.flatnonzero(self._is_padding.repeat(WORDS))):
             write_moves(section, [result], zeros)
-        table = np.concatenate([selector(lanes, sign * self._gate.factor) for lanes, sign in self._selectors])
-        return [*self._fusion.arguments, Table(table, Exact("b"))]
+        return [
+            *self._fusion.arguments,
+            Table(np.concatenate([each.table(self._factor) for each in kept]), Exact("b")),
+        ]
 
-    def _shares(self) -> Iterator[tuple[int, list[Piece]]]:
-        """Neighbouring pieces, with about as much to read for each cluster. Ports take turns."""
+    def _read_cycles(self, page: Page) -> float:
+        fills = sum(read.fills for read in page.reads)
+        return (
+            page.entries * self._machine.entry_read_cycles(False) + fills * self._machine.costs.fill_latency
+        )
+
+    def _divided(self, pieces: list[Piece]) -> dict[int, list[Piece]]:
+        """About as much work for each cluster, with few selectors. Ports take turns."""
         machine = self._machine
         ports = [machine.port_of(cluster) for cluster in machine.clusters]
         clusters = sorted(range(len(ports)), key=lambda cluster: ports[:cluster].count(ports[cluster]))
-        cycles = np.array(list(map(self._read_cycles, self._kinds)))
-        owners = ((cycles.cumsum() - cycles / 2) * min(len(clusters), len(cycles)) // cycles.sum()).astype(
-            int
+        needs = {
+            kind: sorted(_selectors([piece])) for kind, piece in {each.kind: each for each in pieces}.items()
+        }
+        pieces = sorted(pieces, key=lambda piece: needs[piece.kind])
+        work = np.array(
+            [
+                self._read_cycles(page)
+                + _EXPOSED * machine.burst_write_cycles(WORDS) * sum(each.entries for each in page.drains)
+                for page in _pages(pieces)
+            ]
         )
-        for owner, pieces in itertools.groupby(
-            zip(owners.tolist(), self._pieces, strict=True), lambda each: each[0]
-        ):
-            yield clusters[owner], rolled(piece for _, piece in pieces)
+        owners = (work.cumsum() - work / 2) * min(len(clusters), len(work)) // work.sum()
+        shares: dict[int, list[Piece]] = {}
+        for owner, piece in zip(owners.astype(int).tolist(), pieces, strict=True):
+            shares.setdefault(clusters[owner], []).append(piece)
+        return shares
 
-    def _write_compute(
-        self, program: Program, pieces: list[Piece], a: choreo.Fifo, b: choreo.Fifo, tile: choreo.Fifo
-    ) -> None:
-        program.add(choreo.Wait(b))
-        for kind, _ in each_piece(program, pieces):
-            words = _WORDS * kind.entries
-            program.add(choreo.Wait(a), choreo.AcquireAcc(words))
-            for operand, sign, shift in ((MASK, 1, _MASK_SHIFT), (VALUE, 1, 0), (MASK, -1, _MASK_SHIFT)):
-                for number, each in enumerate(kind.inputs):
-                    if each.operand == operand:
-                        first = _SELECTOR_ENTRIES * self._selectors[each.lanes, sign]
-                        views = choreo.View(a, 0, number * kind.entries), choreo.View(b, 0, first)
-                        program.add(
-                            choreo.Compute(choreo.Gemm(kind.entries, _SELECTOR_ENTRIES, 1, shift), views)
-                        )
-            program.add(choreo.Pop(a), choreo.Reserve(tile), choreo.PackAcc(tile, words), choreo.ReleaseAcc())
-            program.add(choreo.Push(tile))
-        program.add(choreo.Pop(b))
+    def _place(self, selectors: Iterable[_Selector]) -> dict[_Selector, int]:
+        """In L1, none of them in two banks."""
+        bank, places, top = self._machine.bank_entries, {}, 0
+        for each in selectors:
+            places[each] = top if top % bank + each.entries <= bank else round_up(top, bank)
+            top = places[each] + each.entries
+        if top > self._machine.l1_banks * bank:
+            raise refuse(
+                self._fusion, "too-large", "its layouts differ in more ways than L1 has selectors for"
+            )
+        return places
 
-
-def _pieces_of(run: Run, most: int) -> Iterator[Piece]:
-    """Zeros are made of any entry, by a selector that takes nothing."""
-    terms = run.terms or [Term(VALUE, (-1,) * 4, np.zeros(run.length, int))]
-    size = ceil_div(run.length, ceil_div(run.length, most // len(terms)))
-    for first in range(0, run.length, size):
-        entries = [term.entries[first : first + size] for term in terms]
-        inputs = (
-            _Input(term.operand, term.lanes, _reads(tuple((some - some[0]).tolist())))
-            for term, some in zip(terms, entries, strict=True)
-        )
-        starts = [run.first + first, *(int(some[0]) for some in entries), *[0] * (_MOST_TERMS - len(terms))]
-        yield Piece(_Kind(len(entries[0]), tuple(inputs)), tuple(_WORDS * start for start in starts))
+    def _buffers(self, site: str, pages: list[Page], places: dict[_Selector, int]) -> list[choreo.Fifo]:
+        size = max(page.entries for page in pages)
+        depth = min(_PAGES, self._machine.l1_banks * (self._machine.bank_entries // size))
+        return [
+            choreo.Fifo(site, depth, size, "a"),
+            choreo.Fifo(site, 1, max(place + each.entries for each, place in places.items()), "b"),
+            choreo.Fifo(
+                site, 1, WORDS * max(each.entries for page in pages for each in page.drains), "virtual"
+            ),
+        ]
 
 
-@functools.lru_cache(maxsize=1024)
-def _reads(entries: tuple[int, ...]) -> tuple[tuple[int, Dims], ...]:
-    return tuple(
-        (_WORDS * first, simplest((*((count, _WORDS * step) for count, (step,) in loops), (_WORDS, 1))))
-        for (first,), loops in progressions((entry,) for entry in entries)
-    )
+def _pages(pieces: Iterable[Piece]) -> list[Page]:
+    return [kind for kind, _ in pieces if isinstance(kind, Page)]
 
 
-def _fills(dims: Dims) -> int:
-    """A FILL takes only consecutive words."""
-    return math.prod(count for count, _ in dims[:-1])
+def _gemms(picks: Sequence[Pick]) -> list[tuple[Pick, _Selector, int]]:
+    return [
+        (pick, _Selector(pick.lanes, pick.stride, sign), shift)
+        for operand, sign, shift in _GEMMS
+        for pick in picks
+        if pick.operand == operand
+    ]
+
+
+def _selectors(pieces: Iterable[Piece]) -> list[_Selector]:
+    drains = (drain for page in dict.fromkeys(_pages(pieces)) for drain in page.drains)
+    return list(dict.fromkeys(each for drain in drains for _, each, _ in _gemms(drain.picks)))
 
 
 def _write_reader(
     program: Program, pieces: list[Piece], operands: list[choreo.Param], a: choreo.Fifo
 ) -> None:
-    for kind, (_, *starts) in each_piece(program, pieces):
+    for page, (_, *starts) in each_piece(program, pieces):
         program.add(choreo.Reserve(a))
         offset = 0
-        for each, start in zip(kind.inputs, starts, strict=False):
-            for first, dims in each.reads:
-                pattern = choreo.Pattern(start + first, dims)
-                program.add(choreo.ReadTiles(operands[each.operand], pattern, a, offset))
-                offset += pattern.words // _WORDS
+        for read in page.reads:
+            pattern = choreo.Pattern(starts[read.operand] + read.first, read.dims)
+            program.add(choreo.ReadTiles(operands[read.operand], pattern, a, offset))
+            offset += read.entries
         program.add(choreo.ReadBarrier(), choreo.Push(a))
 
 
+def _write_compute(
+    program: Program,
+    pieces: list[Piece],
+    places: dict[_Selector, int],
+    a: choreo.Fifo,
+    b: choreo.Fifo,
+    tile: choreo.Fifo,
+) -> None:
+    program.add(choreo.Wait(b))
+    for page, _ in each_piece(program, pieces):
+        program.add(choreo.Wait(a))
+        for _, entries, picks in page.drains:
+            program.add(choreo.AcquireAcc(WORDS * entries))
+            for pick, each, shift in _gemms(picks):
+                views = (
+                    choreo.View(a, 0, pick.offset),
+                    choreo.View(b, 0, places[each] + pick.stride - 1 - pick.block),
+                )
+                program.add(choreo.Compute(choreo.Gemm(entries, WORDS, pick.stride, shift), views))
+            program.add(choreo.Reserve(tile), choreo.PackAcc(tile, WORDS * entries))
+            program.add(choreo.ReleaseAcc(), choreo.Push(tile))
+        program.add(choreo.Pop(a))
+    program.add(choreo.Pop(b))
+
+
 def _write_writer(program: Program, pieces: list[Piece], tile: choreo.Fifo, result: choreo.Param) -> None:
-    for kind, (start, *_) in each_piece(program, pieces):
-        store = choreo.WriteTiles(tile, result, choreo.Pattern(start, ((_WORDS * kind.entries, 1),)))
-        program.add(choreo.Wait(tile), store, choreo.Flush(), choreo.Pop(tile))
+    for page, (start, *_) in each_piece(program, pieces):
+        for first, entries, _ in page.drains:
+            store = choreo.WriteTiles(tile, result, choreo.Pattern(start + first, ((WORDS * entries, 1),)))
+            program.add(choreo.Wait(tile), store, choreo.Flush(), choreo.Pop(tile))
     program.add(choreo.WriteBarrier())

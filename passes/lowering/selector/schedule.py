@@ -22,7 +22,7 @@ class SelectorSchedule(plan.Schedule):
     kind: ClassVar[Kind] = "copy"
 
     entries: int
-    """The most that a cluster reads for one DRAIN."""
+    """About as many as a cluster reads at a time."""
 
     def check(self, fusion: plan.Fusion) -> None:
         gate = gate_of(fusion)

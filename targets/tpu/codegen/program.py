@@ -1,19 +1,23 @@
 """A lowered module as routines, and the rounds that come of binding them call by call."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects.choreo.access import span
+from kohaku_ir.dialects.choreo.control import extremes
 from kohaku_ir.dialects.choreo.memory import is_choreography
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.dialects.tensor import TensorOp
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import to_fp16
 from kohaku_ir.ir.op import Op
-from kohaku_ir.machine import WORD_BYTES, Machine
+from kohaku_ir.machine import WORD_BYTES, Coord, Machine
 from kohaku_ir.module import Module
 from kohaku_ir.passes.choreo.plan_memory import ALIGNMENT, require_room
 from kohaku_ir.runtime.arguments import Values, looked_up, trip_rounds
@@ -21,10 +25,10 @@ from kohaku_ir.support.integers import round_up
 from kohaku_ir.targets.tpu.codegen.actions import CONSTANTS, SCRATCH, Base
 from kohaku_ir.targets.tpu.codegen.code import Code, Routine, Use
 from kohaku_ir.targets.tpu.codegen.fences import needed_fences
-from kohaku_ir.targets.tpu.codegen.rounds import POLL, Round, rounds_of
+from kohaku_ir.targets.tpu.codegen.rounds import COUNT, POLL, SENT, Round, rounds_of
 from kohaku_ir.targets.tpu.codegen.stream import Flit, fence, scratch_words
 from kohaku_ir.targets.tpu.codegen.template import template_of
-from kohaku_ir.targets.tpu.isa import mover
+from kohaku_ir.targets.tpu.isa import agent, mover
 
 _GENERATING = threading.Lock()
 
@@ -44,6 +48,7 @@ class Program:
         scratch = round_up(max(map(_end_of, module.body), default=0), ALIGNMENT)
         self.code = code or Code(scratch, scratch + scratch_words(machine))
         self._trips = {op: op.trips for op in module.body if isinstance(op, choreo.Section)}
+        self._saturating = {section: _saturating_words(section) for section in self._trips}
         self._longest = self._stages({})
 
     def stages(self, values: Values) -> list[Stage]:
@@ -65,22 +70,23 @@ class Program:
 
     def rounds(self, stages: Sequence[Stage], values: Values) -> Iterator[dict[str, list[Any]]]:
         """The rounds as the driver takes them, made one at a time."""
-        commands = 0
+        counts = _Counts()
         for stage in stages:
             own = {SCRATCH: self.code.scratch, CONSTANTS: stage.constants}
             addresses = _Addresses(stage.invocation, values, own)
+            uncounted = addresses.byte_ranges(self._saturating[stage.invocation.section])
             for flits, steps in stage.rounds:
-                bound: list[list[Any]] = []
-                for step in steps:
-                    commands += step == POLL
-                    if step[0] == "wr":
-                        bound.append(["wr", step[1], f"{addresses.fill_in(step[2]):x}"])
-                    else:
-                        bound.append(mover.poll_step(commands) if step == POLL else list(step))
                 yield {
                     "flits": [f if isinstance(f, int) else addresses.fill_in(f) for f in flits],
-                    "steps": bound,
+                    "steps": [_bound(step, addresses, counts) for step in steps],
+                    "uncounted": uncounted,
                 }
+
+    @property
+    def needs_reset(self) -> bool:
+        """Whether it polls counts, which only a reset clears."""
+        rounds = (each for routine in self.code.routines.values() for each in routine.rounds)
+        return any(step == POLL or step[0] == COUNT for each in rounds for step in each.steps)
 
     def check_lookups(self, stages: Sequence[Stage], values: Values) -> None:
         """Refuse an index that is out of range before anything runs."""
@@ -124,10 +130,47 @@ def _end_of(op: Op) -> int:
     return 0
 
 
+def _saturating_words(section: choreo.Section) -> list[tuple[Base, range]]:
+    """Where the section writes what is meant to saturate."""
+    found = []
+    for op in section.nested():
+        if isinstance(op, choreo.WriteTiles) and op.saturates:
+            (first, last), (low, high) = extremes(op.pattern.base), span(op.pattern.dims)
+            found.append((Base(section.params.index(op.tensor)), range(first + low, last + high + 1)))
+    return found
+
+
+@attrs.define
+class _Counts:
+    """Since reset."""
+
+    commands: int = 0
+    completions: Counter[Coord] = attrs.Factory(Counter)
+
+
+def _bound(step: tuple[Any, ...], addresses: "_Addresses", counts: _Counts) -> list[Any]:
+    if step[0] in ("await", COUNT):
+        unit = step[1], step[2]
+        counts.completions[unit] += step[3]
+        return list(step) if step[0] == "await" else agent.count_step(unit, counts.completions[unit])
+    if step == POLL:
+        counts.commands += 1
+        return mover.poll_step(counts.commands)
+    if step[0] == "wr":
+        return ["wr", step[1], f"{addresses.fill_in(step[2]):x}"]
+    return agent.sent_step() if step == SENT else list(step)
+
+
 class _Addresses:
     def __init__(self, call: Invocation, values: Values, own: dict[Base, int]) -> None:
         self._bindings, self._values = call.bindings, values
         self._words = own | {Base(k): (t.address or 0) + base for k, (t, base) in enumerate(self._bindings)}
+
+    def byte_ranges(self, words: Iterable[tuple[Base, range]]) -> list[tuple[int, int]]:
+        return [
+            ((self._words[base] + some.start) * WORD_BYTES, (self._words[base] + some.stop) * WORD_BYTES)
+            for base, some in words
+        ]
 
     def fill_in(self, flit: Flit) -> int:
         if isinstance(flit, int):

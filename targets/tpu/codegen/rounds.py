@@ -1,7 +1,8 @@
 """Cuts the host's program into rounds.
 
-Staging a flit takes time in which nothing runs, and every round ends with all units at rest. So runs of
-flits that are staged already are kicked again, and rounds end only where all sites have come equally far.
+Staging a flit takes time, so runs of flits that are staged already are kicked again. Where it may, a round
+awaits nothing, and the units work on while the next is staged. Otherwise it ends with all units at rest, and so
+only where all sites have come equally far.
 """
 
 import bisect
@@ -15,28 +16,32 @@ from kohaku_ir.targets.tpu.codegen.actions import Tick
 from kohaku_ir.targets.tpu.codegen.stream import Await, AwaitMover, Command, Flit, Item, Send
 
 CREDITS = 512
-_MOST_QUEUED = 128
-"""The most instructions that a unit is known to have held on the RTL."""
+_MOST_QUEUED = 500
+"""The most instructions that a unit has held on the RTL. Its queue has room for 512."""
 _LEAST_SHARED = 8
 """On a slow host, the fewest flits that are worth a kick of their own."""
 _PROGRAM_PART = 32
-POLL = ("poll",)
+POLL, SENT = ("poll",), ("sent",)
+"""Wait for the mover; and until the last kick has been sent."""
+COUNT = "count"
+"""Like an await, for a unit that was not at rest when the round began. It polls the count since reset."""
 
 
 class Round(NamedTuple):
-    """As the driver takes it, except that addresses and the mover's count are still to be filled in."""
+    """As the driver takes it, except that addresses and counts since reset are still to be filled in."""
 
     flits: list[Flit]
     steps: list[tuple[Any, ...]]
 
 
-def rounds_of(items: Iterable[Item], machine: Machine) -> list[Round]:
+def rounds_of(items: Iterable[Item], machine: Machine, runs_on: bool = False) -> list[Round]:
     ticks = [tick for tick in _ticks(items) if tick]
-    rounds, at = [], 0
+    rounds, at, unfinished = [], 0, _Unfinished(Counter(), False)
     while at < len(ticks):
-        draft = _Draft(machine)
+        draft = _Draft(machine, unfinished)
         at = _fill(draft, ticks, at, machine)
-        rounds.append(draft.finish())
+        rounds.append(draft.finish(at_rest=at == len(ticks) or not runs_on))
+        unfinished = draft.unfinished
     return rounds
 
 
@@ -117,6 +122,13 @@ def _by_unit(items: Iterable[Item]) -> dict[Coord, list[Flit]]:
     return flits
 
 
+class _Unfinished(NamedTuple):
+    """What the host has not seen the end of."""
+
+    owed: Counter[Coord]
+    moving: bool
+
+
 class _Mark(NamedTuple):
     slots: int
     steps: int
@@ -126,14 +138,17 @@ class _Mark(NamedTuple):
 
 
 class _Draft:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, machine: Machine, earlier: _Unfinished) -> None:
+        self._machine, self._restless = machine, set(earlier.owed)
         self._slots: list[Flit] = []
         self._where: dict[Flit, list[int]] = {}
-        self._owed: Counter[Coord] = Counter()
+        self._owed, self._moving = earlier.owed.copy(), earlier.moving
         self._sent = 0
-        self._moving = False
         self.steps: list[tuple[Any, ...]] = []
+
+    @property
+    def unfinished(self) -> _Unfinished:
+        return _Unfinished(self._owed, self._moving)
 
     def mark(self) -> _Mark:
         return _Mark(len(self._slots), len(self.steps), self._owed.copy(), self._sent, self._moving)
@@ -159,16 +174,20 @@ class _Draft:
                 return False
         return True
 
-    def finish(self) -> Round:
-        self._step(AwaitMover())
-        for unit in list(self._owed):
-            self._step(Await(unit))
+    def finish(self, at_rest: bool) -> Round:
+        if at_rest:
+            self._step(AwaitMover())
+            for unit in list(self._owed):
+                self._step(Await(unit))
+        else:
+            self.steps.append(SENT)
         seed = [("seed", max(CREDITS, self._sent))] if self._slots else []
         return Round(self._slots, [*seed, *_with_common_ends(self.steps)])
 
     def _step(self, item: Item) -> None:
         if isinstance(item, Await) and item.unit in self._owed:
-            self.steps.append(("await", *item.unit, self._owed.pop(item.unit)))
+            kind = COUNT if item.unit in self._restless else "await"
+            self.steps.append((kind, *item.unit, self._owed.pop(item.unit)))
         elif isinstance(item, AwaitMover) and self._moving:
             self.steps.append(POLL)
             self._moving = False
@@ -178,6 +197,9 @@ class _Draft:
 
     def _send(self, sends: list[Send]) -> None:
         by_unit = _by_unit(sends)
+        for unit, flits in by_unit.items():
+            if unit in self._restless and self._owed[unit] + len(flits) > _MOST_QUEUED:
+                self._step(Await(unit))
         # A follower must have its FILL before its leader's data comes, and a leader has the lowest node byte.
         for unit in _kick_order(sends, by_unit):
             flits = by_unit[unit]

@@ -26,6 +26,9 @@ from kohaku_ir.targets.tpu.codegen.placement import check_sites, fitted_depths, 
 from kohaku_ir.targets.tpu.codegen.rounds import Round, rounds_of
 from kohaku_ir.targets.tpu.codegen.stream import Stream
 
+_FEW_WORDS = 16
+"""As many as a bias has. Two cores' reads of so many do not fill a port."""
+
 
 class Template(NamedTuple):
     rounds: list[Round]
@@ -86,7 +89,18 @@ def template_of(
     stream.items.append(Tick())
     cores.flush()
     clusters.finish()
-    return Template(rounds_of(stream.items, machine), cores.constants, stream.unfenced_ports())
+    # Only a host that can drive the mover can poll.
+    rounds = rounds_of(stream.items, machine, runs_on=machine.mover and not _could_deadlock(actions))
+    return Template(rounds, cores.constants, stream.unfenced_ports())
+
+
+def _could_deadlock(actions: Sequence[Action]) -> bool:
+    """If clusters drifted apart. A follower that lags stops its port, and cores' reads then fill that."""
+    loads = [action for action in actions if isinstance(action, Load)]
+    has_followers = any(len(load.places) > 1 for load in loads)
+    return has_followers and any(
+        not load.op.buffer.holds_entries and load.tiles > _FEW_WORDS for load in loads
+    )
 
 
 def _handovers_last(actions: Sequence[Action]) -> list[Action]:

@@ -14,6 +14,8 @@ class Costs:
     """What a FILL costs beyond its entries when no other cluster keeps the port busy."""
     flit: int = 6
     """Dispatching one instruction."""
+    new_flit: int = 16
+    """Staging an instruction and dispatching it, with its share of a short kick."""
     host_await: int = 120
     """From a unit's last completion to the first instruction of the next kick."""
     fence: int = 1000

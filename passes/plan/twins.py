@@ -82,7 +82,7 @@ class Twins:
         pairs = []
         for classes in roles.values():
             usual = max(classes, key=members.__getitem__)
-            pairs += [(other, usual) for other in classes if other != usual and members[other] == 1]
+            pairs += [(other, usual) for other in classes if members[other] == 1 < members[usual]]
         return list(dict.fromkeys(pairs))
 
     def _work(self, op: Op) -> Hashable:

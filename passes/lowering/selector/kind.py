@@ -13,7 +13,8 @@ from kohaku_ir.passes.lowering.interface import Setting
 from kohaku_ir.passes.lowering.selector.entries import is_target
 from kohaku_ir.passes.lowering.selector.schedule import SelectorSchedule, can_read, gate_of
 
-_ENTRIES = 120
+_ENTRIES = 20
+"""A port holds about so many, so that the next FILL need not wait behind them."""
 _ENTRY_WORDS = 8
 
 

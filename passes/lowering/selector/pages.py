@@ -14,6 +14,7 @@ from kohaku_ir.passes.lowering.selector.entries import LaneMap, Run, Term
 
 WORDS = 8
 """Of an entry."""
+_USUAL_PAGE, _LARGEST_PAGE = 120, 256
 _LONGEST_STRIDE = 6
 """A GEMM of so many K blocks picks every sixth entry. Further apart, a FILL for each is quicker."""
 
@@ -82,12 +83,16 @@ class _Part(NamedTuple):
 
 
 def pages_of(runs: Sequence[Run], ends: Sequence[int], most: int) -> list[Piece]:
-    """`ends` are the entries that each operand has. A page has about `most`, and never twice as many."""
+    """`ends` are the entries that each operand has. A drain has at most `most`."""
     parts = [part for run in runs for part in _parts(run, ends, most)]
     parts.sort(key=lambda part: (part.widest.term.operand, part.widest.entries[0]))
     groups: list[list[_Part]] = []
     for part in parts:
-        if groups and _overlap(groups[-1][0].widest, part.widest) and _size([*groups[-1], part]) <= 2 * most:
+        if (
+            groups
+            and _overlap(groups[-1][0].widest, part.widest)
+            and _size([*groups[-1], part]) <= _LARGEST_PAGE
+        ):
             groups[-1].append(part)
         else:
             groups.append([part])
@@ -97,7 +102,7 @@ def pages_of(runs: Sequence[Run], ends: Sequence[int], most: int) -> list[Piece]
 def _parts(run: Run, ends: Sequence[int], most: int) -> Iterator[_Part]:
     """Zeros are made of any entry, by a selector that takes nothing."""
     terms = run.terms or [Term(0, (-1,) * 4, np.arange(run.length) % ends[0])]
-    size = max(1, most // sum(_stride(term.entries) or 1 for term in terms))
+    size = min(most, _USUAL_PAGE // sum(_stride(term.entries) or 1 for term in terms))
     size = math.ceil(run.length / math.ceil(run.length / size))
     for first in range(0, run.length, size):
         windows = [

@@ -80,7 +80,26 @@ class SelectorPrograms:
                 each.entries for page in pages for each in page.drains
             ) * machine.burst_write_cycles(WORDS)
         lesser, greater = sorted((max(reading.values()), max(writing.values())))
-        return machine.costs.fence + greater + _EXPOSED * lesser
+        gemms = [
+            [
+                (drain.entries, pick.stride)
+                for page in _pages(pieces)
+                for drain in page.drains
+                for pick, _, _ in _gemms(drain.picks)
+            ]
+            for pieces in self._shares.values()
+        ]
+        sweeps = max(
+            sum(WORDS * rows * blocks + machine.costs.sweep_gap for rows, blocks in own) for own in gemms
+        )
+        pages = _pages(itertools.chain(*self._shares.values()))
+        flits = sum(map(len, gemms)) + sum(
+            len(page.drains) + sum(read.fills for read in page.reads) for page in pages
+        )
+        busiest = max(
+            greater + _EXPOSED * lesser, sweeps + _EXPOSED * greater, flits * machine.costs.new_flit
+        )
+        return machine.costs.fence + busiest
 
     def write(self, section: SectionBuilder) -> list[Source]:
         """Its parameters are the fusion's arguments, the selectors, and the result."""

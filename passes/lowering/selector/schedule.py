@@ -22,7 +22,7 @@ class SelectorSchedule(plan.Schedule):
     kind: ClassVar[Kind] = "copy"
 
     entries: int
-    """About as many as a cluster reads at a time."""
+    """The most that one DRAIN writes."""
 
     def check(self, fusion: plan.Fusion) -> None:
         gate = gate_of(fusion)
@@ -30,8 +30,8 @@ class SelectorSchedule(plan.Schedule):
             raise KohakuError(
                 "clusters run only a lone tensor.gate, whose factor has at most 6 significant bits"
             )
-        if not 8 <= self.entries <= MOST_ENTRIES:
-            raise KohakuError(f"entries={self.entries} must be from 8 to the limit of {MOST_ENTRIES}")
+        if not 1 <= self.entries <= MOST_ENTRIES:
+            raise KohakuError(f"entries={self.entries} must be from 1 to the limit of {MOST_ENTRIES}")
         if fusion.is_planned:
             layout = fusion.tensor_type.layout
             assert layout is not None

@@ -5,7 +5,8 @@ from kohaku_ir.formula import Term
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.support.errors import KohakuError
 
-FP16_MAX = 65504.0
+SATURATION = 2.0**16
+"""Where FP16 ends. It stores this as 65504."""
 
 
 @op("tensor.gate")
@@ -29,11 +30,11 @@ class Gate(Elementwise):
 
 @op("tensor.saturate")
 class Saturate(Unary):
-    """The value times 2 to the power `shift`, cut off at FP16's greatest magnitude."""
+    """The value times 2 to the power `shift`, cut off where FP16 ends."""
 
     since = 2
 
     shift: int
 
     def trace(self, value: Term) -> Term:
-        return (value * 2.0**self.shift).min(FP16_MAX).max(-FP16_MAX)
+        return (value * 2.0**self.shift).min(SATURATION).max(-SATURATION)

@@ -52,6 +52,8 @@ class Intake(NamedTuple):
     """For a tile of whole rows of one image: its rows, rising, and how tiles must overlap to have so many."""
     scatters: bool
     """Whether a tile may instead be any set of images, rows and columns."""
+    window: int | None
+    """For a pool that can take any set of its windows' rows, the rows of one window."""
     channels: tuple[int, ...]
     room: int
     """The words of a core's L1 that a tile may take."""

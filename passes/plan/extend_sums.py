@@ -9,7 +9,7 @@ from typing import TypeGuard
 import numpy as np
 
 from kohaku_ir.dialects import phase, plan, tensor
-from kohaku_ir.dialects.gating import Gate, Saturate
+from kohaku_ir.dialects.gating import SATURATION, Gate, Saturate
 from kohaku_ir.dialects.tensor.contraction import Contraction
 from kohaku_ir.dialects.tensor.editing import is_absorbable, is_pinned, replace_value, unplanned
 from kohaku_ir.formula import Formula, argument
@@ -111,8 +111,8 @@ def _gated(
         sign = total if epilogue.is_relu else epilogue.sign and _sign_of(epilogue.sign)
         return Gate(total, sign, origin=op.origin)
     # The sum saturates at the limit if it is scaled up. The weights take what a power of two leaves of that.
-    shift = math.floor(math.log2(2.0**16 / epilogue.limit))
-    factor, weights = epilogue.limit / 2.0**16, main.factors[1]
+    shift = math.floor(math.log2(SATURATION / epilogue.limit))
+    factor, weights = epilogue.limit / SATURATION, main.factors[1]
     if (
         addends
         or not isinstance(weights, tensor.Constant)

@@ -75,7 +75,8 @@ class Twins:
         roles: dict[Hashable, dict[int, None]] = {}
         for site in self.sites:
             number = self.classes[site.op]
-            roles.setdefault(self.work[site.op], {})[number] = None
+            makers = tuple(self.work.get(value) for value in site.op.operands[:1])
+            roles.setdefault((self.work[site.op], makers), {})[number] = None
             for operand, source in enumerate(site.operands):
                 if source is not None:
                     roles.setdefault((number, operand), {})[source] = None

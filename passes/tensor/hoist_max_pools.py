@@ -1,5 +1,7 @@
 """Pools before bias and ReLU, which then touch fewer elements and need no pass of their own."""
 
+import math
+
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor.editing import is_pinned, replace_value, unplanned
 from kohaku_ir.dialects.tensor.pooling import pooled_axes
@@ -9,15 +11,21 @@ from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
+from kohaku_ir.passes.analysis.epilogues import epilogue_of
+from kohaku_ir.passes.analysis.host_values import is_host_packed
+from kohaku_ir.passes.tensor.pool_splitting import MOST_CONTENDERS
 
 _RELU_GRADIENT = Formula.of((argument(0) > 0).select(argument(1), 0))
+_WINNER_CODE = Formula.of((argument(0) > 0).select(argument(1), -1))
+_SHORT_SUM = 256
 
 
 @register_pass("hoist-max-pools")
 def hoist_max_pools(module: Module, ctx: Context) -> None:
     """Rewrite `max_pool(f(x))` as `f(max_pool(x))` where `f` never falls and is the same across a window.
 
-    In a gradient, ReLU's mask likewise moves to the pooled side: only a window's winner gets anything.
+    In a gradient, ReLU's mask likewise moves to the pooled side: only a window's winner gets anything. It
+    becomes part of the winner's code, and a first convolution is computed twice, so that the pool can take its tiles.
     """
     for mask in unplanned(module, tensor.Fused):
         _mask_before_spreading(mask, ctx.rewriter)
@@ -27,6 +35,15 @@ def hoist_max_pools(module: Module, ctx: Context) -> None:
             pooled = tensor.MaxPool(x, pool.windows, origin=pool.origin)
             inputs = tuple(pooled if value is x else value for value in f.operands)
             replace_value(ctx.rewriter, pool, tensor.Fused(inputs, f.formula, type=pool.type))
+    for winners in unplanned(module, tensor.MaxPoolArgmax):
+        conv = winners.value
+        if isinstance(conv, tensor.Conv2d) and conv.user_count == 2 and _is_cheap(conv):
+            ctx.rewriter.replace_operand(winners, conv, ctx.rewriter.insert(conv.copy(), before=winners))
+
+
+def _is_cheap(conv: tensor.Conv2d) -> bool:
+    """To compute again, beside reading it back. Only what the host unfolds can feed overlapping windows."""
+    return is_host_packed(conv.x) and not is_pinned(conv) and math.prod(conv.w.shape[1:]) <= _SHORT_SUM
 
 
 def _pooled_operand(pool: tensor.Pool) -> Op | None:
@@ -52,8 +69,16 @@ def _mask_before_spreading(mask: tensor.Fused, rewriter: Rewriter) -> None:
     if not pools or spread.windows != winners.windows or mask.shape != h.shape:
         return
     rewriter.move(pools[0], after=h)
-    d = tensor.Fused((pools[0], spread.d), _RELU_GRADIENT)
-    replace_value(rewriter, mask, spread.copy({spread.d: d}))
+    x, epilogue = _pooled_operand(pools[0]), epilogue_of(h) if isinstance(h, tensor.Elementwise) else None
+    is_relu = x is not None and epilogue is not None and epilogue.is_relu and epilogue.limit is None
+    if is_relu and math.prod(window.size for window in winners.windows) <= MOST_CONTENDERS:
+        # Where the maximum is positive, it stands where that of x does. Elsewhere no tap has won.
+        codes = tensor.Fused((pools[0], winners.copy(value=x)), _WINNER_CODE, origin=winners.origin)
+        replace_value(rewriter, mask, spread.copy({winners: codes}))
+    else:
+        replace_value(
+            rewriter, mask, spread.copy({spread.d: tensor.Fused((pools[0], spread.d), _RELU_GRADIENT)})
+        )
 
 
 def _never_falls(formula: Formula, index: int) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kohaku_ir.dialects import phase, tensor
-from kohaku_ir.dialects.tensor.editing import replace_value, unplanned
+from kohaku_ir.dialects.tensor.editing import is_pinned, replace_value, unplanned
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.dialects.tensor.pooling import Windowed
 from kohaku_ir.formula import LANES, Formula
@@ -16,16 +16,18 @@ from kohaku_ir.passes.tensor.pool_splitting import split_pool
 
 _MOST_INPUTS = 16
 _MOST_NARROW_INPUTS = 6
+_BANDS = 4
+_SWAP = (0, 1, 3, 2)
 
 
 @register_pass("legalize")
 def legalize(module: Module, ctx: Context) -> None:
-    """Fold away empty tensors, and rewrite large pools, long concatenations and computed grouped weights."""
+    """Fold away empty tensors, and rewrite large pools, long concatenations and some convolutions."""
     version = None
     while version != module.version:
         version = module.version
         for op in unplanned(module, tensor.TensorOp):
-            simpler = _simpler(op) or _ungrouped(op)
+            simpler = _simpler(op) or _ungrouped(op) or _upright(op) or _subsampled(op)
             if simpler is not None:
                 replace_value(ctx.rewriter, op, simpler)
 
@@ -69,6 +71,49 @@ def _ungrouped(op: Op) -> Op | None:
     dense = tensor.Reshape(spread, (outputs, groups * width, *kernel))
     ungrouped = tuple(conv.copy(w=dense, groups=1) for conv in convs)
     return op.copy(jobs=ungrouped) if isinstance(op, phase.Interleave) else ungrouped[0]
+
+
+def _upright(op: Op) -> Op | None:
+    """The lanes of an entry are bands of rows, so a convolution along one long row is turned on its side."""
+    convs = op.jobs if isinstance(op, phase.Interleave) else [op] if isinstance(op, tensor.Conv2d) else []
+    if not convs or convs[0].w.shape[3] == 1 or not op.shape[2] < _BANDS <= op.shape[3] or is_pinned(op):
+        return None
+    a, w = (tensor.Transpose(value, _SWAP) for value in convs[0].factors)
+    turned: Op
+    if isinstance(op, phase.Interleave):
+        jobs = tuple(job.copy(d=a, w=w, y=job.x, x=job.y, type=None) for job in op.jobs)
+        turned = op.copy(
+            jobs=jobs, stride=op.stride[::-1], input_shape=[op.shape[k] for k in _SWAP], type=None
+        )
+    else:
+        assert isinstance(op, tensor.Conv2d)
+        top, left, bottom, right = op.padding
+        geometry = {
+            "stride": op.stride[::-1],
+            "dilation": op.dilation[::-1],
+            "padding": (left, top, right, bottom),
+        }
+        turned = op.copy(x=a, w=w, type=None, **geometry)
+    return tensor.Transpose(turned, _SWAP)
+
+
+def _subsampled(op: Op) -> Op | None:
+    """Where others read its input at another stride, a pointwise convolution gets a copy of only its pixels."""
+    if (
+        not isinstance(op, tensor.Conv2d)
+        or op.w.shape[2:] != (1, 1)
+        or any(op.padding)
+        or op.stride == (1, 1)
+    ):
+        return None
+    strides = {user.stride for user in op.x.users if isinstance(user, tensor.Conv2d) and user.x is op.x}
+    if len(strides) == 1 or is_host_packed(op.x):
+        return None
+    steps = (1, 1, *op.stride)
+    return op.copy(
+        x=tensor.Slice(op.x, (0,) * 4, (*op.x.shape[:2], *op.shape[2:]), steps, origin=op.origin),
+        stride=(1, 1),
+    )
 
 
 def _zeros(op: Op) -> Op:

@@ -12,7 +12,7 @@ from kohaku_ir.ir.op import Op
 
 _MOST_TAPS = 32
 _MOST_IN_A_ROW = 16
-_MOST_CONTENDERS = 9
+MOST_CONTENDERS = 9
 """Finding a window's winner keeps more in registers than finding its maximum does."""
 _MOST_WORK = 100
 """Taps, summed over the kernels that the borders need."""
@@ -55,7 +55,7 @@ def _max_gradient(op: tensor.MaxPoolGrad) -> Op | None:
     winners, moving = op.winners, pooled_axes(op.windows)
     if not isinstance(winners, tensor.MaxPoolArgmax) or winners.windows != op.windows:
         return None
-    if math.prod(window.size for window in op.windows) <= _MOST_CONTENDERS:
+    if math.prod(window.size for window in op.windows) <= MOST_CONTENDERS:
         return None
     by_axis = [_only(op.windows, axis) for axis in reversed(moving)]
     value, d, found = winners.value, op.d, []

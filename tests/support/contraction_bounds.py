@@ -8,31 +8,63 @@ from kohaku_ir.dialects import phase, tensor
 from kohaku_ir.layouts.convolution import Patches
 from kohaku_ir.layouts.views import Wrapper
 from kohaku_ir.machine import mxfp7
+from kohaku_ir.passes.lowering.gemm.bodies import sum_of
 from support.intervals import Interval
 
 # FP22 has 15 significant bits. Its adder first cuts the smaller operand off at the larger one's 23rd bit.
 FP22_UNIT = 2.0**-15 + 2.0**-21
+DIGITS_UNIT = 1 / 31752
+"""Of a bias as a K block, whose scale is a power of two."""
 
 
-def contraction_bounds(fusion, a, b):
-    """From FP16 factors. They are quantised as the machine does it, which leaves only FP22's roundings."""
-    op = fusion.root
+def sum_bounds(fusion, arrays):
+    """From the values of a gemm's arguments. Its factors are quantised as the machine does it, which leaves
+    only FP22's roundings: a block's exact sum is rounded once, and once more for each block that is added."""
+    main, addends, bias, shift = sum_of(fusion)
+    given = dict(zip(fusion.arguments, arrays, strict=True))
+    terms = [_term(op, given) for op in (main, *addends)]
+    digits = 0
+    if bias is not None:
+        terms.append((given[bias], abs(given[bias]), 1))
+        digits = np.maximum(abs(given[bias]) * DIGITS_UNIT, 2.0**-21)
+    total, magnitude, blocks = map(sum, zip(*terms, strict=True))
+    bounds = Interval.point(total).widened(absolute=blocks * FP22_UNIT * magnitude + digits)
+    if shift is None:
+        return bounds
+    return Interval(*(np.clip(end * 2.0**shift, -65504, 65504) for end in bounds))
+
+
+def _term(op, given):
+    """Its exact value, the sum of the magnitudes that make it, and its K blocks."""
+    if op in given:
+        rounded = _quantised(given[op], 1)
+        return rounded, abs(rounded), _blocks(op.shape[1])
+    a, b = (given[factor] for factor in op.factors)
     if isinstance(op, tensor.Matmul):
         return _sums(np.matmul, _quantised(a, -1), _quantised(b, -2), _blocks(a.shape[-1]))
-    if _is_unfolded(fusion.arguments[0].tensor_type.layout):
+    if _is_unfolded(op.factors[0].tensor_type.layout):
         patches, filters = _quantised(_patches(op, a), -1), _quantised(b.reshape(len(b), -1), -1)
-        bounds = _sums(np.matmul, patches, filters.T, _blocks(filters.shape[1]))
-        return Interval(*(np.moveaxis(end, -1, 1) for end in bounds))
-    conv = op.jobs[0] if isinstance(op, phase.Interleave) else op
+        return _sums(lambda x, w: np.moveaxis(x @ w.T, -1, 1), patches, filters, _blocks(filters.shape[1]))
+    jobs = op.jobs if isinstance(op, phase.Interleave) else ()
+    conv = jobs[0] if jobs else op
     filters = _quantised_filters(b, conv.groups, 1 if isinstance(conv, tensor.Conv2d) else 0)
     # A group's channels may straddle one more block than they would fill.
     blocks = (_blocks(a.shape[1] // conv.groups) + (conv.groups > 1)) * math.prod(b.shape[2:])
-    return _sums(fusion.compute, _quantised(a, 1), filters, blocks)
+
+    def contract(x, w):
+        return op.compute(*(job.compute(x, w) for job in jobs)) if jobs else op.compute(x, w)
+
+    return _sums(contract, _quantised(a, 1), filters, blocks)
 
 
 def _sums(contract, a, b, blocks):
-    """A block's exact sum is rounded once, and once more for each block that is added to it."""
-    return Interval.point(contract(a, b)).widened(absolute=blocks * FP22_UNIT * contract(abs(a), abs(b)))
+    return contract(a, b), contract(abs(a), abs(b)), blocks
+
+
+def selected(value, image):
+    """What a selector makes of a stored value: MXFP7 in blocks of two words, whatever else those hold."""
+    places = value.type.layout.places(value.shape)
+    return np.where(places < 0, 0, _quantised(image, 0)[np.maximum(places, 0)])
 
 
 def _blocks(depth):

@@ -1,6 +1,7 @@
 """Judges a compilation for `tpu`: every element of every stored value, against the operands that it had."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 
@@ -8,8 +9,11 @@ import kohaku_ir as kir
 from kohaku_ir.dialects import choreo, plan, tensor
 from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.passes.lowering.gemm.bodies import sum_of
+from kohaku_ir.passes.lowering.selector.schedule import SelectorSchedule
+from kohaku_ir.runtime import packing
 from kohaku_ir.runtime.compiler import make_target
-from support.contraction_bounds import contraction_bounds
+from support.contraction_bounds import selected, sum_bounds
 from support.fp32_judge import check_fp32
 from support.intervals import Interval, vector_bounds
 
@@ -27,15 +31,19 @@ def check_lowering(module, inputs, pipeline=None, **options):
     cut = [step.name for step in steps].index("choreograph")
     # The bounds say which small results may be flushed, so a warning about those adds nothing.
     with warnings.catch_warnings(action="ignore", category=kir.KohakuWarning):
-        planned = Pipeline(steps[:cut]).run(module, target.hardware(), cost_model=target.cost_model())
+        planned = Pipeline(steps[:cut]).run(
+            module, target.hardware(), cost_model=target.cost_model(), precision=target.precision
+        )
         exposed = Pipeline("expose-values").run(planned, target.hardware())
         executable = kir.compile(exposed, "tpu", pipeline=steps[cut:], **options)
-        stored = executable.run(inputs)
+        with mock.patch.object(packing, "unpack", wraps=packing.unpack) as unpack:
+            stored = executable.run(inputs)
+        images = {op.key: np.frombuffer(raw, np.float16) for (op, raw, _), _ in unpack.call_args_list}
         ordinary = kir.compile(planned, "tpu", pipeline=steps[cut:], **options).run(inputs)
     expected, exact = (dict(kir.compile(each, "reference").run(inputs)) for each in (module, planned))
     check_fp32(module, inputs, exact, expected, "the plan")
     seeds = {op.key for op in executable.module.body if isinstance(op, choreo.Input) and op.gradient}
-    _check_stored_values(exposed, inputs, stored, dict.fromkeys(seeds, stored.report.scale))
+    _check_stored_values(exposed, inputs, stored, images, dict.fromkeys(seeds, stored.report.scale))
     assert ordinary.keys() == expected.keys(), f"the outputs are {list(ordinary)}, not {list(expected)}"
     for key, array in ordinary.items():
         assert array.dtype == expected[key].dtype, f"{key} is {array.dtype}, not {expected[key].dtype}"
@@ -43,7 +51,7 @@ def check_lowering(module, inputs, pipeline=None, **options):
     return ordinary
 
 
-def _check_stored_values(exposed, inputs, stored, input_scales):
+def _check_stored_values(exposed, inputs, stored, images, input_scales):
     """Values are in the model's units. The machine holds each times its scale, a power of two."""
     values, scales, scaled_peaks = {}, {}, []
     for op in exposed.body:
@@ -54,8 +62,13 @@ def _check_stored_values(exposed, inputs, stored, input_scales):
         scales[op] = next((scales[used] for used in op.operands if scales[used]), None)
         if isinstance(op, plan.Fusion | plan.Group):
             given = [(values[used], scales[used]) for used in op.inputs]
-            bounds = _group_bounds(op, given) if isinstance(op, plan.Group) else _fusion_bounds(op, given)
-            values[op] = stored[next(user.key for user in op.users if isinstance(user, tensor.Output))]
+            if isinstance(op, plan.Group):
+                bounds = _group_bounds(op, given)
+            elif isinstance(op.schedule, SelectorSchedule):
+                bounds = _selector_bounds(op, values, images, scales[op] or 1)
+            else:
+                bounds = _fusion_bounds(op, given)
+            values[op] = stored[_key_of(op)]
             _require_within(values[op], bounds, describe(op))
             scaled_peaks += [scales[op] * bounds.magnitude.max(initial=0)] if scales[op] else []
         elif isinstance(op, tensor.Output):
@@ -65,6 +78,25 @@ def _check_stored_values(exposed, inputs, stored, input_scales):
             values[op] = op.compute(*(values[used] for used in op.operands))
     # Too small a scale would let the bounds excuse any result as flushed.
     assert not 0 < max(scaled_peaks, default=0) < 1, "the gradient's scale wastes FP16's range"
+
+
+def _key_of(value):
+    return next(user.key for user in value.users if isinstance(user, tensor.Output))
+
+
+def _selector_bounds(fusion, values, images, scale):
+    """The mask comes from the sum before it is stored, so a sign that was flushed may have been either."""
+    gate = fusion.root
+    source = gate.value.given
+    kept = _as_drained(selected(source, images[_key_of(source)]) * gate.factor) / scale
+    sign = np.ones(fusion.shape) if gate.sign is None else values[gate.sign.given]
+    surely, possibly = np.where(sign > 0, kept, 0), np.where(sign >= 0, kept, 0)
+    return Interval(np.minimum(surely, possibly), np.maximum(surely, possibly))
+
+
+def _as_drained(array):
+    halves = _fp16(array)
+    return np.where(abs(halves) < LEAST_NORMAL, 0, halves)
 
 
 def _group_bounds(group, given):
@@ -84,8 +116,9 @@ def _fusion_bounds(fusion, given):
     if fusion.kind == "gemm":
         # MXFP7 rounds what the machine holds, and has a least step.
         factors = [operand.low * (each or 1) for operand, (_, each) in zip(operands, given, strict=True)]
-        ends = [_fp16(end) for end in contraction_bounds(fusion, *factors)]
-        return Interval(*(np.where(abs(end) < LEAST_NORMAL, 0, end) / scale for end in ends))
+        if sum_of(fusion).bias is not None:
+            factors[-1] = given[-1][0] * (given[-1][1] or 1)  # it never goes through FP16
+        return Interval(*(_as_drained(end) / scale for end in sum_bounds(fusion, factors)))
     bounds = dict(zip(fusion.arguments, operands, strict=True))
     for op in fusion.ops:
         bounds[op] = vector_bounds(op, *(bounds[used] for used in op.operands))

@@ -5,6 +5,7 @@ import numpy as np
 import kohaku_ir as kir
 from support.fp32_judge import check_fp32
 from support.lowering_judge import check_lowering
+from support.networks import random_network
 from support.random_graphs import random_graph, relative_error
 
 EXTENTS = (3, 7, 7, 20, 40)
@@ -13,13 +14,24 @@ FAR = 0.1
 
 
 def _options(seed):
-    return {"machine": ("6+4", "2+2")[seed // 2 % 2], "mover": seed // 4 % 2 == 0}
+    machine, precision = ("6+4", "2+2")[seed // 2 % 2], ("high", "fast", "fast")[seed % 3]
+    return {"machine": machine, "mover": seed // 4 % 2 == 0, "precision": precision}
 
 
 def judge_built(seed):
-    """A model from the builder, held to `reference`. Every other seed takes the gradient too."""
+    """A model from the builder, over all tensor ops."""
     extent = EXTENTS[seed % len(EXTENTS)]
-    module, inputs = random_graph(seed, ops=2 + seed // 8 % 7, extent=extent, most_elements=20_000)
+    return _judge_by_reference(
+        seed, *random_graph(seed, ops=2 + seed // 8 % 7, extent=extent, most_elements=20_000)
+    )
+
+
+def judge_network(seed):
+    return _judge_by_reference(seed, *random_network(seed))
+
+
+def _judge_by_reference(seed, module, inputs):
+    """Every other seed takes the gradient too."""
     if seed % 2:
         rng = np.random.default_rng(seed)
         inputs |= {f"d_{key}": rng.standard_normal(t.shape, np.float32) for key, t in module.outputs.items()}
@@ -42,4 +54,5 @@ def _judge(module, inputs, expected, options):
     """Raise `AssertionError` if a target is wrong. Else give how far rounding takes `tpu`, in relative L2."""
     check_fp32(module, inputs, dict(kir.compile(module, "cpu", threads=1).run(inputs)), expected, "cpu")
     on_tpu = check_lowering(module, inputs, **options)
+    assert on_tpu.report.crossings == 0, "a burst crosses 4 KB"
     return max(relative_error(on_tpu[key], expected[key]) for key in expected)

@@ -212,7 +212,7 @@ def _gradient_type(input_shape: Shape, pooled: Shape, *values: Op) -> TensorType
 
 @op("tensor.max_pool_grad")
 class MaxPoolGrad(PoolGrad):
-    """Adds each element of d to the input element that `winners`, a `max_pool_argmax`, names."""
+    """Adds each element of d to the input element that `winners`, a `max_pool_argmax`, names, if any."""
 
     d: Op = operand()
     winners: Op = operand()

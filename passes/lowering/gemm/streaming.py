@@ -29,6 +29,8 @@ def streamed_mappings(mapping: GemmMapping, intake: Intake) -> dict[GemmMapping,
         if intake.scatters:
             parts = [size for size in _divisors(row) if band and _FEWEST_GROUPS <= size < row]
             found[by_image] = parts + [height * row for height in _divisors(band or conv.y.count)]
+        elif intake.window and len(mapping.phases) == 1:
+            found[by_image] = [height * row for height in _divisors(band) if height % intake.window == 0]
     else:
         for height, strips in intake.heights:
             if streamed := image_by_image(mapping, strips):

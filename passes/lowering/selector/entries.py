@@ -61,6 +61,17 @@ def is_target(layout: Layout, shape: Shape) -> bool:
     return _is_by_entries(layout, shape, np.arange(BLOCK), 3 * BLOCK) and has_every_element(layout, shape)
 
 
+@remembered
+def reading_guess(source: Layout, target: Layout, shape: Shape) -> tuple[int, int]:
+    """About how many of the source's entries make one of the target's, and how far apart a run takes them."""
+    (images, _, *pixels), (own_images, _, *own_pixels) = source.offsets(shape), target.offsets(shape)
+    pairs = zip((images, *pixels), (own_images, *own_pixels), strict=True)
+    keeps_lanes = all(np.array_equal(read % _WORD // 4, written % ENTRY // BLOCK) for read, written in pairs)
+    order = np.argsort(own_pixels[1])[:: 1 if not (own_pixels[1] % ENTRY).any() else LANES]
+    steps = np.diff(pixels[1][order[:2]] // ENTRY)
+    return 1 if keeps_lanes else LANES, int(abs(steps).max(initial=1))
+
+
 def _places(layout: Layout, shape: Shape) -> np.ndarray:
     """Of the first of each 32 channels."""
     images, channels, *others = layout.offsets(shape)

@@ -1,6 +1,7 @@
 """Gathers the runs of a gate's result that read the same entries, so that those are fetched once."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from kohaku_ir.passes.lowering.selector.entries import LaneMap, Run, Term
 WORDS = 8
 """Of an entry."""
 _USUAL_PAGE, _LARGEST_PAGE = 120, 256
-_LONGEST_STRIDE = 6
+_FEWEST_BETWEEN_JUMPS = 4
+LONGEST_STRIDE = 6
 """A GEMM of so many K blocks picks every sixth entry. Further apart, a FILL for each is quicker."""
 
 
@@ -84,7 +86,7 @@ class _Part(NamedTuple):
 
 def pages_of(runs: Sequence[Run], ends: Sequence[int], most: int) -> list[Piece]:
     """`ends` are the entries that each operand has. A drain has at most `most`."""
-    parts = [part for run in runs for part in _parts(run, ends, most)]
+    parts = [part for run in runs for even in _evenly_spaced(run) for part in _parts(even, ends, most)]
     parts.sort(key=lambda part: (part.widest.term.operand, part.widest.entries[0]))
     groups: list[list[_Part]] = []
     for part in parts:
@@ -97,6 +99,21 @@ def pages_of(runs: Sequence[Run], ends: Sequence[int], most: int) -> list[Piece]
         else:
             groups.append([part])
     return [_page(group, len(ends)) for group in groups]
+
+
+def _evenly_spaced(run: Run) -> Iterator[Run]:
+    """The run, cut where an operand jumps, unless it jumps all the time."""
+    cuts = {0, run.length}
+    for term in run.terms if run.length > 2 else ():
+        steps = np.diff(term.entries)
+        jumps = np.flatnonzero(steps != np.median(steps)) + 1
+        cuts.update(jumps.tolist() if _FEWEST_BETWEEN_JUMPS * len(jumps) < run.length else ())
+    for start, end in itertools.pairwise(sorted(cuts)):
+        yield Run(
+            run.first + start,
+            end - start,
+            [term._replace(entries=term.entries[start:end]) for term in run.terms],
+        )
 
 
 def _parts(run: Run, ends: Sequence[int], most: int) -> Iterator[_Part]:
@@ -115,7 +132,7 @@ def _parts(run: Run, ends: Sequence[int], most: int) -> Iterator[_Part]:
 def _stride(entries: np.ndarray) -> int | None:
     steps = np.diff(entries)
     stride = int(steps[0]) if len(steps) else 1
-    return stride if 1 <= stride <= _LONGEST_STRIDE and (steps == stride).all() else None
+    return stride if 1 <= stride <= LONGEST_STRIDE and (steps == stride).all() else None
 
 
 def _window(term: Term, end: int) -> _Window:

@@ -191,7 +191,7 @@ class Batcher:
             + machine.costs.core_run
             + machine.costs.core_walk * sum(w for _, w in costs.values())
         )
-        batches = math.prod(loop.count for loop in nest.loops) // math.prod(batch)
+        batches = nest.groups // math.prod(batch)
         loading = 0 if _program_of(nest, batch) in self._programs else machine.costs.program_word * length
         return (ceil_div(batches, self._cores) + 0.3) * each + loading
 

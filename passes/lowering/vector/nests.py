@@ -4,6 +4,7 @@ A group is the few indices of an axis that share words. Groups differ at borders
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ _FRAMING_WORDS = 32
 """Program words that are left to it for transfers and set-up."""
 _MOST_RUNS = 16
 """A kernel that is too long for a core's program memory takes several runs."""
+_RARE = 0.1
+"""The share of groups, as at a border, whose kernels may be long."""
 
 
 class AxisRun(NamedTuple):
@@ -45,6 +48,10 @@ class LoopNest(NamedTuple):
     start: Vector
     loops: tuple[NestLoop, ...]
 
+    @property
+    def groups(self) -> int:
+        return math.prod(loop.count for loop in self.loops)
+
 
 class Task(NamedTuple):
     """A nest that stores results. In a reduction it follows nests that accumulate for each of its groups."""
@@ -64,16 +71,20 @@ def program_room(machine: Machine) -> int:
     return machine.core_program_words - _FRAMING_WORDS
 
 
-def tasks_of(vector_op: VectorOp, machine: Machine) -> list[Task]:
-    """Groups that hold whole words of the sources if their kernels fit, else groups of one result word."""
-    axes = range(len(vector_op.shape))
+def tasks_of(vector_op: VectorOp, machine: Machine, is_repeated: bool = False) -> list[Task]:
+    """Groups that hold whole words of the sources if their kernels fit, else groups of one result word.
+
+    The tasks for a tile are repeated, so even a rare kernel must leave room for the others.
+    """
+    axes, tolerated = range(len(vector_op.shape)), 0 if is_repeated else _RARE
     # A group of a reduction has one accumulator, so it may be wide only along the reduced axes.
     for merge in (() if vector_op.lookup else vector_op.reduce.axes if vector_op.reduce else axes, ()):
         tasks = list(_tasks(vector_op, [axis_runs(vector_op, axis, axis in merge) for axis in axes]))
-        # A wide group has more values than there are registers, so some are computed twice.
-        room = program_room(machine) // 2 if merge else program_room(machine) * _MOST_RUNS
         nests = [nest for task in tasks for nest in (task.nest, *task.accumulate)]
-        if all(
+        room = program_room(machine) * _MOST_RUNS
+        # A wide group has more values than there are registers, so some are computed twice.
+        heavy = [nest for nest in nests if merge and program_words(nest.formula) > program_room(machine) // 2]
+        if sum(nest.groups for nest in heavy) <= tolerated * sum(nest.groups for nest in nests) and all(
             program_words(nest.formula) <= room
             and sum(step.kind == "lanes" for step in nest.formula.steps) <= MASK_WORDS
             for nest in nests

@@ -12,6 +12,8 @@ from kohaku_ir.formula import Term, as_term
 from kohaku_ir.passes.lowering.vector.ops import or_zero
 from kohaku_ir.passes.lowering.vector.words import Tap, Word
 
+_NO_TAP = 2.0**14
+
 
 @functools.singledispatch
 def combine_taps(op: Windowed, word: Word, source: int, *others: int) -> Term:
@@ -33,11 +35,28 @@ def _maximum(op: tensor.MaxPool, word: Word, source: int) -> Term:
 
 @combine_taps.register
 def _winner(op: tensor.MaxPoolArgmax, word: Word, source: int) -> Term:
-    (number, tap, weights), *later = word.taps
-    best, found = _contender(word, source, tap, weights), as_term(number)
-    for number, tap, weights in later:
-        value = _contender(word, source, tap, weights)
-        best, found = best.max(value), (best < value).select(number, found)
+    taps = {tap: (number, weights > 0) for number, tap, weights in word.taps}
+    values, numbers = [], []
+    for group in word.alike(source, taps):
+        own, present = [taps[tap][0] for tap in group.words], taps[next(iter(group.words))][1]
+        values.append(
+            word.where(present, word.moved(group, functools.partial(functools.reduce, Term.max)), -math.inf)
+        )
+        numbers.append(word.moved(group, functools.partial(_first_maximum, own)))
+    if len(numbers) == 1:
+        return numbers[0]
+    best = functools.reduce(Term.max, values)
+    return functools.reduce(
+        Term.min, ((best - v).select(_NO_TAP, n) for v, n in zip(values, numbers, strict=True))
+    )
+
+
+def _first_maximum(numbers: list[int], values: list[Term]) -> Term:
+    """A difference is a quicker test than a comparison is."""
+    best, found = values[0], as_term(numbers[0])
+    for number, value in zip(numbers[1:], values[1:], strict=True):
+        risen = best.max(value)
+        best, found = risen, (risen - best).select(number, found)
     return found
 
 

@@ -67,7 +67,7 @@ class VectorPrograms:
         tasks = [
             (number, part)
             for number, each in enumerate(landing.tiles if landing else [vector_op])
-            for task in tasks_of(each, machine)
+            for task in tasks_of(each, machine, is_repeated=landing is not None)
             for part in evenly_divisible(task, self._reduced)
         ]
         self.batcher = Batcher(
@@ -81,7 +81,7 @@ class VectorPrograms:
             raise refuse(
                 vector_op.fusion, "too-large", "what one word of it reads does not fit a vector core's L1"
             )
-        tasks.sort(key=lambda entry: -_groups(entry[1].nest))
+        tasks.sort(key=lambda entry: -entry[1].nest.groups)
         self.plans = [self._plan(task) for _, task in tasks]
         self._tiles = [number for number, _ in tasks]
         self._buffers: dict[tuple[int, int], choreo.Fifo] = {}
@@ -278,10 +278,6 @@ class VectorPrograms:
                 Formula.of(grown, results[0] - (grown - total)), space, tuple(numbered), (), 2
             )
         return choreo.Kernel(Formula.of(*results, *[total] * len(stores)), space, tuple(numbered), stores, 1)
-
-
-def _groups(nest: LoopNest) -> int:
-    return math.prod(loop.count for loop in nest.loops)
 
 
 def _words(batching: Batching, index: Sequence[Index], shifts: Sequence[Index]) -> list[Index]:

@@ -34,6 +34,7 @@ _LARGEST_TILE = 1020
 def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
     """Whether the fusion reads the argument in a way that tiles of whole rows of an image can serve."""
     anchor = anchor_op(fusion)
+    # The programs that find a window's winner, at a border and within, do not fit a core together.
     if isinstance(anchor, tensor.MaxPool | tensor.AvgPool):
         plain = anchor.windows[:ROWS] == (tensor.Window(),) * ROWS and len(anchor.windows) == 4
         return plain and anchor.windows[ROWS].dilation == 1 and argument.users == [anchor]
@@ -68,10 +69,20 @@ def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) ->
     pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(others) - reads)
     room = machine.core_l1_words - MASK_WORDS - 2 * pages
     is_pool = isinstance(anchor_op(vector_op.fusion), tensor.Pool)
-    scatters = not is_pool and all(splits_no_word(axis, 1) for axis in (IMAGES, ROWS, COLUMNS))
+    is_loose = splits_no_word(IMAGES, 1) and splits_no_word(ROWS, 1)
+    scatters = not is_pool and is_loose and splits_no_word(COLUMNS, 1)
+    is_pool_of_bands = is_pool and is_loose and heights[:1] == [(window.size, None)]
     widths = range(LANES, min(round_up(shape[CHANNELS], 2 * LANES), _LARGEST_TILE) + 1, LANES)
     channels = tuple(width for width in widths if splits_no_word(CHANNELS, width))
-    return Intake(tuple(heights), scatters, channels, room, reads, math.prod(shape[ROWS:]))
+    return Intake(
+        tuple(heights),
+        scatters,
+        window.size if is_pool_of_bands else None,
+        channels,
+        room,
+        reads,
+        math.prod(shape[ROWS:]),
+    )
 
 
 def _keeps_words_whole(table: np.ndarray, size: int) -> bool:
@@ -165,9 +176,8 @@ class TilePrograms:
         if window != tensor.Window() and axis == ROWS:
             # A tile holds every row that its windows read. Those of a maximum's padding repeat a real row.
             rows = np.add.outer(window.stride * np.arange(vector_op.shape[axis]), np.arange(window.size))
-            rows -= window.pad[0] + cut.indices[0]
-            results = np.flatnonzero((rows[:, 0] >= 0) & (rows[:, -1] < len(cut.indices)))
-            landed = cut.offsets[rows[results]]
+            results = np.flatnonzero(np.isin(rows - window.pad[0], cut.indices).all(1))
+            landed = cut.offsets[np.searchsorted(cut.indices, rows[results] - window.pad[0])]
             weights = (
                 np.ones_like(weights) if isinstance(anchor_op(vector_op.fusion), tensor.MaxPool) else weights
             )

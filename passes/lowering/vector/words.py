@@ -15,6 +15,8 @@ Tap = tuple[int, ...]
 """An index into a window, for each axis."""
 Load = tuple[int, tuple[int, ...]]
 """A source, and a word of it as one distance from the group's start along each axis."""
+Moves = tuple[tuple[int, int, int], ...]
+"""A lane, which of a tap's words it reads, and the lane there."""
 Combine = Callable[[Term, Term], Term]
 
 
@@ -24,6 +26,14 @@ class WordGroup(NamedTuple):
     frame: np.ndarray
     sources: tuple[np.ndarray, ...]
     weights: np.ndarray
+
+
+class AlikeTaps(NamedTuple):
+    """Taps of one source whose elements come from the same lanes."""
+
+    source: int
+    moves: Moves
+    words: dict[Tap, list[tuple[int, ...]]]
 
 
 class Word:
@@ -75,32 +85,37 @@ class Word:
 
     def fold(self, source: int, taps: Iterable[Tap], combine: Combine) -> Term | None:
         """The taps combined. Those whose lanes lie alike are combined first, and so moved only once."""
-        alike: dict[tuple[tuple[int, int, int], ...], list[list[tuple[int, ...]]]] = {}
+        groups = self.alike(source, taps)
+        terms = [
+            self.moved(group, lambda words: functools.reduce(combine, words))
+            for group in groups
+            if group.moves
+        ]
+        if terms and len(terms) < len(groups):
+            terms.append(Term("const", numbers=[0]))
+        return functools.reduce(combine, terms) if terms else None
+
+    def alike(self, source: int, taps: Iterable[Tap]) -> list[AlikeTaps]:
+        groups: dict[Moves, AlikeTaps] = {}
         for tap in taps:
             words: dict[tuple[int, ...], int] = {}
             moves = tuple(
                 (lane, words.setdefault(word, len(words)), at) for lane, word, at in self._places(source, tap)
             )
-            alike.setdefault(moves, []).append(list(words))
-        terms = [self._moved(source, moves, lists, combine) for moves, lists in alike.items() if moves]
-        if terms and () in alike:
-            terms.append(Term("const", numbers=[0]))
-        return functools.reduce(combine, terms) if terms else None
+            groups.setdefault(moves, AlikeTaps(source, moves, {})).words[tap] = list(words)
+        return list(groups.values())
 
-    def _moved(
-        self,
-        source: int,
-        moves: Sequence[tuple[int, int, int]],
-        lists: list[list[tuple[int, ...]]],
-        combine: Combine,
-    ) -> Term:
+    def moved(self, group: AlikeTaps, function: Callable[[list[Term]], Term]) -> Term:
+        """A function of the taps' words, worked out where they lie and then moved. It is 0 where they are absent."""
+
         @functools.cache
         def word(number: int) -> Term:
-            loads = (self._loads.setdefault((source, words[number]), len(self._loads)) for words in lists)
-            return functools.reduce(combine, map(argument, loads))
+            loads = ((group.source, words[number]) for words in group.words.values())
+            return function([argument(self._loads.setdefault(load, len(self._loads))) for load in loads])
 
-        moved = gather({lane: (number, at) for lane, number, at in moves}, word)
-        return moved if len(moves) == len(self.lanes) else mask(lane for lane, _, _ in moves).select(moved, 0)
+        moved = gather({lane: (number, at) for lane, number, at in group.moves}, word)
+        present = [lane for lane, _, _ in group.moves]
+        return moved if len(present) == len(self.lanes) else mask(present).select(moved, 0)
 
     def _places(self, source: int, tap: Tap) -> list[tuple[int, tuple[int, ...], int]]:
         """For each lane whose element is present: the lane, the element's word, and its lane there."""

@@ -1,16 +1,13 @@
 """Cycles of compiled schedules beside those measured on the RTL for other compilers' and bespoke ones.
 
-    python benchmarks/schedules.py [--resnet] [--latency]
+    python benchmarks/schedules.py [--latency]
 
 Every program is run in strict mode, and its result is compared with the reference target's.
 """
 
 import argparse
 import math
-import sys
-import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -97,38 +94,10 @@ def print_latency():
         print(f"| {name} | {cycles[0]:,} | {cycles[1]:,} |", flush=True)
 
 
-def print_resnet():
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    import resnets
-
-    forward = kir.load(resnets.onnx_file())
-    inputs = {"x": resnets.photograph(), "d_logits": np.eye(1000)[[285]]}
-    print(
-        "\n| ResNet-18 | cycles | of peak | rounds | host waits | compile, s | run, s |\n|---"
-        + "|---:" * 6
-        + "|"
-    )
-    for name, module in (("forward", forward), ("with its input gradient", kir.grad(forward, wrt=["x"]))):
-        start = time.process_time()
-        executable = kir.compile(module)
-        compiled = time.process_time()
-        report = executable.run({key: inputs[key] for key in module.inputs}).report
-        print(
-            f"| {name} | {report.total_cycles:,} | {report.share_of_peak:.0%} | {report.rounds:,} "
-            f"| {report.host_waits:,} | {compiled - start:.1f} | {time.process_time() - compiled:.1f} |"
-        )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--resnet", action="store_true", help="only ResNet-18, with its compile and run times"
-    )
     parser.add_argument("--latency", action="store_true", help="also compare schedules at DRAM latency 32")
     options = parser.parse_args()
-    if options.resnet:
-        print_resnet()
-    else:
-        print_table()
-        if options.latency:
-            print_latency()
+    print_table()
+    if options.latency:
+        print_latency()

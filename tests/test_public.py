@@ -46,10 +46,10 @@ INTERNAL = {
     "Candidate": ("operand_layouts",),
     "GemmSchedule": ("adapt", "check", "check_limits", "of", "tiling"),
     "Executable": ("counts_cycles",),
-    "Layout": ("places", "repeats"),
+    "Layout": ("copies", "has_signs", "places", "repeats"),
     "Report": ("round_counts",),
     "Rewriter": ("extend", "missing"),
-    "Target": ("cost_model", "disassemble", "needs_proofs", "replay", "restore"),
+    "Target": ("cost_model", "disassemble", "needs_proofs", "replay", "restore", "rounding"),
     "Layer": ("loses_small_values", "scaled"),
 }
 """Members that only the package's own modules use."""

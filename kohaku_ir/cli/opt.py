@@ -123,6 +123,8 @@ def _with_directives(lowering: Lowering, directives: list[Directive]) -> Lowerin
     """What the file says stands in for what the command line does not."""
     if lowering.pipeline is None:
         lowering = attrs.evolve(lowering, pipeline=setting(directives, "pipeline"))
+    if lowering.target == "tpu" and lowering.precision is None:
+        lowering = attrs.evolve(lowering, precision=setting(directives, "precision"))
     if lowering.target == "tpu" and (setting(directives, "machine") or setting(directives, "dram-latency")):
         latency = lowering.dram_latency
         latency = machine_of(directives, lowering.machine).dram_latency if latency is None else latency

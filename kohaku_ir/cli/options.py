@@ -129,6 +129,9 @@ class Lowering:
         str | None, typer.Option(metavar="NAME", help="6+4 (the default), 2+2 or a .toml file.")
     ] = None
     dram_latency: Annotated[int | None, typer.Option(metavar="CYCLES", help="2 by default.")] = None
+    precision: Annotated[
+        str | None, typer.Option(metavar="NAME", help="high (the default), or fast for fewer cycles.")
+    ] = None
     effort: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="More compile time for fewer cycles; 2 by default.")
     ] = None
@@ -151,7 +154,7 @@ class Lowering:
         return self.pipeline is not None or self.effort is not None or bool(edits)
 
     def options(self) -> dict[str, Any]:
-        given = {"machine": self.machine, "dram_latency": self.dram_latency}
+        given = {"machine": self.machine, "dram_latency": self.dram_latency, "precision": self.precision}
         options = {name: value for name, value in given.items() if value is not None}
         pairs = _pairs(self.option, "--option", "NAME=VALUE")
         return options | {name.replace("-", "_"): _value(text, "--option") for name, text in pairs}
@@ -168,7 +171,10 @@ class Lowering:
         return pipeline if self.stop_after is None else pipeline.until(self.stop_after)
 
     def lower(self, module: kir.Module, *instruments: kir.Instrument) -> kir.Module:
-        return self.passes().run(module, self.backend().hardware(), instruments=instruments)
+        backend = self.backend()
+        return self.passes().run(
+            module, backend.hardware(), instruments=instruments, precision=backend.rounding()
+        )
 
     def compile(self, module: kir.Module, *instruments: kir.Instrument) -> kir.Executable:
         return kir.compile(

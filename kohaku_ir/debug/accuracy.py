@@ -45,7 +45,9 @@ def compare_layers(
     arrays, backend = check_inputs(module, inputs), make_target(target, **options)
     steps = list(backend.pipeline() if pipeline is None else Pipeline(pipeline))
     cut = next((at for at, step in enumerate(steps) if step.name == "choreograph"), len(steps))
-    exposed = Pipeline([*steps[:cut], "expose-values"]).run(module, backend.hardware())
+    exposed = Pipeline([*steps[:cut], "expose-values"]).run(
+        module, backend.hardware(), precision=backend.rounding()
+    )
     result = compile(exposed, target, pipeline=steps[cut:], **options).run(arrays, progress=progress)
     given = module.outputs
     probes = {op.value: op for op in exposed.walk(tensor.Output) if op.key not in given}

@@ -13,7 +13,7 @@ from kohaku_ir.support.files import read_text, write_files
 from kohaku_ir.text.parser import split_lines
 
 _CHECKS = ("check", "check-next", "check-not")
-_KEYS = ("pipeline", "machine", "dram-latency", "run", "error", *_CHECKS)
+_KEYS = ("pipeline", "machine", "dram-latency", "precision", "run", "error", *_CHECKS)
 
 
 class ExpectationError(KohakuError, AssertionError):
@@ -38,8 +38,9 @@ def check_file(path: str | os.PathLike[str], *, update: bool = False) -> None:
         raise ExpectationError(f"{path} expects nothing; add a '// check:', '// error:' or '// run:' line")
 
     pipeline, machine = Pipeline(setting(directives, "pipeline") or ()), machine_of(directives)
+    precision = setting(directives, "precision") or "high"
     try:
-        output = str(pipeline.run(load_module(path), machine, instruments=instruments))
+        output = str(pipeline.run(load_module(path), machine, instruments=instruments, precision=precision))
     except KohakuError as error:
         _match_errors(errors, error, path)
         return

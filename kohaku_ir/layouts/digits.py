@@ -20,7 +20,7 @@ ONES = np.array([_BASE] * _HIGH_DIGITS + [1] + [0] * (mxfp7.BLOCK - _HIGH_DIGITS
 
 @record
 class Exact(Layout):
-    """`[entries][4][32]` for one side of a cluster. Each lane is whole numbers up to 63 times a power of two."""
+    """`[entries][4][32]` for one side of a cluster. A lane is integers up to 63 times a power of two."""
 
     side: Literal["a", "b"]
 

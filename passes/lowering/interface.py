@@ -65,7 +65,7 @@ class Intake(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Cut:
-    """The rising indices of one axis that a tile holds, and what each adds to an element's place in the tile."""
+    """The rising indices of one axis that a tile holds, and what each adds to an element's place in it."""
 
     indices: np.ndarray
     offsets: np.ndarray

@@ -25,7 +25,8 @@ def hoist_max_pools(module: Module, ctx: Context) -> None:
     """Rewrite `max_pool(f(x))` as `f(max_pool(x))` where `f` never falls and is the same across a window.
 
     In a gradient, ReLU's mask likewise moves to the pooled side: only a window's winner gets anything. It
-    becomes part of the winner's code, and a first convolution is computed twice, so that the pool can take its tiles.
+    becomes part of the winner's code, and a first convolution is computed twice, so that the pool can take
+    its tiles.
     """
     for mask in unplanned(module, tensor.Fused):
         _mask_before_spreading(mask, ctx.rewriter)

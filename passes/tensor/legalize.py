@@ -98,7 +98,7 @@ def _upright(op: Op) -> Op | None:
 
 
 def _subsampled(op: Op) -> Op | None:
-    """Where others read its input at another stride, a pointwise convolution gets a copy of only its pixels."""
+    """Where others read its input at another stride, a pointwise convolution gets a copy of its pixels."""
     if (
         not isinstance(op, tensor.Conv2d)
         or op.w.shape[2:] != (1, 1)

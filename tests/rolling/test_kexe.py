@@ -118,7 +118,7 @@ def test_damage_is_refused_or_harmless(saved, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"kexe": 2}, "version 2 of the format.*upgrade"),
+        ({"kexe": 3}, "version 3 of the format.*upgrade"),
         ({"target": "gpu"}, "unknown target 'gpu'"),
         ({"options": {"colour": 1}}, "colour"),
         ({"machine": {"name": "x", "clusters": 1, "cores": [], "ports": []}}, "damaged"),

@@ -144,7 +144,7 @@ def _sizes(mapping: GemmMapping, is_final: bool, machine: Machine) -> tuple[list
 
 
 def _aligned_tiles(mapping: GemmMapping, gms: Iterable[int], gns: Iterable[int]) -> list[tuple[int, int]]:
-    """Each pair, enlarged if need be so that every tile starts with a whole burst, which cannot cross 4 KB."""
+    """Each pair, enlarged until every tile starts with a whole burst, which cannot cross 4 KB."""
     tiles: dict[tuple[int, int], None] = {}
     for gm, gn in itertools.product(gms, gns):
         is_alone = (

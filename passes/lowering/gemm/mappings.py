@@ -139,7 +139,7 @@ def mappings_of(
     neighbours: tuple[Convolution, ...] = (),
     given: Planes | Bands | PixelOrder | None = None,
 ) -> tuple[GemmMapping, ...]:
-    """A `host_packed` argument can be pre-quantised, and in any layout. `given` is that of A, if it has one."""
+    """A `host_packed` argument can be pre-quantised, and in any layout. `given` is A's, if it has one."""
     if isinstance(problem, Matmul):
         return _matmul_mappings(problem, host_packed)
     conv, mappings = problem, []

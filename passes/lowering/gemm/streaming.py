@@ -47,7 +47,8 @@ def stream_fault(tiling: Tiling) -> str | None:
     row, mapping = tiling.mapping.row_groups, tiling.mapping
     divides_a_row = mapping.sweep.band and row % tiling.gm == 0
     if not divides_a_row and (tiling.gm % row or mapping.rows % tiling.gm):
-        return f"tile_m={GROUP_ROWS * tiling.gm} must divide an image into rows of {GROUP_ROWS * row}, to feed a stream"
+        tile_m, pixels = GROUP_ROWS * tiling.gm, GROUP_ROWS * row
+        return f"tile_m={tile_m} must divide an image into rows of {pixels}, to feed a stream"
     return None
 
 

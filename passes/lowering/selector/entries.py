@@ -1,7 +1,7 @@
 """Which entries of a gate's operands make each entry of its result.
 
-Eight words of a shuffled result hold 32 channels of four pixels. Read as an entry and multiplied by a selector,
-they become an entry that has each of those pixels in whatever lane the selector says.
+Eight words of a shuffled result hold 32 channels of four pixels. Read as an entry and multiplied by a
+selector, they become an entry that has each of those pixels in whatever lane the selector says.
 """
 
 import functools
@@ -40,7 +40,7 @@ class Run(NamedTuple):
 
 
 def _is_by_entries(layout: Layout, shape: Shape, channels: np.ndarray, lane_bits: int) -> bool:
-    """Whether each 32 channels of a pixel lie in one entry at these places, and pixels differ in those bits."""
+    """Whether 32 channels of a pixel lie in one entry at these places, and pixels differ in those bits."""
     if len(shape) != 4 or not has_offsets(layout, shape):
         return False
     images, own, *others = layout.offsets(shape)

@@ -48,7 +48,7 @@ def moves_of(vector_op: VectorOp) -> list[Move] | None:
 
 
 def moves_over(words: np.ndarray, distance: int | None = None) -> list[Move]:
-    """Moves that write these rising words: zeros, or what stands `distance` before each in the first source."""
+    """Moves that write these rising words: zeros, or what is `distance` before each in the first source."""
     firsts = np.flatnonzero(np.diff(words, prepend=words[:1] - 2) > 1)
     starts, lengths = words[firsts], np.diff(firsts, append=len(words))
     moves = []

@@ -106,7 +106,7 @@ class Word:
         return list(groups.values())
 
     def moved(self, group: AlikeTaps, function: Callable[[list[Term]], Term]) -> Term:
-        """A function of the taps' words, worked out where they lie and then moved. It is 0 where they are absent."""
+        """A function of the taps' words, worked out where they lie, then moved; 0 where they are absent."""
 
         @functools.cache
         def word(number: int) -> Term:

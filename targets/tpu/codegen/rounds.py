@@ -1,8 +1,8 @@
 """Cuts the host's program into rounds.
 
 Staging a flit takes time, so runs of flits that are staged already are kicked again. Where it may, a round
-awaits nothing, and the units work on while the next is staged. Otherwise it ends with all units at rest, and so
-only where all sites have come equally far.
+awaits nothing, and the units work on while the next is staged. Otherwise it ends with all units at rest,
+and so only where all sites have come equally far.
 """
 
 import bisect

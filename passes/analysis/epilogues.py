@@ -50,7 +50,8 @@ def epilogue_of(op: tensor.Elementwise) -> Epilogue | None:
         sign = operand(steps[test].args[1]) if is_positive and constant(otherwise) == 0 else None
         if sign is None or sign.shape != op.shape:
             return None
-    terms, pending = [], [top]
+    terms: list[Op] = []
+    pending = [top]
     while pending:
         number = pending.pop()
         if steps[number].kind == "add":

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -150,7 +150,9 @@ def _sum(
         if not isinstance(term, Contraction):
             return given(term)
         jobs = term.jobs if isinstance(term, phase.Interleave) else ()
-        factors = dict(zip((jobs or [term])[0].operand_fields, map(given, term.factors), strict=True))
+        factors: dict[str, Any] = dict(
+            zip((jobs or [term])[0].operand_fields, map(given, term.factors), strict=True)
+        )
         body.extend(job.copy(**factors) for job in jobs)
         body.append(term.copy(jobs=body[-len(jobs) :]) if jobs else term.copy(**factors))
         return body[-1]
@@ -165,7 +167,7 @@ def _sum(
     if shift is not None:
         body.append(total := Saturate(total, shift, origin=main.origin))
     fusion = plan.Fusion(
-        inputs, "gemm", type=TensorType(main.shape), origin=main.origin, location=main.location
+        tuple(inputs), "gemm", type=TensorType(main.shape), origin=main.origin, location=main.location
     )
     for op in (*arguments, *body, plan.Yield((total,))):
         fusion.body.append(op)

@@ -88,12 +88,10 @@ def _upright(op: Op) -> Op | None:
     else:
         assert isinstance(op, tensor.Conv2d)
         top, left, bottom, right = op.padding
-        geometry = {
-            "stride": op.stride[::-1],
-            "dilation": op.dilation[::-1],
-            "padding": (left, top, right, bottom),
-        }
-        turned = op.copy(x=a, w=w, type=None, **geometry)
+        padding = left, top, right, bottom
+        turned = op.copy(
+            x=a, w=w, type=None, stride=op.stride[::-1], dilation=op.dilation[::-1], padding=padding
+        )
     return tensor.Transpose(turned, _SWAP)
 
 

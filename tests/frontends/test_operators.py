@@ -27,6 +27,11 @@ def test_delicate_operators_pass(names, dtype):
     assert [verdict for verdict in operators.judge(samples) if verdict.kind != "passes"] == []
 
 
+def test_distances_have_a_gradient_between_equal_rows():
+    samples = [each for each in operators.samples_of("cdist", torch.float32) if "2.0,'use_mm" in each.summary]
+    assert [verdict.kind for verdict in operators.judge(samples[:2])] == ["passes"] * 2
+
+
 def test_a_seeded_share_passes_or_is_refused():
     names = np.random.default_rng(0).choice(list(operators.operators()), 8, replace=False)
     verdicts = [v for name in names for v in operators.judge(operators.samples_of(name, torch.float32, 1))]

@@ -33,5 +33,9 @@ def test_an_executable_with_host_work_gives_the_same_bits():
     )
 
 
+def test_an_executable_of_version_2_with_polls_and_selectors_gives_the_same_bits():
+    assert_gives_its_bits(kir.load_executable(SAMPLES / "executable-2.kexe"), "executable-2")
+
+
 def test_a_plan_of_version_2_compiles_to_the_same_bits():
     assert_gives_its_bits(kir.compile(kir.load(SAMPLES / "plan-2.kir")), "plan-2")

@@ -86,6 +86,13 @@ def _norm(b: B, x: Op, ord: float = 2, dim: Any = None, keepdim: bool = False) -
     return b.root_of_sum(b.sum(powers, dim or None, keepdim), 1 / ord)
 
 
+def _distances(b: B, x: Op, y: Op) -> Op:
+    """From each row of `x` to each of `y`. Torch's decomposition has no gradient where two are equal."""
+    columns = b.transpose(y, -1, -2)
+    squares = b.add(b.sum(b.mul(x, x), -1, True), b.sum(b.mul(columns, columns), -2, True))
+    return b.root_of_sum(b.relu(b.sub(squares, b.mul(b.matmul(x, columns), 2))), 0.5)
+
+
 def _safe_softmax(b: B, x: Op, dim: int, dtype: Any = None) -> Op:
     """A row of nothing but minus infinity gives zeros."""
     x = b.cast(x, float)
@@ -110,6 +117,7 @@ register_aten(
         "any": lambda b, x, dim=None, keepdim=False: b.amax(b.cast(x, bool), dim, keepdim),
         "cumsum": _cumsum,
         "linalg_vector_norm": _norm,
+        "_euclidean_dist": _distances,
         "var.correction": _variance,
         "std.correction": _deviation,
         "var_mean.correction": _with_mean(_variance),

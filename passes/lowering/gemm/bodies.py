@@ -28,10 +28,11 @@ def is_per_channel(shape: Shape, result: Shape) -> bool:
 def sum_of(fusion: plan.Fusion) -> Sum:
     op, shift = fusion.root, None
     if isinstance(op, Saturate):
-        op, shift = op.value, op.shift
+        shift, op = op.shift, op.value
     terms: list[Op] = []
     while isinstance(op, tensor.Add):
-        op, terms = op.a, [op.b, *terms]
+        terms.insert(0, op.b)
+        op = op.a
     has_bias = (
         bool(terms) and isinstance(terms[-1], plan.Argument) and is_per_channel(terms[-1].shape, op.shape)
     )

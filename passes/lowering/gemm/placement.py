@@ -172,6 +172,7 @@ def _image(mapping: GemmMapping, conv: Convolution, gm: int, nk: int) -> Side:
         past_the_end = -mapping.rows % gm + (sweep.pitch if sweep.band else 1)
         geometry = attrs.evolve(geometry, tail=max(geometry.tail, past_the_end + missing))
     else:
+        assert isinstance(geometry, Bands)
         geometry = attrs.evolve(geometry, blocks=nk, tail=nk * (gm + sweep.pitch) + missing)
     outer = _strides(mapping, chunk * mapping.blocks // nk, sweep.rows * mapping.row_groups * nk)
     return Side(geometry, outer, row_tile=gm * nk, chunk=chunk, plane=plane)

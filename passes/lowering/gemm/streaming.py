@@ -94,6 +94,7 @@ def each_tile(tiling: Tiling, shape: Shape, share: Share) -> Iterator[TileCuts]:
 
     by_columns = tiling.resident == "b"
     tiles = (share.columns, share.rows) if by_columns else (share.rows, share.columns)
-    for bundle, image, slower, faster, (y, x) in itertools.product(*share.batch, *tiles, conv.phases):
+    places = itertools.product(*share.batch, *tiles)
+    for (bundle, image, slower, faster), (y, x) in itertools.product(places, conv.phases):
         row, column = (faster, slower) if by_columns else (slower, faster)
         yield images(image), channels(bundle, column), rows(row // parts, y), columns(row % parts, x)

@@ -81,7 +81,7 @@ def _places(layout: Layout, shape: Shape) -> np.ndarray:
 def runs_of(target: Layout, shape: Shape, sources: Sequence[tuple[Layout, int]], zeros: bool) -> list[Run]:
     """Each source is a layout and the entry from which it counts. With `zeros`, the padding has runs too."""
     homes = _places(target, shape) // BLOCK
-    element = np.full(LANES * ceil_div(target.elements(shape), ENTRY), -1)
+    element: np.ndarray = np.full(LANES * ceil_div(target.elements(shape), ENTRY), -1)
     element[homes] = np.arange(len(homes))
     originals, copies = (words * _WORD // BLOCK for words in target.copies(shape))
     element[copies] = element[originals]
@@ -95,7 +95,7 @@ def runs_of(target: Layout, shape: Shape, sources: Sequence[tuple[Layout, int]],
         # Lanes that come from one entry share a GEMM, which the first of them stands for.
         is_same = entries[-1][:, :, None] == entries[-1][:, None, :]
         leaders.append(np.where(is_there, is_same.argmax(2), -1))
-    is_used = (element >= 0).any(1)
+    is_used = element.max(1) >= 0
     keys = np.column_stack([is_used, *pixels, *leaders])
     starts = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]).any(1))).tolist()
     runs = []

@@ -86,6 +86,8 @@ def _find(
         return wanted
     known: dict[str, Op] = {name: op for op in ops if isinstance(op, choreo.Call) for name in op.origins}
     known |= {op.origin: op for op in ops if op.origin}
+    # A layer's name stands for its contraction, and not for the copies that follow it.
+    known |= {op.origin: op for op in ops if op.origin and isinstance(op, choreo.Call) and op.macs}
     known |= {op.key: op for op in ops if isinstance(op, Boundary)}
     known |= {sheet.printer.names[op]: op for op in reversed(ops) if op in sheet.printer.names}
     found = known.get(wanted) or known.get(f"%{wanted}")

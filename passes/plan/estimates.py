@@ -20,6 +20,8 @@ from kohaku_ir.support.errors import KohakuError
 
 _COPY = Copy()
 _LONGEST_TRIAL = 1_000_000
+_SMALL = 20_000
+"""Such a pool or relayout is mostly borders, so its estimate can be far too high. A trial of it is quick."""
 
 
 class Estimates:
@@ -37,7 +39,8 @@ class Estimates:
         """For two fusions, the cycles of their last trial over the estimate."""
 
     def fusion(self, fusion: plan.Fusion, candidate: Candidate) -> float:
-        return self._estimate(self._work[fusion], fusion, candidate)
+        estimate = self._timed_if_small if isinstance(anchor_op(fusion), tensor.Pool) else self._estimate
+        return estimate(self._work[fusion], fusion, candidate)
 
     def relayout_guess(self, value: Op, source: Layout, target: Layout) -> float:
         if not has_offsets(source, value.shape) or not has_every_element(target, value.shape):
@@ -46,7 +49,9 @@ class Estimates:
         return guess + halo_cycles(target, value.shape, self._machine)
 
     def relayout(self, value: Op, source: Layout, target: Layout) -> float:
-        cycles = self._estimate(value.shape, self._copy(value), relayout_candidate(value, source, target))
+        cycles = self._timed_if_small(
+            value.shape, self._copy(value), relayout_candidate(value, source, target)
+        )
         return cycles + halo_cycles(target, value.shape, self._machine)
 
     def pair(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> Pair | None:
@@ -92,7 +97,15 @@ class Estimates:
 
     def _time(self, work: Hashable, fusion: plan.Fusion, candidate: Candidate, least: float) -> bool:
         is_worth_it = max(least, WORTH_TIMING) <= self._estimate(work, fusion, candidate) <= _LONGEST_TRIAL
-        if (work, candidate) in self._timed_alone or not is_worth_it or not _is_rough(fusion, candidate):
+        return is_worth_it and _is_rough(fusion, candidate) and self._run_trial(work, fusion, candidate)
+
+    def _timed_if_small(self, work: Hashable, fusion: plan.Fusion, candidate: Candidate) -> float:
+        if self._tuner.effort and WORTH_TIMING <= self._estimate(work, fusion, candidate) <= _SMALL:
+            self._run_trial(work, fusion, candidate)
+        return self._estimate(work, fusion, candidate)
+
+    def _run_trial(self, work: Hashable, fusion: plan.Fusion, candidate: Candidate) -> bool:
+        if (work, candidate) in self._timed_alone:
             return False
         self._timed_alone.add((work, candidate))
         section = SectionBuilder()

@@ -51,11 +51,11 @@ def _mismatches(op: Op) -> dict[int, Layout]:
     return {
         number: layout
         for number, (value, layout) in enumerate(zip(given, needed, strict=True))
-        if layout is not None and layout != value.tensor_type.layout and not _is_packed_anew(value, layout)
+        if layout is not None and layout != value.tensor_type.layout and not is_packed_anew(value, layout)
     }
 
 
-def _is_packed_anew(value: Op, layout: Layout) -> bool:
+def is_packed_anew(value: Op, layout: Layout) -> bool:
     """A pinned input or constant is packed a second time if the machine could not make that layout."""
     return is_host_packed(value) or (is_host_source(value) and not has_every_element(layout, value.shape))
 

@@ -24,6 +24,7 @@ from kohaku_ir.passes.plan.choices import Choice, list_choices
 from kohaku_ir.passes.plan.cost_tables import CostTable
 from kohaku_ir.passes.plan.estimates import Estimates
 from kohaku_ir.passes.plan.gemm_choices import Family, families_of, gemm_choices
+from kohaku_ir.passes.plan.insert_relayouts import is_packed_anew
 from kohaku_ir.passes.plan.selection import cheapest
 from kohaku_ir.passes.plan.twins import Site, Twins
 
@@ -124,7 +125,7 @@ class Search:
             timed = self._estimates.time_vector(op, self.candidate(op), least)
         for value, needed in zip(op.operands, self.choice(op).candidate.operand_layouts, strict=True):
             given = self.choice(value).candidate.layout if value in self._twins.classes else needed
-            if needed is not None and given is not None and given != needed:
+            if needed and given and given != needed and not is_packed_anew(value, needed):
                 timed |= self._estimates.time_relayout(value, given, needed, least)
         return timed
 
@@ -213,11 +214,9 @@ class Search:
             if writer.sends != (reader.receives == operand):
                 return _BROKEN_STREAM
             given, needed = writer.candidate.layout, reader.candidate.operand_layouts[operand]
-            return (
-                0
-                if needed is None or needed == given
-                else self._estimates.relayout_guess(value, given, needed)
-            )
+            if needed is None or needed == given or is_packed_anew(value, needed):
+                return 0
+            return self._estimates.relayout_guess(value, given, needed)
 
         def estimate() -> float:
             needed = self.choice(op).candidate.operand_layouts[operand]

@@ -76,7 +76,7 @@ def _layouts(rng, shape):
 def with_random_layouts(seed):
     def pin_layouts(module, ctx):
         rng = np.random.default_rng(seed)
-        for op in module.walk():
+        for op in list(module.body):
             if op.name != "tensor.output" and op.type.dtype == "float32" and rng.random() < 0.4:
                 layout = _pick(rng, _layouts(rng, op.shape))
                 ctx.rewriter.update(op, type=op.type.with_layout(layout))

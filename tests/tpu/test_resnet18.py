@@ -32,10 +32,10 @@ def test_logits(precision, cycles, tmp_path):
 
 @pytest.mark.parametrize("precision", ["high", "fast"])
 def test_input_gradient_through_the_same_masks(precision):
-    from support.same_masks import torch_gradient, with_activations
+    from support.same_masks import compile_showing_masks, torch_gradient
 
     examples = resnets()
-    module = with_activations(kir.grad(kir.load(examples.onnx_file()), wrt=["x"]))
+    module = kir.grad(kir.load(examples.onnx_file()), wrt=["x"])
     x, seed = examples.photograph(), np.eye(1000)[[285]]
-    result = kir.compile(module, precision=precision).run({"x": x, "d_logits": seed})
+    result = compile_showing_masks(module, precision).run({"x": x, "d_logits": seed})
     assert error(result["d_x"], torch_gradient(examples.pretrained(), x, seed, result)) < 0.08

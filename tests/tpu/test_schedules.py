@@ -86,7 +86,7 @@ def test_a_streamed_tile_may_be_higher_than_the_image():
 def test_wide_layers_drain_straight_into_the_cores():
     module, _ = model(residual_block, x=(1, 64, 28, 28))
     assert len(list(kir.default_pipeline().until("assign-layouts").run(module).walk("plan.stream"))) == 2
-    assert len(list(kir.compile(module).module.walk("choreo.call"))) == 2
+    assert len(list(kir.compile(module).module.walk("choreo.call"))) == 3  # one copies the bands' halos
 
 
 def test_a_slow_host_gets_fewer_waits():

@@ -6,6 +6,7 @@ from support.lowered import error_of, exported_rounds, model, residual_block, ru
 
 import kohaku_ir as kir
 from kohaku_ir.dialects.relayout import Relayout
+from kohaku_ir.layouts import Entry
 from kohaku_ir.targets.tpu import cases
 
 
@@ -137,3 +138,44 @@ def test_producers_write_what_consumers_need():
     laid_out = kir.default_pipeline().until("insert-relayouts").run(module)
     assert all(op.type.layout for op in laid_out.walk("plan.fusion"))
     assert not list(laid_out.walk(Relayout))
+
+
+def test_the_verifier_refuses_an_operand_in_another_order():
+    def spoil(module, ctx):
+        operand = next(module.walk("tensor.matmul")).a
+        ctx.rewriter.update(operand, type=operand.type.with_layout(Entry(3, 7)))
+
+    module, _ = model(lambda b, w, x: b.matmul(x, w(64, 64)), x=(64, 64))
+    with pytest.raises(kir.VerifyError, match=r"(?s)not entry:3x7.*'spoil'"):
+        kir.compile(module, pipeline=kir.default_pipeline().insert_after("assign-layouts", spoil))
+
+
+@pytest.mark.parametrize("missing", ["assign-layouts", "choreograph", "plan-memory"])
+def test_a_missing_pass_is_named(missing):
+    module, _ = model(lambda b, w, x: b.relu(x), x=(4, 4))
+    with pytest.raises(kir.KohakuError, match=missing):
+        kir.compile(module, pipeline=kir.default_pipeline().without(missing))
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(100_000, 1), (16_000, 9)])
+def test_a_model_beyond_the_memory_is_refused(rows, outputs):
+    b = kir.Builder()
+    x = b.input("x", (rows, 16_000))
+    module = b.finish({f"y{k}": b.add(x, k + 1) for k in range(outputs)})
+    with pytest.raises(kir.KohakuError, match=r"(?s)4 GB.*smaller"):
+        kir.compile(module)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [
+        ({"z": np.ones((4, 4))}, "unknown input 'z'"),
+        ({"x": np.ones((4, 5))}, r"shape \(4, 5\)"),
+        ({"x": np.ones((4, 4), complex)}, "dtype complex128"),
+        ({"x": np.full((4, 4), np.nan)}, "input 'x' holds nan"),
+        ({"x": np.full((4, 4), 1e6)}, "input 'x'.*beyond FP16"),
+    ],
+)
+def test_bad_inputs_are_named(inputs, cause):
+    with pytest.raises(kir.KohakuError, match=cause):
+        kir.compile(model(lambda b, w, x: b.relu(x), x=(4, 4))[0]).run(inputs)

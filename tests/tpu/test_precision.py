@@ -61,6 +61,23 @@ def test_clusters_apply_an_activation_at_any_size_and_its_saturation_is_no_loss(
     assert result.report.saturated == 0
 
 
+def test_a_sum_that_saturates_on_purpose_is_not_counted_where_the_cores_finish_it():
+    def build(b, weights, x):
+        hidden = b.clamp(b.conv2d(x, weights(576, 96, 1, 1)), 0, 6)
+        hidden = b.clamp(b.conv2d(hidden, weights(576, 1, 3, 3), stride=2, padding=1, groups=576), 0, 6)
+        return b.add(b.conv2d(hidden, weights(160, 576, 1, 1)), weights(160, 1, 1))
+
+    def to_the_cores(module, ctx):
+        gate = [fusion for fusion in module.walk("plan.fusion") if fusion.root.name == "tensor.gate"][-1]
+        schedules = (each.schedule for each in kir.candidates(gate, ctx))
+        ctx.rewriter.update(gate, schedule=next(s for s in schedules if not isinstance(s, SelectorSchedule)))
+
+    module, inputs = model(build, x=(1, 96, 14, 14))
+    pipeline = kir.default_pipeline().insert_after("form-fusions", to_the_cores)
+    result = kir.compile(module, pipeline=pipeline, precision="fast").run({"x": 5 * inputs["x"]})
+    assert result.report.saturated == 0
+
+
 def test_a_real_overflow_before_a_relu_is_reported():
     def build(b, weights, x):
         hidden = b.relu(b.conv2d(x, b.mul(weights(64, 64, 3, 3), 100.0), padding=1))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from kohaku_ir.dialects import plan
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
+from kohaku_ir.dialects.gating import Saturate
 from kohaku_ir.dialects.plan.editing import outside
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.layouts import Tile
@@ -77,6 +78,9 @@ class Gemm(Kind):
         return programs.reads
 
     def can_send(self, fusion: plan.Fusion) -> bool:
+        # Only a write to memory can say that it saturates on purpose.
+        if isinstance(fusion.root, Saturate):
+            return False
         return is_host_packed(outside(fusion.inputs[1])) and any(map(image_by_image, free_mappings(fusion)))
 
     def sending_candidates(

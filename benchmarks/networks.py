@@ -36,7 +36,7 @@ class MobileNet(torch.nn.Module):
         # With the library's own small weights, the signal dies out within a few layers.
         for layer in self.modules():
             if isinstance(layer, torch.nn.Conv2d):
-                torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+                torch.nn.init.kaiming_normal_(layer.weight)
         self.eval().requires_grad_(False)
 
     def forward(self, x):

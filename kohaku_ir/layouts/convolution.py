@@ -11,6 +11,9 @@ from kohaku_ir.ir.records import record
 from kohaku_ir.layouts.matrices import Entry
 from kohaku_ir.support.integers import ceil_div, round_up
 
+Unfolding = tuple[int, int, int, int, int]
+"""Along one axis: kernel size, stride, dilation, leading padding and the number of outputs."""
+
 
 @record
 class PixelOrder:
@@ -106,9 +109,21 @@ class Strips:
     sideways: bool = False
     """As in `PixelOrder`. A pool then combines whole words, and moves lanes only for its results."""
 
+    @property
+    def starts(self) -> np.ndarray:
+        return self.step * np.arange(self.count) - self.lead
+
     def rows(self, extent: int) -> np.ndarray:
-        starts = self.step * np.arange(self.count) - self.lead
-        return np.clip(np.add.outer(starts, np.arange(self.height)).reshape(-1), 0, extent - 1)
+        return np.clip(np.add.outer(self.starts, np.arange(self.height)).reshape(-1), 0, extent - 1)
+
+
+def patches_of(images: np.ndarray, ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
+    """`images[:, :, ys][..., xs]`, with zeros outside."""
+    ys, xs = (
+        np.where((index >= 0) & (index < extent), index, -1)
+        for index, extent in zip((ys, xs), images.shape[2:], strict=True)
+    )
+    return np.asarray(np.pad(images, ((0, 0), (0, 0), (0, 1), (0, 1)))[:, :, ys][..., xs])
 
 
 @record
@@ -117,9 +132,8 @@ class Patches(Layout):
 
     entries: Entry
     sweep: PixelOrder
-    ys: tuple[int, int, int, int, int]
-    """Kernel size, stride, dilation, leading padding and the number of outputs."""
-    xs: tuple[int, int, int, int, int]
+    ys: Unfolding
+    xs: Unfolding
     strips: Strips | None = None
 
     @property
@@ -140,13 +154,11 @@ class Patches(Layout):
     def pack(self, array: np.ndarray) -> bytes:
         halves = to_fp16(array)
         matrix = np.zeros(self._matrix_shape(halves.shape), "<f2")
-        read = []
-        for (kernel, stride, dilation, pad, count), extent in zip(
-            (self.ys, self.xs), halves.shape[2:], strict=True
-        ):
-            index = np.add.outer(stride * np.arange(count) - pad, dilation * np.arange(kernel))
-            read.append(np.where((index >= 0) & (index < extent), index, -1))
-        patches = np.pad(halves, ((0, 0), (0, 0), (0, 1), (0, 1)))[:, :, read[0][self._rows()]][..., read[1]]
+        ys, xs = (
+            np.add.outer(stride * np.arange(count) - pad, dilation * np.arange(kernel))
+            for kernel, stride, dilation, pad, count in (self.ys, self.xs)
+        )
+        patches = patches_of(halves, ys[self._rows()], xs)
         numbers = sum(np.ix_(*self.sweep.numbers(len(halves), len(self._rows()), self.xs[4])))
         matrix[np.ravel(numbers)] = patches.transpose(0, 2, 4, 1, 3, 5).reshape(-1, matrix.shape[1])
         return self.entries.pack(matrix)

@@ -1,6 +1,7 @@
 """Writes the host's program into each section."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.builder import Program
@@ -10,6 +11,9 @@ from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
+
+_TILE_SHARES = 4096
+"""Into so many shares a tile's time is cut, for the computes that work on it."""
 
 
 @register_pass("order-dispatch")
@@ -27,16 +31,17 @@ def order_dispatch(module: Module, ctx: Context) -> None:
 def _add_host(section: choreo.Section, rewriter: Rewriter) -> None:
     engines = section.engines
     paced: dict[str, tuple[list[tuple[Op, Index]], int]] = {}
+    feeds, ticks = list(_feeds(engines)), 0
     for kind in (choreo.Compute, choreo.WriteTiles):
         for engine in engines:
-            steps, total = _numbered(engine, kind)
-            if total and engine.site not in paced and not section.trips:
-                paced[engine.site] = steps, total
-    ticks = max((total for _, total in paced.values()), default=0)
+            steps = [op for op in engine.nested() if isinstance(op, kind)]
+            count = _numbered(engine, dict.fromkeys(steps, 1))[1]
+            if count and engine.site not in paced and not section.trips:
+                weights = _by_tile(engine, steps, [buffer for _, _, buffer in feeds])
+                before, total = _numbered(engine, weights or dict.fromkeys(steps, 1))
+                paced[engine.site], ticks = ([(op, before[op]) for op in steps], total), max(ticks, count)
     lags = {
-        site: ticks * before // paced[sender][1]
-        for sender, before, site in _feeds(engines)
-        if sender in paced
+        buffer.site: ticks * before // paced[sender][1] for sender, before, buffer in feeds if sender in paced
     }
     host = Program(choreo.Engine(choreo.HOST, "host"))
     done = rewriter.insert(choreo.Semaphore((choreo.HOST,)), before=engines[0])
@@ -57,30 +62,46 @@ def _add_host(section: choreo.Section, rewriter: Rewriter) -> None:
     rewriter.insert(host.engine, into=section)
 
 
-def _numbered(engine: choreo.Engine, kind: type[Op]) -> tuple[list[tuple[Op, Index]], int]:
-    """Each op of that class with how many of them run before it, and how many run in all."""
+def _by_tile(engine: choreo.Engine, steps: list[Op], landings: list[choreo.Fifo]) -> dict[Op, int]:
+    """Weights by which each tile that it takes counts the same, however many steps follow it."""
+    ops, weights = engine.nested(), dict[Op, int]()
+    arrivals = [at for at, op in enumerate(ops) if isinstance(op, choreo.Push) and op.buffer in landings]
+    for start, end in itertools.pairwise([*arrivals, len(ops)]):
+        runs = {op: _runs(op) // _runs(ops[start]) for op in ops[start:end] if op in steps}
+        share = _TILE_SHARES // max(1, sum(runs.values()))
+        weights |= dict.fromkeys(runs, share) | {ops[start]: _TILE_SHARES - share * sum(runs.values())}
+    return weights
+
+
+def _runs(op: Op) -> int:
+    count = 1
+    while isinstance(op.parent, choreo.Loop):
+        count, op = count * op.parent.rounds(None), op.parent
+    return count
+
+
+def _numbered(engine: choreo.Engine, weights: Mapping[Op, int]) -> tuple[dict[Op, Index], int]:
+    """For each op, the weight of all that runs before it; and the weight of all that runs."""
     ops = engine.nested()
     each: dict[Op | None, int] = dict.fromkeys(ops, 0)
 
     def total(op: Op) -> int:
-        return each[op] * op.rounds(None) if isinstance(op, choreo.Loop) else int(isinstance(op, kind))
+        return each[op] * op.rounds(None) if isinstance(op, choreo.Loop) else weights.get(op, 0)
 
     for op in reversed(ops[1:]):
         each[op.parent] += total(op)
-    before: dict[Op | None, Index] = {engine: 0}
-    numbered = []
+    so_far: dict[Op | None, Index] = {engine: 0}
+    before = {}
     for op in ops[1:]:
-        number = before[op.parent]
-        before[op.parent] = number + total(op)
+        before[op] = so_far[op.parent]
+        so_far[op.parent] = before[op] + total(op)
         if isinstance(op, choreo.Loop):
-            before[op] = number + op.counter * each[op]
-        elif isinstance(op, kind):
-            numbered.append((op, number))
-    return numbered, each[engine]
+            so_far[op] = before[op] + op.counter * each[op]
+    return before, each[engine]
 
 
-def _feeds(engines: list[choreo.Engine]) -> Iterator[tuple[str, int, str]]:
-    """A site that sends its results on, its computes before it first does, and the site that gets them."""
+def _feeds(engines: list[choreo.Engine]) -> Iterator[tuple[str, int, choreo.Fifo]]:
+    """A site that sends its results on, its computes before it first does, and the buffer that gets them."""
     for engine in engines:
         sends = [
             op for op in engine.nested() if isinstance(op, choreo.McastSend) and op.buffer.space == "virtual"
@@ -92,4 +113,4 @@ def _feeds(engines: list[choreo.Engine]) -> Iterator[tuple[str, int, str]]:
                     break
                 computes += isinstance(op, choreo.Compute)
             for buffer in sends[0].group.receivers:
-                yield engine.site, computes, buffer.site
+                yield engine.site, computes, buffer

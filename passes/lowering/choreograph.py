@@ -74,8 +74,8 @@ def section_of(region: plan.Fusion | plan.Group, machine: Machine) -> tuple[chor
         raise refuse(
             consumer, "unsupported", "it must read its stream in the layout of the fusion that feeds it"
         )
-    pair = Pair(producer, chosen(producer), consumer, chosen(consumer), operand)
-    reads = emit_pair(section, pair, machine, stream.route, stream.depth)
+    pair = Pair(producer, chosen(producer), consumer, chosen(consumer), operand, stream.depth)
+    reads = emit_pair(section, pair, machine, stream.route)
     return section.finish(), reads
 
 

@@ -13,6 +13,7 @@ from kohaku_ir.dialects import choreo, plan
 from kohaku_ir.dialects.choreo.builder import Channel, Program, SectionBuilder
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.layouts.convolution import Strips
+from kohaku_ir.layouts.stacks import Stacks
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 
@@ -50,6 +51,8 @@ class Intake(NamedTuple):
 
     heights: tuple[tuple[int, Strips | None], ...]
     """For a tile of whole rows of one image: its rows, rising, and how tiles must overlap to have so many."""
+    stacks: tuple[Stacks, ...]
+    """For a pool whose windows overlap, the orders in which it can take each row just once."""
     scatters: bool
     """Whether a tile may instead be any set of images, rows and columns."""
     window: int | None
@@ -65,10 +68,12 @@ class Intake(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Cut:
-    """The rising indices of one axis that a tile holds, and what each adds to an element's place in it."""
+    """The indices of one axis that a tile holds, and what each adds to an element's place in it."""
 
     indices: np.ndarray
     offsets: np.ndarray
+    repeats_edges: bool = False
+    """An index outside the axis holds a copy of the nearest element."""
 
 
 TileCuts = tuple[Cut, ...]
@@ -85,6 +90,10 @@ class Sender(Protocol):
     def clusters(self) -> list[int]: ...
     @property
     def tile_words(self) -> int: ...
+    @property
+    def history(self) -> int:
+        """So many earlier tiles count as the first part of each."""
+
     def tiles(self, cluster: int) -> Iterator[TileCuts]: ...
     def write(self, deliver: Deliver) -> None: ...
 
@@ -138,6 +147,10 @@ class Kind:
     ) -> list[Candidate]:
         """Ways to feed a stream. Their cycles are those of both ends."""
         return []
+
+    def stream_depth(self, fusion: plan.Fusion, candidate: Candidate, intake: Intake) -> int:
+        """2 if a core has room for the next tile while it works on one."""
+        return 1
 
     def sender(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine

@@ -23,13 +23,12 @@ class Pair(NamedTuple):
     consumer: plan.Fusion
     receiving: Candidate
     operand: int
+    depth: int
 
 
-def emit_pair(
-    section: SectionBuilder, pair: Pair, machine: Machine, route: Route = (), depth: int = 1
-) -> list[Source]:
+def emit_pair(section: SectionBuilder, pair: Pair, machine: Machine, route: Route = ()) -> list[Source]:
     """The section's parameters are what is returned, and then the consumer's result."""
-    producer, sending, consumer, receiving, operand = pair
+    producer, sending, consumer, receiving, operand, depth = pair
     sender = KINDS[producer.kind].sender(section, producer, sending, machine)
     receiver = KINDS[consumer.kind].receiver(section, consumer, receiving, operand, sender, depth, machine)
     cores = dict(route or default_route(sender.clusters, machine))
@@ -80,6 +79,7 @@ def pairs_of(
                 receiving, operand_layouts=(*before[:operand], sending.layout, *before[operand + 1 :])
             ),
             operand,
+            KINDS[producer.kind].stream_depth(producer, sending, intake),
         )
         for sending in KINDS[producer.kind].sending_candidates(producer, schedule, intake, machine)
     ]

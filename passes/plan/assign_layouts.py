@@ -91,19 +91,19 @@ def _require_room(module: Module, machine: Machine) -> None:
 
 def _record(search: Search, values: list[Op], ctx: Context) -> None:
     candidates = {op: search.candidate(op) for op in values}
-    senders = []
+    depths: dict[Op, int] = {}
     for op in values:
         if isinstance(op, plan.Fusion) and (pair := search.pair(op)):
             producer = op.inputs[pair.operand]
             candidates[op], candidates[producer] = pair.receiving, pair.sending
-            senders.append(producer)
+            depths[producer] = pair.depth
     for op, candidate in candidates.items():
         if isinstance(op, plan.Fusion):
             record_choice(ctx.rewriter, op, candidate)
         else:
             set_layout(ctx.rewriter, op, candidate.layout)
-    for producer in senders:
+    for producer, depth in depths.items():
         assert isinstance(producer, plan.Fusion)
         tiling = tiling_of(producer, candidates[producer], streamed=True)
         route = default_route(list(shares_of(tiling)), ctx.machine)
-        join_by_stream(ctx.rewriter, producer, streamed_tile(tiling, producer.shape), route)
+        join_by_stream(ctx.rewriter, producer, streamed_tile(tiling, producer.shape), route, depth)

@@ -65,7 +65,7 @@ class Tuner:
     def best_pair(self, pairs: Sequence[Pair]) -> Pair:
         """The fastest of some ways to run the same two fusions, which come cheapest first."""
         by_sender = {pair.sending: pair for pair in pairs}
-        producer, _, consumer, receiving, operand = pairs[0]
+        producer, _, consumer, receiving, operand, _ = pairs[0]
         trials = self._trials(list(by_sender), lambda each: _gemms(producer, each, streamed=True))
         work = producer.signature(planned=False), consumer.signature(planned=False), receiving, operand
         best = self._fastest(

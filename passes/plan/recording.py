@@ -31,8 +31,10 @@ def group(rewriter: Rewriter, members: Sequence[Op]) -> plan.Group:
     return made
 
 
-def join_by_stream(rewriter: Rewriter, producer: plan.Fusion, tile: Shape, route: Route = ()) -> plan.Group:
+def join_by_stream(
+    rewriter: Rewriter, producer: plan.Fusion, tile: Shape, route: Route = (), depth: int = 1
+) -> plan.Group:
     (consumer,) = producer.users
-    stream = plan.Stream(producer, tile, route, type=producer.type)
+    stream = plan.Stream(producer, tile, route, depth, type=producer.type)
     rewriter.replace_operand(consumer, producer, stream)
     return group(rewriter, [producer, stream, consumer])

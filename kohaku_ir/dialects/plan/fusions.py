@@ -81,7 +81,7 @@ class Stream(TensorOp):
     route: tuple[tuple[int, int], ...] = ()
     """Each cluster that sends tiles, with the core that takes them. By default the ports take turns."""
     depth: int = 1
-    """The tiles that a core has room for."""
+    """The tiles that a core has room for, besides earlier ones that a pool still reads."""
 
     def infer(self) -> TensorType:
         return self.value.tensor_type.with_layout(None)

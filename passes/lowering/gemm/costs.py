@@ -242,9 +242,9 @@ class Estimate:
             [[sum(machine.port_of(core) == port for core in machine.cores)] for port in machine.ports]
         )
         tiles = np.ceil(cores_at * grid.writers.sum(0) / len(machine.cores))
-        words = (
-            tiles * grid.gm * grid.gn * (grid.mapping.sweep.abreast * intake.pixels / (4 * grid.mapping.rows))
-        )
+        mapping = grid.mapping
+        swept = 4 * mapping.rows * mapping.stacked * (mapping.stacks.passes if mapping.stacks else 1)
+        words = tiles * grid.gm * grid.gn * mapping.sweep.abreast * intake.pixels / swept
         reading, writing = (
             words * intake.reads * machine.core_read_cycles,
             words * machine.burst_write_cycles(1),

@@ -25,7 +25,7 @@ from kohaku_ir.passes.lowering.gemm.partitions import partitions_of
 from kohaku_ir.passes.lowering.gemm.programs import GemmPrograms
 from kohaku_ir.passes.lowering.gemm.ranking import Ranked, estimated, ranked, tile_sizes
 from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, fitted, free_mappings, output_of, tiling_of
-from kohaku_ir.passes.lowering.gemm.streaming import streamed_mappings
+from kohaku_ir.passes.lowering.gemm.streaming import stream_fault, streamed_mappings, takes_tile
 from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH, GROUP_ROWS, MOST_GROUPS, Tiling, fits_residuals
 from kohaku_ir.passes.lowering.interface import Intake, Kind, Output, Sender, Setting, Source
 from kohaku_ir.support.integers import ceil_div, round_up
@@ -93,13 +93,16 @@ class Gemm(Kind):
             tiling._replace(mapping=mapping)
             for tiling in fitted(schedule, mappings, machine)
             for mapping, gms in streamed_mappings(tiling.mapping, intake).items()
-            if tiling.gm in gms
-            and GROUP_ROWS * tiling.gn in intake.channels
-            and tiling.gm * tiling.gn <= intake.room
+            if tiling.gm in gms and takes_tile(intake, mapping, tiling.gm, tiling.gn)
         ]
+        pinned = [t for t in pinned if not (stream_fault(t) or t.capacity_fault(machine))]
         return _candidates(
             estimated(t, machine, intake) for t in pinned if len(t.partition.clusters) <= len(machine.cores)
         )
+
+    def stream_depth(self, fusion: plan.Fusion, candidate: Candidate, intake: Intake) -> int:
+        tiling = tiling_of(fusion, candidate, streamed=True)
+        return 2 if (tiling.mapping.history + 2) * tiling.gm * tiling.gn <= intake.room else 1
 
     def sender(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
@@ -185,7 +188,8 @@ def _free_sending_candidates(
         widths = (
             round_up(gn, _WORD_GROUPS) for gn in tile_sizes(mapping.columns, len(machine.cores), _WORD_GROUPS)
         )
-        gns = [gn for gn in widths if GROUP_ROWS * gn in intake.channels and fits_residuals(mapping, gn)]
+        gns = [gn for gn in widths if fits_residuals(mapping, gn)]
         for streamed, gms in streamed_mappings(mapping, intake).items():
-            found += ranked(streamed, machine, list(itertools.product(gms, gns)), intake)
+            tiles = itertools.product(gms, (streamed.stacked * gn for gn in gns))
+            found += ranked(streamed, machine, [t for t in tiles if takes_tile(intake, streamed, *t)], intake)
     return _candidates(found)

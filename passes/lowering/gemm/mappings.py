@@ -13,6 +13,7 @@ from kohaku_ir.ir.layout import Shape
 from kohaku_ir.layouts import ConvEntry
 from kohaku_ir.layouts.bands import Bands
 from kohaku_ir.layouts.convolution import PixelOrder, Planes, Strips
+from kohaku_ir.layouts.stacks import Stacks, patch_depth
 from kohaku_ir.layouts.views import merged_pitches
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.gemm.geometry import bands_for, cuts_for, packed_bands, planes_for, slack_of
@@ -50,11 +51,22 @@ class GemmMapping:
     phases: tuple[tuple[Tap, ...], ...] = ((Tap(0, 0, 0, 0),),)
     geometry: Planes | Bands | PixelOrder | None = None
     strips: Strips | None = None
+    stacks: Stacks | None = None
     by_image: bool = False
     """`outer` counts images after the bundles of groups, so that no tile has rows of two."""
     fused: bool = False
     """All phases are columns of one tile, so that a gradient with few channels reads each page of A once."""
     output: Output = "plain"
+
+    @property
+    def stacked(self) -> int:
+        """The rows of an image that are columns of one tile."""
+        return self.stacks.rows.height if self.stacks else 1
+
+    @property
+    def history(self) -> int:
+        """The earlier tiles that a core keeps."""
+        return self.stacks.history if self.stacks else 0
 
     @property
     def shares_layout(self) -> bool:
@@ -280,6 +292,28 @@ def image_by_image(mapping: GemmMapping, strips: Strips | None = None) -> GemmMa
     outer = conv.bundles[0], ceil_div(conv.images, sweep.abreast)
     rows = height * mapping.row_groups
     return attrs.evolve(mapping, outer=outer, rows=rows, geometry=geometry, strips=strips, by_image=True)
+
+
+def stack_by_stack(mapping: GemmMapping, stacks: Stacks) -> GemmMapping | None:
+    """The mapping whose tiles are those stacks, if the host unfolds the input."""
+    conv, rows, columns = mapping.problem, stacks.rows, stacks.columns
+    if mapping.name != "patches" or mapping.has_bias or mapping.output != "plain":
+        return None
+    assert isinstance(conv, Convolution) and conv.unfolding is not None
+    passes, groups = conv.images * stacks.passes, rows.count * columns.height
+    blocks = ceil_div(patch_depth(conv.depth, conv.unfolding[0], rows.height, conv.kernel[1]), 32)
+    if passes * groups * blocks * ENTRY_ELEMENTS > _most_bytes(conv):
+        return None
+    return attrs.evolve(
+        mapping,
+        outer=(1, passes),
+        rows=groups,
+        columns=rows.height * mapping.columns,
+        blocks=blocks,
+        geometry=PixelOrder(rows.count, 4 * columns.height),
+        stacks=stacks,
+        by_image=True,
+    )
 
 
 def _plane_mapping(

@@ -20,6 +20,7 @@ from kohaku_ir.layouts.convolution import (
     columns_of,
 )
 from kohaku_ir.layouts.digits import ONES, Digits, Exact
+from kohaku_ir.layouts.stacks import StackedFilters, StackedPatches
 from kohaku_ir.layouts.views import Merged, Quantised, Signed, Stacked, permuted, reshaped
 from kohaku_ir.passes.lowering.gemm.mappings import ENTRY_ELEMENTS, GemmMapping, shifts_and_phases
 from kohaku_ir.passes.lowering.gemm.problems import Convolution, Matmul
@@ -134,11 +135,18 @@ def _place_patches(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Sid
     conv, blocks = mapping.problem, mapping.blocks
     assert isinstance(conv, Convolution) and conv.unfolding is not None
     weights, depth = (conv.channels, conv.depth, *conv.kernel), conv.depth * math.prod(conv.kernel)
-    if mapping.output == "plain":
+    if mapping.stacks:
+        channels = 4 * gn // mapping.stacked
+        filters: Layout = StackedFilters(Entry(gn, nk), conv.unfolding[0], mapping.stacked, channels)
+    elif mapping.output == "plain":
         filters = reshaped(Entry(gn, nk), (conv.channels, depth), weights)
     else:
         filters = reshaped(Filters(gn, nk, shuffled=True), (conv.channels, depth, 1, 1), weights)
-    patches = Patches(Entry(gm, nk), mapping.sweep, *conv.unfolding, mapping.strips)
+    patches = (
+        StackedPatches(Entry(gm, nk), mapping.stacks, *conv.unfolding)
+        if mapping.stacks
+        else Patches(Entry(gm, nk), mapping.sweep, *conv.unfolding, mapping.strips)
+    )
     image = round_up(mapping.rows, gm) * blocks
     return (
         Side(patches, _strides(mapping, 0, image), row_tile=gm * blocks, chunk=gm * nk),

@@ -9,10 +9,9 @@ from kohaku_ir.dialects import phase, plan, tensor
 from kohaku_ir.dialects.tensor.contraction import Contraction
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Shape
+from kohaku_ir.layouts.convolution import Unfolding
 from kohaku_ir.passes.lowering.gemm.bodies import sum_of
 from kohaku_ir.support.integers import ceil_div
-
-Unfolding = tuple[int, int, int, int, int]
 
 
 class AxisTap(NamedTuple):

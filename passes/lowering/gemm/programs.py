@@ -68,6 +68,10 @@ class GemmPrograms:
     def tile_words(self) -> int:
         return self.gm * self.gn
 
+    @property
+    def history(self) -> int:
+        return self.mapping.history
+
     def tiles(self, cluster: int) -> Iterator[TileCuts]:
         return each_tile(self.tiling, self.shape, self.shares[cluster])
 

@@ -40,11 +40,15 @@ def ranked(
     """The best few of each family, among tiles of these sizes and the partitions that divide them well."""
     most = len(machine.cores if intake else machine.clusters)
     traffic = [each for each in partitions_of(machine) if len(each.partition.clusters) <= most]
+    residents: Sequence[Resident] = get_args(Resident)
+    if mapping.stacks:
+        # A core needs each tile right after the one above it.
+        traffic, residents = [each for each in traffic if each.partition.parts[1] == 1], ["b"]
     heights, widths = np.array(tiles, int).reshape(-1, 2).T
     parts = np.array([each.partition.parts for each in traffic]).T[..., None]
     drifts = np.array([each.drifts for each in traffic]).T[..., None]
     rows, columns = ceiling(mapping.rows / heights), ceiling(mapping.columns / widths)
-    fits = heights * widths <= (intake.room if intake else machine.acc_subtiles)
+    fits = heights * widths <= machine.acc_subtiles
     picks, tile = np.nonzero(
         _divides(rows, parts[1], drifts[0])
         & _divides(columns, parts[2], drifts[1])
@@ -52,9 +56,7 @@ def ranked(
         & (fits & (rows * heights - mapping.rows <= mapping.slack))
     )
     grid = Grid(mapping, machine, intake, traffic, picks, heights[tile], widths[tile])
-    families = itertools.product(
-        mapping.chunk_sizes, halos_worth_trying(mapping, machine), get_args(Resident)
-    )
+    families = itertools.product(mapping.chunk_sizes, halos_worth_trying(mapping, machine), residents)
     for nk, halo, resident in families:
         kept = np.flatnonzero(Estimate(grid, nk, halo, resident).fits())
         if len(kept):

@@ -15,6 +15,7 @@ from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.records import record
 from kohaku_ir.layouts.bands import Bands
 from kohaku_ir.layouts.convolution import Patches, PixelOrder, Planes, Swept
+from kohaku_ir.layouts.stacks import StackedPatches
 from kohaku_ir.layouts.views import Quantised
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
@@ -25,6 +26,7 @@ from kohaku_ir.passes.lowering.gemm.mappings import (
     halos_worth_trying,
     image_by_image,
     mappings_of,
+    stack_by_stack,
     with_output,
     without_crossings,
 )
@@ -160,7 +162,10 @@ def _mapping_for(
     mapping = _named(name, mappings_of(problem, quantised, (), given))
     if not streamed:
         return mapping
-    by_image = image_by_image(mapping, plain.strips if isinstance(plain, Patches) else None)
+    if isinstance(plain, StackedPatches):
+        by_image = stack_by_stack(mapping, plain.stacks)
+    else:
+        by_image = image_by_image(mapping, plain.strips if isinstance(plain, Patches) else None)
     if by_image is None:
         raise KohakuError(f"mapping={name!r} of this contraction cannot feed a stream")
     return by_image

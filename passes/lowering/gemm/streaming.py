@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kohaku_ir.ir.layout import Shape
-from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, image_by_image
+from kohaku_ir.formula import LANES
+from kohaku_ir.ir.layout import Shape, digits
+from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, image_by_image, stack_by_stack
 from kohaku_ir.passes.lowering.gemm.problems import Convolution
 from kohaku_ir.passes.lowering.gemm.shares import Share
 from kohaku_ir.passes.lowering.gemm.tiling import GROUP_ROWS, MOST_GROUPS, Tiling
@@ -35,8 +36,17 @@ def streamed_mappings(mapping: GemmMapping, intake: Intake) -> dict[GemmMapping,
         for height, strips in intake.heights:
             if streamed := image_by_image(mapping, strips):
                 found.setdefault(streamed, []).append(height * row)
+        for stacks in intake.stacks:
+            if streamed := stack_by_stack(mapping, stacks):
+                found[streamed] = [stacks.columns.height]
     most = min(MOST_GROUPS, intake.room * GROUP_ROWS // intake.channels[0])
     return {each: kept for each, sizes in found.items() if (kept := [gm for gm in sizes if gm <= most])}
+
+
+def takes_tile(intake: Intake, mapping: GemmMapping, gm: int, gn: int) -> bool:
+    """Whether the cores can finish its channels apart from the others, and have room for it."""
+    channels, rest = divmod(GROUP_ROWS * gn, mapping.stacked)
+    return not rest and channels in intake.channels and (mapping.history + 1) * gm * gn <= intake.room
 
 
 def _divisors(number: int) -> list[int]:
@@ -45,6 +55,11 @@ def _divisors(number: int) -> list[int]:
 
 def stream_fault(tiling: Tiling) -> str | None:
     row, mapping = tiling.mapping.row_groups, tiling.mapping
+    if mapping.stacks and (tiling.gm, tiling.resident, tiling.partition.parts[1]) != (row, "b", 1):
+        return (
+            f"a pool takes these tiles down whole images, which needs tile_m={GROUP_ROWS * row}, "
+            "resident='b' and a partition that leaves the rows whole"
+        )
     divides_a_row = mapping.sweep.band and row % tiling.gm == 0
     if not divides_a_row and (tiling.gm % row or mapping.rows % tiling.gm):
         tile_m, pixels = GROUP_ROWS * tiling.gm, GROUP_ROWS * row
@@ -54,12 +69,49 @@ def stream_fault(tiling: Tiling) -> str | None:
 
 def streamed_tile(tiling: Tiling, shape: Shape) -> Shape:
     """The size of the first tile along each axis."""
+    if stacks := tiling.mapping.stacks:
+        channels = min(shape[CHANNELS], GROUP_ROWS * tiling.gn // stacks.rows.height)
+        return 1, channels, stacks.rows.height, GROUP_ROWS * stacks.columns.height
     first = Share(0, [range(1)] * len(tiling.mapping.outer), range(1), range(1), (0, 0))
     return tuple(len(cut.indices) for cut in next(each_tile(tiling, shape, first)))
 
 
 def each_tile(tiling: Tiling, shape: Shape, share: Share) -> Iterator[TileCuts]:
     """In the order in which the cluster finishes them."""
+    return (_each_stack if tiling.mapping.stacks else _each_part)(tiling, shape, share)
+
+
+def _each_stack(tiling: Tiling, shape: Shape, share: Share) -> Iterator[TileCuts]:
+    stacks, group = tiling.mapping.stacks, LANES * tiling.gn
+    assert stacks is not None
+    rows, columns, width = stacks.rows, stacks.columns, GROUP_ROWS * tiling.gn // stacks.rows.height
+
+    @functools.cache
+    def image(number: int) -> Cut:
+        return Cut(np.array([number]), np.zeros(1, np.int64))
+
+    @functools.cache
+    def channels(tile: int) -> Cut:
+        indices = np.arange(tile * width, min(shape[CHANNELS], (tile + 1) * width))
+        return Cut(indices, digits(len(indices), (GROUP_ROWS, 1), top=LANES))
+
+    @functools.cache
+    def down(tile: int) -> Cut:
+        count = rows.height * (stacks.history + 1) if tile >= stacks.history else 0
+        offsets = digits(count, (rows.height, group // rows.height), top=tiling.gm * group)
+        return Cut(rows.starts[tile - stacks.history] + np.arange(count), offsets)
+
+    @functools.cache
+    def across(number: int) -> Cut:
+        starts = columns.starts[GROUP_ROWS * number :][:GROUP_ROWS]
+        indices = np.add.outer(starts, np.arange(columns.height)).reshape(-1)
+        return Cut(indices, digits(len(indices), (columns.height, group), top=GROUP_ROWS), repeats_edges=True)
+
+    for _, number, column, row in itertools.product(*share.batch, share.columns, share.rows):
+        yield image(number // stacks.passes), channels(column), down(row), across(number % stacks.passes)
+
+
+def _each_part(tiling: Tiling, shape: Shape, share: Share) -> Iterator[TileCuts]:
     mapping, conv = tiling.mapping, tiling.mapping.problem
     assert isinstance(conv, Convolution)
     sweep, strips, layout = mapping.sweep, mapping.strips, tiling.places.result.layout
@@ -83,7 +135,7 @@ def each_tile(tiling: Tiling, shape: Shape, share: Share) -> Iterator[TileCuts]:
     @functools.cache
     def rows(number: int, first: int) -> Cut:
         if strips:
-            return Cut(number * strips.step - strips.lead + np.arange(height), offsets[ROWS])
+            return Cut(strips.starts[number] + np.arange(height), offsets[ROWS], repeats_edges=True)
         starts = sweep.band * np.arange(sweep.cuts if sweep.band else 1) + number * height
         return cut(ROWS, first + conv.y.stride * np.add.outer(starts, np.arange(height)).reshape(-1))
 

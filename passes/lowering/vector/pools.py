@@ -13,6 +13,16 @@ from kohaku_ir.passes.lowering.vector.ops import or_zero
 from kohaku_ir.passes.lowering.vector.words import Tap, Word
 
 _NO_TAP = 2.0**14
+_REPEAT = 0.5
+"""The weight of a tap that may win in place of the element that it repeats."""
+
+
+def with_repeated_edges(op: tensor.TensorOp, weights: np.ndarray) -> np.ndarray:
+    """The weights along one axis, if taps outside it read the nearest element. Borders then cost little."""
+    if isinstance(op, tensor.MaxPoolArgmax):
+        is_leading = weights.cumsum(1) == 0
+        return np.where(is_leading, _REPEAT, 1.0)
+    return np.ones_like(weights) if isinstance(op, tensor.MaxPool) else weights
 
 
 @functools.singledispatch
@@ -43,12 +53,15 @@ def _winner(op: tensor.MaxPoolArgmax, word: Word, source: int) -> Term:
             word.where(present, word.moved(group, functools.partial(functools.reduce, Term.max)), -math.inf)
         )
         numbers.append(word.moved(group, functools.partial(_first_maximum, own)))
-    if len(numbers) == 1:
-        return numbers[0]
-    best = functools.reduce(Term.max, values)
-    return functools.reduce(
-        Term.min, ((best - v).select(_NO_TAP, n) for v, n in zip(values, numbers, strict=True))
-    )
+    if len(numbers) > 1:
+        best = functools.reduce(Term.max, values)
+        numbers = [(best - v).select(_NO_TAP, n) for v, n in zip(values, numbers, strict=True)]
+    found = functools.reduce(Term.min, numbers)
+    # Only the last axis has repeats, and each is a copy of the tap after it.
+    for number, _, weights in word.taps:
+        if (weights == _REPEAT).any():
+            found = word.where(weights == _REPEAT, (found - number).select(found, number + 1), found)
+    return found
 
 
 def _first_maximum(numbers: list[int], values: list[Term]) -> Term:

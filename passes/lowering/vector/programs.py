@@ -231,15 +231,28 @@ class VectorPrograms:
     def _compute(self, program: Program, core: int, batching: Batching, words: list[Index]) -> None:
         sources = sorted({source for source, _ in batching.nest.loads})
         paged = [self.buffer(core, source) for source in sources if source in batching.footprints]
+        # A source that has landed is read in place, and perhaps in several pages.
+        seen = list(
+            dict.fromkeys(
+                (s, self._page_of(batching.nest, s, word)) for s, word in sorted(batching.nest.loads)
+            )
+        )
         views = [
-            choreo.View(self.buffer(core, s), 0, 0 if s in batching.footprints else words[s]) for s in sources
+            choreo.View(self.buffer(core, s), page, 0 if s in batching.footprints else words[s])
+            for s, page in seen
         ]
         outs = [self.buffer(core, self.result)] if batching.nest.stores else []
         program.add(*map(choreo.Wait, paged), *map(choreo.Reserve, outs))
-        program.add(choreo.Compute(self._kernel(batching, sources), tuple(views), tuple(outs)))
+        program.add(choreo.Compute(self._kernel(batching, seen), tuple(views), tuple(outs)))
         program.add(*map(choreo.Push, outs), *map(choreo.Pop, paged))
 
-    def _kernel(self, batching: Batching, sources: list[int]) -> choreo.Kernel:
+    def _page_of(self, nest: LoopNest, source: int, word: tuple[int, ...]) -> int:
+        if self.landing is None or source != self.landing.source:
+            return 0
+        return (nest.start[source] + sum(word)) // self.landing.words
+
+    def _kernel(self, batching: Batching, seen: list[tuple[int, int]]) -> choreo.Kernel:
+        """`seen` gives the source and the page of each view."""
         nest, batch = batching.nest, batching.batch
         pages = {tensor: footprint.page(batch) for tensor, footprint in batching.footprints.items()}
         in_space = [k for k, loop in enumerate(nest.loops) if batch[k] > 1 and loop.axis not in self._reduced]
@@ -248,8 +261,11 @@ class VectorPrograms:
             for loop, size in zip(nest.loops, batch, strict=True)
         ]
 
-        def access(view: int, tensor: int, word: tuple[int, ...], index: Sequence[int]) -> choreo.Access:
-            held = (sum(word), tuple(loop.strides[tensor] for loop in nest.loops))
+        def access(tensor: int, word: tuple[int, ...], index: Sequence[int]) -> choreo.Access:
+            page = self._page_of(nest, tensor, word)
+            view = 0 if tensor == self.result else seen.index((tensor, page))
+            before = page * self.landing.words if self.landing else 0
+            held = (sum(word) - before, tuple(loop.strides[tensor] for loop in nest.loops))
             offset, strides = pages[tensor].places[word] if tensor in pages else held
             offset += sum(i * stride for i, stride in zip(index, strides, strict=True))
             return choreo.Access(view, offset, tuple(strides[k] for k in in_space))
@@ -257,13 +273,10 @@ class VectorPrograms:
         space, indices = tuple(batch[k] for k in in_space), list(itertools.product(*unrolled))
         numbered: dict[choreo.Access, int] = {}
         rounds = [
-            [
-                numbered.setdefault(access(sources.index(s), s, word, index), len(numbered))
-                for s, word in nest.loads
-            ]
+            [numbered.setdefault(access(s, word, index), len(numbered)) for s, word in nest.loads]
             for index in indices
         ]
-        stores = tuple(access(0, self.result, word, indices[0]) for word in nest.stores)
+        stores = tuple(access(self.result, word, indices[0]) for word in nest.stores)
         if self.vector_op.reduce is None or nest.formula.arity == 0:
             return choreo.Kernel(nest.formula, space, tuple(numbered), stores)
         total = argument(len(numbered))

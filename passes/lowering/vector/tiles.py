@@ -14,7 +14,9 @@ from kohaku_ir.formula import LANES
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import ABSENT
 from kohaku_ir.layouts.convolution import Strips
+from kohaku_ir.layouts.stacks import Stacks
 from kohaku_ir.machine import Machine
+from kohaku_ir.machine.registers import CHUNKS
 from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, Cut, Intake, Sender, TileCuts
 from kohaku_ir.passes.lowering.progressions import Vector
 from kohaku_ir.passes.lowering.rolling import Piece, each_piece, rolled
@@ -22,8 +24,9 @@ from kohaku_ir.passes.lowering.vector.bodies import anchor_op
 from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS, first_word
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.passes.lowering.vector.padding import add_padding
+from kohaku_ir.passes.lowering.vector.pools import with_repeated_edges
 from kohaku_ir.passes.lowering.vector.programs import Landing, VectorPrograms
-from kohaku_ir.support.integers import round_up
+from kohaku_ir.support.integers import ceil_div, round_up
 
 _LEAST_PAGE = 32
 """Words of L1 that are kept for one page of each large tensor. A broadcast one gets a quarter of it."""
@@ -34,8 +37,7 @@ _LARGEST_TILE = 1020
 def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
     """Whether the fusion reads the argument in a way that tiles of whole rows of an image can serve."""
     anchor = anchor_op(fusion)
-    # The programs that find a window's winner, at a border and within, do not fit a core together.
-    if isinstance(anchor, tensor.MaxPool | tensor.AvgPool):
+    if isinstance(anchor, tensor.Pool):
         plain = anchor.windows[:ROWS] == (tensor.Window(),) * ROWS and len(anchor.windows) == 4
         return plain and anchor.windows[ROWS].dilation == 1 and argument.users == [anchor]
     return (
@@ -76,12 +78,30 @@ def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) ->
     channels = tuple(width for width in widths if splits_no_word(CHANNELS, width))
     return Intake(
         tuple(heights),
+        _stacks(vector_op) if is_pool and is_loose and splits_no_word(COLUMNS, 1) else (),
         scatters,
         window.size if is_pool_of_bands else None,
         channels,
         room,
         reads,
         math.prod(shape[ROWS:]),
+    )
+
+
+def _stacks(vector_op: VectorOp) -> tuple[Stacks, ...]:
+    """With about a register of windows in each lane, or with fewer, for which a core may have more room."""
+    (y, x), (height, width) = (_window(vector_op, axis) for axis in (ROWS, COLUMNS)), vector_op.shape[ROWS:]
+    if y.size <= y.stride or x.dilation > 1:
+        return ()
+    history, fewest = ceil_div(y.size, y.stride) - 1, ceil_div(width, 4 * CHUNKS)
+    rows = Strips(height + history, y.stride, y.stride, y.pad[0] + (history + 1) * y.stride - y.size)
+    return tuple(
+        Stacks(
+            rows,
+            Strips(ceil_div(width, each), (each - 1) * x.stride + x.size, each * x.stride, x.pad[0]),
+            history,
+        )
+        for each in dict.fromkeys(ceil_div(width, 4 * passes) for passes in (fewest, 2 * fewest))
     )
 
 
@@ -132,8 +152,9 @@ class TilePrograms:
         )
         if written != _words_of(vector_op.result):
             raise refuse(vector_op.fusion, "unsupported", "the tiles of its stream split words of its result")
-        self._pieces = {cluster: rolled(some) for cluster, some in pieces.items()}
-        landing = Landing(self._source, sender.tile_words, depth, self._tiles)
+        self._history = sender.history
+        self._pieces = {cluster: rolled(some[self._history :]) for cluster, some in pieces.items()}
+        landing = Landing(self._source, sender.tile_words, self._history + depth, self._tiles)
         self._cores = VectorPrograms(section, vector_op, machine, landing)
         self._zeros = add_padding(section, self._cores, vector_op, machine)
 
@@ -141,17 +162,23 @@ class TilePrograms:
         return self._cores.buffer(core, self._source)
 
     def write(self, core: int, channel: Channel, cluster: int) -> None:
-        cores, landing = self._cores, self.landing(core)
-        for engine in ("read", "compute", "write"):
+        cores, landing, history = self._cores, self.landing(core), self._history
+        for engine in ("read", "write"):
             program = self._section.program(choreo.core_site(core), engine)
             for kind, shifts in each_piece(program, self._pieces[cluster]):
-                # The compute engine takes the tile itself, so that the reader can run ahead of it.
-                if engine == "compute":
-                    program.add(*channel.receive(landing), choreo.Wait(landing))
                 if kind is not None:
                     cores.write(core, engine, cores.whole_tile(kind), shifts)
-                if engine == "compute":
-                    program.add(choreo.Pop(landing))
+        # The compute engine takes the tiles itself, so that the reader can run ahead of it.
+        program = self._section.program(choreo.core_site(core), "compute")
+        for _ in range(history):
+            program.add(*channel.receive(landing))
+        for kind, shifts in each_piece(program, self._pieces[cluster]):
+            program.add(*channel.receive(landing), choreo.Wait(landing, history + 1))
+            if kind is not None:
+                cores.write(core, "compute", cores.whole_tile(kind), shifts)
+            program.add(choreo.Pop(landing))
+        if history:
+            program.add(choreo.Wait(landing, history), choreo.Pop(landing, history))
 
     def finish(self, cores: Sequence[int]) -> None:
         self._cores.write_shares(self._zeros, cores)
@@ -170,17 +197,13 @@ class TilePrograms:
     def _axis_part(self, axis: int, cut: Cut) -> _AxisPart:
         vector_op, window = self._vector_op, _window(self._vector_op, axis)
         results, landed = cut.indices, cut.offsets[:, None]
-        if window != tensor.Window() and axis == COLUMNS:
-            results, landed = np.arange(vector_op.shape[axis]), vector_op.sources[self._source].tables[axis]
         weights = vector_op.weights[axis]
-        if window != tensor.Window() and axis == ROWS:
-            # A tile holds every row that its windows read. Those of a maximum's padding repeat a real row.
-            rows = np.add.outer(window.stride * np.arange(vector_op.shape[axis]), np.arange(window.size))
-            results = np.flatnonzero(np.isin(rows - window.pad[0], cut.indices).all(1))
-            landed = cut.offsets[np.searchsorted(cut.indices, rows[results] - window.pad[0])]
-            weights = (
-                np.ones_like(weights) if isinstance(anchor_op(vector_op.fusion), tensor.MaxPool) else weights
-            )
+        if window != tensor.Window() and axis == COLUMNS and not cut.repeats_edges:
+            results, landed = np.arange(vector_op.shape[axis]), vector_op.sources[self._source].tables[axis]
+        elif window != tensor.Window():
+            results, landed = _windows_in(cut, window, vector_op.shape[axis])
+            if cut.repeats_edges:
+                weights = with_repeated_edges(anchor_op(vector_op.fusion), weights)
         tables = [source.tables[axis][results] for source in vector_op.sources] + [
             vector_op.result[axis][results]
         ]
@@ -207,6 +230,16 @@ class TilePrograms:
             weights=weights,
             sources=sources,
         )
+
+
+def _windows_in(cut: Cut, window: tensor.Window, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Those whose taps follow each other in the cut, and the offsets of the taps."""
+    taps = np.add.outer(np.arange(len(cut.indices) - window.size + 1), np.arange(window.size))
+    read = cut.indices[taps] + window.pad[0]
+    numbers = read[:, 0] // window.stride
+    is_whole = (read == np.add.outer(window.stride * numbers, np.arange(window.size))).all(1)
+    kept = is_whole & (numbers >= 0) & (numbers < count)
+    return numbers[kept], cut.offsets[taps[kept]]
 
 
 def _words_of(tables: list[np.ndarray]) -> int:

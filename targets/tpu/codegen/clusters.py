@@ -108,11 +108,14 @@ class Clusters:
         self._idle[site] = gemm.acc_tiles * (gemm.blocks + 4 * emits)
         return emits
 
+    def fetch_during_sweep(self, site: str) -> None:
+        """A drain is next, which would leave the port idle until the sweep has ended."""
+        self._fill(self._ahead(site, {}))
+
     def drain(self, action: Drain) -> None:
         site, stream = action.site, self._stream
         if isinstance(action.to, Place):
             core, word = action.to.buffer.site, self._starts[action.to.buffer] + action.to.tile
-            stream.wait_for(core)
             to_core = cluster.sent_to(stream.units[core], cluster.TO_CORE_L1, self._machine.agent)
             flit: Flit = cluster.DRAIN(n=action.tiles, addr=32 * word, **to_core)
             stream.send({site: [*self._closing(site), flit]}, (core, ceil_div(action.tiles, _BURST_WORDS)))
@@ -166,10 +169,12 @@ class Clusters:
                 heap[:] = sorted(piece for piece in heap if piece.load.rank >= rank)
         for piece in due:
             self._idle[piece.sites[0]] -= piece.count * self._entry_cycles(piece)
-        heap, sources = (
-            self._pending[site],
-            {other: piece.sites[0] for piece in sorted(due, key=_order) for other in piece.sites},
-        )
+        sources = {other: piece.sites[0] for piece in sorted(due, key=_order) for other in piece.sites}
+        return due + self._ahead(site, sources)
+
+    def _ahead(self, site: str, sources: Mapping[str, str]) -> list[Piece]:
+        """What the site has time to fetch before it is needed. `sources` are the fetchers that come first."""
+        heap, due = self._pending[site], []
         while heap and heap[0].is_early and site in self._feeders and self._can_prefetch(heap[0], sources):
             due.append(heapq.heappop(heap))
         while heap and self._idle[site] >= _LEAST_PREFETCH and self._can_prefetch(heap[0], sources):

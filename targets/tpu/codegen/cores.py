@@ -47,6 +47,9 @@ class Cores:
         """What each slot was last loaded with, by first tile."""
         self._pending: defaultdict[str, list[Load]] = defaultdict(list)
         self._arriving: set[str] = set()
+        self._running: dict[str, set[tuple[choreo.Fifo, int]]] = {}
+        """By core, the pages that its kernels have read since the host awaited its last tile."""
+        self._has_aliases = any(buffer.alias for buffer in starts)
         self._stores: defaultdict[str, list[tuple[choreo.Fifo, CoreTransfer]]] = defaultdict(list)
         self._free: defaultdict[str, int] = defaultdict(int)
         """The first word of each core's L1 that no buffer takes."""
@@ -101,6 +104,10 @@ class Cores:
         stored = [buffer.alias or buffer for buffer, _ in self._stores[landing.site]]
         if self._waits(landing.site, [drain.to]) or (landing.alias or landing) in stored:
             self._run(landing.site, self._take(landing.site, [drain.to]))
+        # A tile may land during a RUN that was kicked for the one before it, and that reads other pages.
+        read = self._running.pop(landing.site, None)
+        if read is None or (landing, drain.to.tile // landing.page_tiles) in read or self._has_aliases:
+            self._stream.wait_for(landing.site)
         self._arriving.add(landing.site)
 
     def compute(self, action: Compute) -> None:
@@ -123,6 +130,8 @@ class Cores:
         self._run(site, needed, self._take(site, None), body.parts[0], descriptors)
         for words in body.parts[1:]:
             self._run(site, body=words, descriptors=descriptors)
+        if site in self._running:
+            self._running[site].update((buffer, tile // buffer.page_tiles) for buffer, tile in action.ins)
 
     def store(self, action: Store) -> None:
         buffer = action.source.buffer
@@ -235,6 +244,7 @@ class Cores:
         if site in self._arriving:
             self._arriving.remove(site)
             self._stream.wait_for(site)
+            self._running[site] = set()
         # What has no descriptor in the RUN itself gets RUNs of its own before it.
         state, kept = self._cores[site], len(descriptors)
         room = self._machine.core_descriptors - kept

@@ -78,6 +78,7 @@ def template_of(
             move(stream, action)
         elif isinstance(action, Drain):
             if not isinstance(written, Words):
+                clusters.fetch_during_sweep(action.site)
                 cores.expect(action)
             if action is not emitted:
                 clusters.drain(action)

@@ -24,6 +24,7 @@ CHOREOGRAPHY_PASSES = (
     "conv-grad-to-phases",
     "legalize",
     "extend-sums",
+    "store-masks",
     "outline-host",
     "form-fusions",
     "assign-layouts",

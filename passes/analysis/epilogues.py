@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects import phase, plan, tensor
 from kohaku_ir.formula import Term
 from kohaku_ir.ir.op import Op
 
@@ -61,3 +61,12 @@ def epilogue_of(op: tensor.Elementwise) -> Epilogue | None:
         else:
             terms.append(term)
     return Epilogue(terms, bool(bounds), bounds.get("min"), sign)
+
+
+def feeds_a_convolution(op: Op) -> bool:
+    """Whether it is the activation of one, alone or as a term of a sum that is a fusion already."""
+    return any(
+        (isinstance(user, tensor.Conv2d | phase.Job) and user.factors[0] is op)
+        or (isinstance(user, plan.Fusion) and user.kind == "gemm" and len(op.shape) == 4)
+        for user in op.users
+    )

@@ -11,6 +11,7 @@ from kohaku_ir.formula import LANES
 from kohaku_ir.ir.layout import ABSENT, Layout, LayoutError, Shape
 from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts import ChannelBias
+from kohaku_ir.layouts.bits import Bits
 from kohaku_ir.layouts.matrices import Lanes
 from kohaku_ir.layouts.views import permuted, reshaped
 from kohaku_ir.passes.lowering.progressions import progressions
@@ -38,6 +39,11 @@ def unviewed(view: Op, layout: Layout) -> Layout:
     if isinstance(view, tensor.Transpose):
         return permuted(layout, view.perm)
     return reshaped(layout, view.shape, view.operands[0].shape)
+
+
+def as_stored(layout: Layout, shape: Shape) -> tuple[Layout, Shape]:
+    """The array that the cores read: the value itself, or the numbers that hold its bits."""
+    return (layout.inner, layout.folded(shape)) if isinstance(layout, Bits) else (layout, shape)
 
 
 @remembered

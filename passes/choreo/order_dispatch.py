@@ -31,15 +31,18 @@ def order_dispatch(module: Module, ctx: Context) -> None:
 def _add_host(section: choreo.Section, rewriter: Rewriter) -> None:
     engines = section.engines
     paced: dict[str, tuple[list[tuple[Op, Index]], int]] = {}
-    feeds, ticks = list(_feeds(engines)), 0
+    feeds = list(_feeds(engines))
+    landings = [buffer for _, _, buffer in feeds]
     for kind in (choreo.Compute, choreo.WriteTiles):
         for engine in engines:
-            steps = [op for op in engine.nested() if isinstance(op, kind)]
-            count = _numbered(engine, dict.fromkeys(steps, 1))[1]
-            if count and engine.site not in paced and not section.trips:
-                weights = _by_tile(engine, steps, [buffer for _, _, buffer in feeds])
-                before, total = _numbered(engine, weights or dict.fromkeys(steps, 1))
-                paced[engine.site], ticks = ([(op, before[op]) for op in steps], total), max(ticks, count)
+            steps: list[Op] = [op for op in engine.nested() if isinstance(op, kind)]
+            if steps and engine.site not in paced and not section.trips:
+                before, total = _numbered(
+                    engine, _by_tile(engine, steps, landings) or dict.fromkeys(steps, 1)
+                )
+                paced[engine.site] = [(op, before[op]) for op in steps], total
+    fed = {buffer.site for buffer in landings}
+    ticks = max((total for site, (_, total) in paced.items() if site not in fed), default=1)
     lags = {
         buffer.site: ticks * before // paced[sender][1] for sender, before, buffer in feeds if sender in paced
     }
@@ -47,8 +50,8 @@ def _add_host(section: choreo.Section, rewriter: Rewriter) -> None:
     done = rewriter.insert(choreo.Semaphore((choreo.HOST,)), before=engines[0])
     if paced:
         go = rewriter.insert(choreo.Semaphore(tuple(paced)), before=engines[0])
-        for site, (steps, total) in paced.items():
-            for step, number in steps:
+        for site, (numbered, total) in paced.items():
+            for step, number in numbered:
                 rewriter.insert(
                     choreo.SemWait(go, number * ticks + lags.get(site, 0) * total + 1), before=step
                 )

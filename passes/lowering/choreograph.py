@@ -56,17 +56,18 @@ def leading_op(op: Op) -> Op:
 
 
 def section_of(region: plan.Fusion | plan.Group, machine: Machine) -> tuple[choreo.Section, Sequence[Source]]:
-    """The section, and what its parameters stand for. The last parameter is the result."""
+    """The section, and what its parameters stand for. The last parameter is the first result."""
     section = SectionBuilder()
     if isinstance(region, plan.Fusion):
         reads = KINDS[region.kind].emit(section, region, chosen(region), machine)
         return section.finish(), reads
     streams = [op for op in region.ops if isinstance(op, plan.Stream)]
-    if len(streams) != 1 or len(region.fusions) != 2 or list(region.yielded) != streams[0].users:
+    fusions = region.fusions
+    if len(streams) != 1 or fusions[1:] != streams[0].users or list(region.yielded) != fusions[-1].results:
         raise refuse(
             region, "unsupported", "a group must be two fusions and one stream, and give the second's result"
         )
-    (stream,), (producer, consumer) = streams, region.fusions
+    (stream,), (producer, consumer) = streams, fusions
     operand = consumer.inputs.index(stream)
     if not KINDS[consumer.kind].can_receive(consumer, operand) or producer.kind != "gemm":
         raise refuse(stream, "unsupported", "a stream leads from a convolution to elementwise ops or a pool")
@@ -108,7 +109,7 @@ class _Lowering:
                 self._output(op)
             elif isinstance(op, plan.Fusion | plan.Group):
                 self._call(op)
-            elif not isinstance(op, tensor.Constant | host.Unscale) and not is_view(op):
+            elif not isinstance(op, tensor.Constant | host.Unscale | plan.Result) and not is_view(op):
                 raise refuse(op, "unsupported", "the machine has no program for this op")
         return self.ops
 
@@ -148,8 +149,9 @@ class _Lowering:
         self._add(choreo.Output(op.key, stored, value is not op.value, type=kind), op)
 
     def _call(self, region: plan.Fusion | plan.Group) -> None:
-        result, inside = choreo.Tensor(type=region.type), region.nested()
-        require_room(region, result.layout.nbytes(region.shape), self.machine)
+        results, inside = [choreo.Tensor(type=value.type) for value in region.results], region.nested()
+        fusions = [op for op in inside if isinstance(op, plan.Fusion)]
+        require_room(region, sum(each.layout.nbytes(each.shape) for each in results), self.machine)
         for op in inside:
             warn_of_clamping(op, op in self.maskable)
         key = region.signature(planned=True)
@@ -161,22 +163,22 @@ class _Lowering:
             self.sections[key] = section, picks
             self._add(section, region)
         section, picks = self.sections[key]
-        tensors = [
-            self._tensor(outside(inside[pick]), inside[pick].tensor_type.layout, region)
-            if isinstance(pick, int)
-            else pick
-            for pick in picks
-        ]
-        self.tensors[region] = result
-        fusions = [op for op in inside if isinstance(op, plan.Fusion)]
-        self._add(result, fusions[-1])
+        written = dict(zip(fusions[-1].yielded, results, strict=True))
+
+        def bound(op: Op) -> choreo.Tensor:
+            return written[op] if op in written else self._tensor(outside(op), op.tensor_type.layout, region)
+
+        tensors = [bound(inside[pick]) if isinstance(pick, int) else pick for pick in picks]
+        self.tensors.update(zip(region.results, results, strict=True))
+        for result in results:
+            self._add(result, fusions[-1])
         sums = [sum_of(fusion) for fusion in fusions if fusion.kind == "gemm"]
         macs = sum(
             op.macs for each in sums for op in (each.main, *each.addends) if isinstance(op, Contraction)
         )
-        self._add(choreo.Call(section, (*tensors, result), macs=macs), region)
+        self._add(choreo.Call(section, (*tensors, results[0]), macs=macs), region)
         if not KINDS[fusions[-1].kind].writes_copies(chosen(fusions[-1])):
-            self._write_halos(result, region)
+            self._write_halos(results[0], region)
 
     def _table(self, table: Table, user: Op) -> choreo.Tensor:
         key = table.layout, table.array.shape, table.array.tobytes()

@@ -12,6 +12,8 @@ import numpy as np
 from kohaku_ir.dialects import choreo, plan
 from kohaku_ir.dialects.choreo.builder import Channel, Program, SectionBuilder
 from kohaku_ir.ir.layout import Layout
+from kohaku_ir.ir.op import Op
+from kohaku_ir.layouts.bits import Fold
 from kohaku_ir.layouts.convolution import Strips
 from kohaku_ir.layouts.stacks import Stacks
 from kohaku_ir.machine import Machine
@@ -42,8 +44,8 @@ class Table(NamedTuple):
     layout: Layout
 
 
-Source = plan.Argument | Table
-"""What a parameter of a section stands for."""
+Source = Op | Table
+"""What a parameter of a section stands for: an argument, an op that gives a further result, or a table."""
 
 
 class Intake(NamedTuple):
@@ -57,6 +59,8 @@ class Intake(NamedTuple):
     """Whether a tile may instead be any set of images, rows and columns."""
     window: int | None
     """For a pool that can take any set of its windows' rows, the rows of one window."""
+    folds: tuple[Fold, ...]
+    """For each axis, the indices that must be in one tile, since they share the numbers of a mask."""
     channels: tuple[int, ...]
     room: int
     """The words of a core's L1 that a tile may take."""
@@ -101,7 +105,7 @@ class Sender(Protocol):
 class Receiver(Protocol):
     """The programs of a fusion that has an operand on a stream. Its parameters are declared already."""
 
-    reads: list[plan.Argument]
+    reads: list[Op]
 
     def landing(self, core: int) -> choreo.Fifo: ...
     def write(self, core: int, channel: Channel, cluster: int) -> None: ...

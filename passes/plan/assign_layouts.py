@@ -14,6 +14,7 @@ from kohaku_ir.passes.lowering.gemm.schedule import tiling_of
 from kohaku_ir.passes.lowering.gemm.shares import shares_of
 from kohaku_ir.passes.lowering.gemm.streaming import streamed_tile
 from kohaku_ir.passes.lowering.streams import default_route
+from kohaku_ir.passes.lowering.vector.results import further_layouts
 from kohaku_ir.passes.plan.autotune import DEFAULT_EFFORT, Tuner
 from kohaku_ir.passes.plan.form_fusions import PHASES, form_fusions
 from kohaku_ir.passes.plan.outline_host import outline_host
@@ -43,6 +44,9 @@ class AssignLayouts(Pass):
         loosen_groups(module, ctx.rewriter)
         _require_room(module, ctx.machine)
         isolate_pins(module, ctx.rewriter, ctx.machine)
+        for fusion in [op for op in module.body if isinstance(op, plan.Fusion)]:
+            for result, layout in zip(fusion.results[1:], further_layouts(fusion), strict=True):
+                set_layout(ctx.rewriter, result, layout)
         forks = _add_forks(module, ctx.rewriter)
         graph = ctx.analysis(stored_values)
         search = Search(Twins(graph, self.direct), Tuner(ctx.machine, ctx.cost_model, max(0, self.effort)))

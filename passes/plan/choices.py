@@ -66,6 +66,11 @@ def list_choices(twins: Twins, gemms: Mapping[int, list[Candidate]], machine: Ma
     return [list(found) for found in choices]
 
 
+def is_first_result(op: Op) -> bool:
+    """It has the layout that its fusion chooses."""
+    return isinstance(op, plan.Result) and isinstance(op.of, plan.Fusion) and op.index == 0
+
+
 def _layouts(choices: Iterable[Choice]) -> tuple[Layout, ...]:
     return tuple(dict.fromkeys(choice.candidate.layout for choice in choices))
 
@@ -76,6 +81,8 @@ def _wishes(op: Op, operand: int, choices: Iterable[Choice], wishes: Iterable[La
         needed = [choice.candidate.operand_layouts[operand] for choice in choices]
         return [layout for layout in needed if layout is not None] or KINDS[op.kind].preferred(op, operand)
     pinned = op.tensor_type.layout
+    if isinstance(op, plan.Result):
+        return [] if op.index else list(wishes)
     layouts = [pinned] if pinned else [] if is_read_by_host(op) else [*wishes, compact(op.shape)]
     return [
         layout
@@ -100,6 +107,8 @@ def _choices(site: Site, setting: Setting, twins: Twins, machine: Machine) -> li
             Choice(Candidate(_UNSCHEDULED, each, (unviewed(op, each),)))
             for each in _view_layouts(op, setting)
         ]
+    if is_first_result(op):
+        return [Choice(Candidate(_UNSCHEDULED, each, (each,))) for each in setting.offered[0]]
     assert setting.layout is not None
     return [Choice(Candidate(_UNSCHEDULED, setting.layout, (None,) * len(op.operands)))]
 

@@ -12,13 +12,15 @@ from kohaku_ir.passes.plan.form_fusions import needs_fusion
 @register_pass("expose-values")
 def expose_values(module: Module, ctx: Context) -> None:
     """Add an output for each stored value. After `assign-layouts`, that changes no result."""
-    on_host, taken = ctx.analysis(host_values), module.outputs
+    on_host, taken = ctx.analysis(host_values), set(module.outputs)
     for number, op in enumerate(list(module.body)):
         is_loose = needs_fusion(op) and op not in on_host and not isinstance(op, phase.Job)
         if is_loose or isinstance(op, plan.Fusion | plan.Group):
             # It needs a name to be told from its neighbours in a report.
             ctx.rewriter.update(op, origin=op.origin or f"{leading_op(op).name} {number}")
-            key = f"value {number}"
-            while key in taken:
-                key += "'"
-            ctx.rewriter.update(ctx.rewriter.insert(tensor.Output(key, op)), origin=op.origin)
+            for result in op.results if isinstance(op, plan.Fusion | plan.Group) else [op]:
+                key = f"value {number}"
+                while key in taken:
+                    key += "'"
+                taken.add(key)
+                ctx.rewriter.update(ctx.rewriter.insert(tensor.Output(key, result)), origin=op.origin)

@@ -18,7 +18,7 @@ from kohaku_ir.ir.types import TensorType
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
-from kohaku_ir.passes.analysis.epilogues import Epilogue, epilogue_of
+from kohaku_ir.passes.analysis.epilogues import Epilogue, epilogue_of, feeds_a_convolution
 from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_host
 from kohaku_ir.passes.lowering.gemm.bodies import is_per_channel
 from kohaku_ir.passes.lowering.gemm.mappings import host_may_pack_bands
@@ -65,7 +65,7 @@ def _extended(op: tensor.Elementwise, epilogue: Epilogue, main: Contraction, is_
         if isinstance(t, tensor.Constant) and not is_pinned(t) and is_per_channel(t.shape, op.shape)
     ]
     is_whole = len({*addends, *biases}) == len(others) and (conv.has_every_phase or not biases)
-    if is_whole and is_fast and conv.can_shuffle and _feeds_a_convolution(op):
+    if is_whole and is_fast and conv.can_shuffle and feeds_a_convolution(op):
         gate = _gated(op, epilogue, main, addends, biases)
         if gate is not None:
             return gate
@@ -97,10 +97,6 @@ def _can_join(term: Op, main: Contraction, user: Op, is_fast: bool) -> bool:
         if is_host_packed(v)
     )
     return conv.can_add(addend) and is_packable and conv.depth >= _FEWEST_CHANNELS
-
-
-def _feeds_a_convolution(op: Op) -> bool:
-    return any(isinstance(user, tensor.Conv2d | phase.Job) and user.factors[0] is op for user in op.users)
 
 
 def _gated(

@@ -13,6 +13,7 @@ from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Need, register_pass
 from kohaku_ir.module import Module
 from kohaku_ir.passes.analysis.host_values import host_values, is_view
+from kohaku_ir.passes.plan.store_masks import is_stored_mask
 
 PHASES = Need(
     "convolution gradients as phases",
@@ -26,7 +27,8 @@ def form_fusions(module: Module, ctx: Context) -> None:
     """Wrap each op that the machine runs in a `plan.fusion`. A value whose layout is pinned is always stored.
 
     A gradient's phases join. A reduction takes in the elementwise op before it, and a reduction, pool, slice,
-    pad or lookup takes in the one after it.
+    pad or lookup takes in the one after it. A pool's winners, and a stored mask, are a second result of the
+    fusion that they come from.
     """
     for fusion in [op for op in module.body if isinstance(op, plan.Fusion)]:
         _surface_pins(fusion, ctx.rewriter)
@@ -34,13 +36,14 @@ def form_fusions(module: Module, ctx: Context) -> None:
         _own_jobs(interleave, ctx.rewriter)
     on_host = ctx.analysis(host_values)
     members: dict[Op, list[Op]] = {}
-    """By its last op, the ops of each fusion so far."""
+    """By the op that gives its first result, the ops of each fusion so far."""
     for op in module.body:
         if needs_fusion(op) and op not in on_host:
             _require_floats(op)
             members[op] = [*(member for taken in _taken_in(op, members) for member in members.pop(taken)), op]
-    for ops in members.values():
-        plan.fuse(ctx.rewriter, ops)
+    _join_further_results(members, list(module.body), ctx.rewriter)
+    for first, ops in members.items():
+        plan.fuse(ctx.rewriter, ops, list(dict.fromkeys([first, ops[-1]])))
 
 
 def needs_fusion(op: Op) -> bool:
@@ -70,6 +73,34 @@ def _taken_in(op: Op, members: dict[Op, list[Op]]) -> list[Op]:
     if isinstance(op, tensor.Elementwise):
         return [value for value in private if value.shape == op.shape and _takes_an_epilogue(value)][:1]
     return []
+
+
+def _join_further_results(members: dict[Op, list[Op]], order: list[Op], rewriter: Rewriter) -> None:
+    places = {op: place for place, op in enumerate(order)}
+    end_of = {op: last for last, ops in members.items() for op in ops}
+    joined: set[Op] = set()
+    for last, further in list(members.items()):
+        main = end_of.get(_sibling(further[0]) or last, last)
+        if main is last or main in joined or last in joined or is_pinned(last) or main.shape != last.shape:
+            continue
+        ops = members[main]
+        known = {*ops, *further, *(value for op in ops for value in op.operands)}
+        is_plain = all(isinstance(op, tensor.Elementwise | tensor.MaxPool) for op in ops)
+        is_in_time = all(places[user] > places[main] for user in last.users)
+        if is_plain and is_in_time and all(known.issuperset(op.operands) for op in further):
+            for op in reversed(further):
+                rewriter.move(op, after=main)
+                places[op] = places[main]
+            ops += members.pop(last)
+            joined |= {main, last}
+
+
+def _sibling(op: Op) -> Op | None:
+    """The op in whose fusion this one costs next to nothing."""
+    if isinstance(op, tensor.MaxPoolArgmax):
+        pools = [user for user in op.value.users if isinstance(user, tensor.MaxPool)]
+        return next((pool for pool in pools if pool.windows == op.windows), None)
+    return op.operands[0] if is_stored_mask(op) else None
 
 
 def _takes_an_epilogue(op: Op) -> bool:

@@ -18,7 +18,9 @@ from kohaku_ir.passes.plan.recording import group, record_choice
 
 
 def _has_layout(op: Op) -> bool:
-    in_memory = op.parent is None and (isinstance(op, plan.Fusion) or needs_fusion(op) or is_view(op))
+    in_memory = op.parent is None and (
+        isinstance(op, plan.Fusion | plan.Result) or needs_fusion(op) or is_view(op)
+    )
     return not in_memory or op.type is None or op.type.layout is not None or is_host_packed(op)
 
 

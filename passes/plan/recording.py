@@ -19,14 +19,14 @@ def set_layout(rewriter: Rewriter, op: Op, layout: Layout | None) -> None:
 def record_choice(rewriter: Rewriter, fusion: plan.Fusion, candidate: Candidate) -> None:
     rewriter.update(fusion, schedule=candidate.schedule)
     for op, layout in zip(
-        (fusion, *fusion.arguments), (candidate.layout, *candidate.operand_layouts), strict=True
+        (fusion.results[0], *fusion.arguments), (candidate.layout, *candidate.operand_layouts), strict=True
     ):
         set_layout(rewriter, op, layout)
 
 
 def group(rewriter: Rewriter, members: Sequence[Op]) -> plan.Group:
     """Reports name a group after its first fusion, which does most of the work."""
-    made = outline(rewriter, members, plan.Group)
+    made = outline(rewriter, members, plan.Group, [op for op in members if isinstance(op, plan.Result)])
     rewriter.update(made, origin=members[0].origin, location=members[0].location)
     return made
 
@@ -37,4 +37,8 @@ def join_by_stream(
     (consumer,) = producer.users
     stream = plan.Stream(producer, tile, route, depth, type=producer.type)
     rewriter.replace_operand(consumer, producer, stream)
-    return group(rewriter, [producer, stream, consumer])
+    assert isinstance(consumer, plan.Fusion)
+    picks = [result for result in consumer.results if result is not consumer]
+    for result in reversed(picks):
+        rewriter.move(result, after=consumer)
+    return group(rewriter, [producer, stream, consumer, *picks])

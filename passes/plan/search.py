@@ -20,7 +20,7 @@ from kohaku_ir.passes.lowering.kinds import KINDS
 from kohaku_ir.passes.lowering.streams import Pair
 from kohaku_ir.passes.lowering.vector.options import moves_lanes
 from kohaku_ir.passes.plan.autotune import Tuner
-from kohaku_ir.passes.plan.choices import Choice, list_choices
+from kohaku_ir.passes.plan.choices import Choice, is_first_result, list_choices
 from kohaku_ir.passes.plan.cost_tables import CostTable
 from kohaku_ir.passes.plan.estimates import Estimates
 from kohaku_ir.passes.plan.gemm_choices import Family, families_of, gemm_choices
@@ -28,7 +28,7 @@ from kohaku_ir.passes.plan.insert_relayouts import is_packed_anew
 from kohaku_ir.passes.plan.selection import cheapest
 from kohaku_ir.passes.plan.twins import Site, Twins
 
-_BROKEN_STREAM = 1e16
+_INCONSISTENT = 1e16
 _JOINT_OPERANDS = 2
 _WORTH_A_TRIAL = 0.02
 """The share of all cycles from which a fusion on the cores is timed."""
@@ -212,11 +212,13 @@ class Search:
 
         def guess(reader: Choice, writer: Choice) -> float:
             if writer.sends != (reader.receives == operand):
-                return _BROKEN_STREAM
+                return _INCONSISTENT
             given, needed = writer.candidate.layout, reader.candidate.operand_layouts[operand]
             if needed is None or needed == given or is_packed_anew(value, needed):
                 return 0
-            return self._estimates.relayout_guess(value, given, needed)
+            return (
+                _INCONSISTENT if is_first_result(op) else self._estimates.relayout_guess(value, given, needed)
+            )
 
         def estimate() -> float:
             needed = self.choice(op).candidate.operand_layouts[operand]

@@ -25,7 +25,11 @@ def stored_values(module: Module) -> nx.MultiDiGraph:
 
     graph: nx.MultiDiGraph = nx.MultiDiGraph()
     for op in module.body:
-        is_value = isinstance(op, plan.Fusion) or is_view(op) or (op.type is not None and is_host_source(op))
+        is_value = (
+            isinstance(op, plan.Fusion | plan.Result)
+            or is_view(op)
+            or (op.type is not None and is_host_source(op))
+        )
         if is_value and not is_host_packed(op):
             graph.add_node(op)
             for number, used in enumerate(op.operands):
@@ -88,9 +92,11 @@ class Twins:
 
     def _work(self, op: Op) -> Hashable:
         if isinstance(op, plan.Fusion):
-            pins = chosen(op) if op.is_planned else (op.schedule, op.type)
+            pins = chosen(op) if op.is_planned else (op.schedule, op.tensor_type)
             packed = free_mappings(op) if op.kind == "gemm" else tuple(map(is_host_packed, op.inputs))
-            return op.signature(planned=False), pins, packed
+            return op.signature(planned=False), pins, packed, tuple(each.type for each in op.results[1:])
+        if isinstance(op, plan.Result) and op.of in self.work:
+            return op.name, op.index, op.type, self.work[op.of]
         if is_view(op):
             return (
                 op.name,
@@ -111,7 +117,7 @@ class Twins:
             # What a view or the other end of a stream does is as good as done by the value's own reader.
             readers = sorted(
                 (number, "class", classes[user])
-                if is_view(user) or op in self.senders
+                if is_view(user) or isinstance(user, plan.Result) or op in self.senders
                 else (number, "work", self.work[user])
                 for _, user, number in graph.out_edges(op, keys=True)
             )

@@ -157,7 +157,7 @@ def _lanes(fusion: plan.Fusion, layout: Layout) -> tuple[int | None, int | None]
         return lane_axes(layout, fusion.shape)
     shape = anchor.value.shape
     read = [
-        v.given for v in feeding(fusion, anchor.value) if isinstance(v, plan.Argument) and v.shape == shape
+        v.given for v in feeding(fusion, [anchor.value]) if isinstance(v, plan.Argument) and v.shape == shape
     ]
     first = read[0].tensor_type.layout if read else None
     high, low = (

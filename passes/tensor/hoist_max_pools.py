@@ -12,12 +12,10 @@ from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
 from kohaku_ir.passes.analysis.epilogues import epilogue_of
-from kohaku_ir.passes.analysis.host_values import is_host_packed
 from kohaku_ir.passes.tensor.pool_splitting import MOST_CONTENDERS
 
 _RELU_GRADIENT = Formula.of((argument(0) > 0).select(argument(1), 0))
 _WINNER_CODE = Formula.of((argument(0) > 0).select(argument(1), -1))
-_SHORT_SUM = 256
 
 
 @register_pass("hoist-max-pools")
@@ -25,8 +23,7 @@ def hoist_max_pools(module: Module, ctx: Context) -> None:
     """Rewrite `max_pool(f(x))` as `f(max_pool(x))` where `f` never falls and is the same across a window.
 
     In a gradient, ReLU's mask likewise moves to the pooled side: only a window's winner gets anything. It
-    becomes part of the winner's code, and a first convolution is computed twice, so that the pool can take
-    its tiles.
+    becomes part of the winner's code.
     """
     for mask in unplanned(module, tensor.Fused):
         _mask_before_spreading(mask, ctx.rewriter)
@@ -36,15 +33,6 @@ def hoist_max_pools(module: Module, ctx: Context) -> None:
             pooled = tensor.MaxPool(x, pool.windows, origin=pool.origin)
             inputs = tuple(pooled if value is x else value for value in f.operands)
             replace_value(ctx.rewriter, pool, tensor.Fused(inputs, f.formula, type=pool.type))
-    for winners in unplanned(module, tensor.MaxPoolArgmax):
-        conv = winners.value
-        if isinstance(conv, tensor.Conv2d) and conv.user_count == 2 and _is_cheap(conv):
-            ctx.rewriter.replace_operand(winners, conv, ctx.rewriter.insert(conv.copy(), before=winners))
-
-
-def _is_cheap(conv: tensor.Conv2d) -> bool:
-    """To compute again, beside reading it back. Only what the host unfolds can feed overlapping windows."""
-    return is_host_packed(conv.x) and not is_pinned(conv) and math.prod(conv.w.shape[1:]) <= _SHORT_SUM
 
 
 def _pooled_operand(pool: tensor.Pool) -> Op | None:

@@ -32,12 +32,21 @@ def outer_operands(members: Sequence[Op]) -> list[Op]:
     return list(dict.fromkeys(used for member in members for used in member.operands if used not in inside))
 
 
-def outline(rewriter: Rewriter, members: Sequence[Op], make: Callable[..., RegionT]) -> RegionT:
-    """Replace the members by one region, which stands where the last of them stood and gives its value."""
-    last = members[-1]
-    region = make(outer_operands(members), type=last.type, origin=last.origin, location=last.location)
-    rewriter.replace(last, fill(region, members, [last]))
-    for member in reversed(members[:-1]):
+def outline(
+    rewriter: Rewriter, members: Sequence[Op], make: Callable[..., RegionT], results: Sequence[Op] = ()
+) -> RegionT:
+    """Replace the members by one region. It stands where the last stood, and by default gives its value."""
+    last, results = members[-1], results or members[-1:]
+    kind, first = last.type if len(results) == 1 else None, results[0]
+    region = make(outer_operands(members), type=kind, origin=first.origin, location=first.location)
+    rewriter.insert(fill(region, members, results), after=last)
+    for index, value in reversed(list(enumerate(results))):
+        picked: Op = region
+        if len(results) > 1:
+            picked = rewriter.insert(Result(region, index, type=value.type), after=region)
+        for user in [user for user in value.users if user not in members]:
+            rewriter.replace_operand(user, value, picked)
+    for member in reversed(members):
         rewriter.erase(member)
     return region
 
@@ -66,13 +75,14 @@ def outside(value: Op) -> Op:
     return value
 
 
-def fuse(rewriter: Rewriter, ops: Sequence[Op]) -> Fusion:
-    """Replace the ops, given in order, by a fusion. Only the last of them may have users elsewhere."""
-    inside = set(ops)
-    if not ops or not all(inside.issuperset(op.users) for op in ops[:-1]):
-        raise KohakuError("a fusion takes one or more ops, of which only the last is used by others")
-    fusion = outline(rewriter, ops, functools.partial(Fusion, kind=_kind_of(ops)))
-    rewriter.update(fusion.root, type=fusion.root.tensor_type.with_layout(None))
+def fuse(rewriter: Rewriter, ops: Sequence[Op], results: Sequence[Op] = ()) -> Fusion:
+    """Replace the ops, given in order, by a fusion. Its results are by default the last alone."""
+    inside, results = set(ops), results or ops[-1:]
+    if not ops or not all(op in results or inside.issuperset(op.users) for op in ops):
+        raise KohakuError("a fusion takes one or more ops, of which only its results are used by others")
+    fusion = outline(rewriter, ops, functools.partial(Fusion, kind=_kind_of(ops)), results)
+    for value in fusion.yielded:
+        rewriter.update(value, type=value.tensor_type.with_layout(None))
     if fusion.kind == "gemm" and len(fusion.inputs) == 1:
         # A value that is multiplied by itself is still read twice, in two layouts.
         (first,) = fusion.arguments

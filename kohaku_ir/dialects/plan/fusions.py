@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from kohaku_ir.dialects.plan.regions import Argument, Region
+from kohaku_ir.dialects.plan.regions import Argument, Region, Result
 from kohaku_ir.dialects.tensor import Shape, TensorOp
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.types import TensorType
@@ -44,15 +44,21 @@ class Fusion(Region):
 
     @property
     def root(self) -> Op:
-        """The op in its body that gives its value."""
+        """The op in its body that gives its value, or its first."""
         return self.yielded[0]
+
+    @property
+    def tensor_type(self) -> TensorType:
+        """With several results, that of the first. They all have its shape."""
+        return self.type or self.results[0].tensor_type
 
     @property
     def is_planned(self) -> bool:
         """Whether it has its schedule and all its layouts. Indices stay on the host, and have none."""
-        floats = [value for value in (self, *self.arguments) if value.type and value.type.dtype == "float32"]
-        has_layouts = all(value.tensor_type.layout for value in floats)
-        return self.schedule is not None and bool(self.type and self.type.layout) and has_layouts
+        if self.schedule is None:
+            return False
+        floats = [value for value in self.arguments if value.type and value.type.dtype == "float32"]
+        return all(value.tensor_type.layout for value in (*self.results, *floats))
 
     @property
     def stream(self) -> "Stream | None":
@@ -116,8 +122,10 @@ class Group(Region):
 
     def check(self) -> None:
         super().check()
-        if self.parent is not None or not all(isinstance(inner, Fusion | Stream) for inner in self.ops):
-            raise KohakuError("a group stands at the top level, and holds fusions and streams")
+        if self.parent is not None or not all(
+            isinstance(inner, Fusion | Stream | Result) for inner in self.ops
+        ):
+            raise KohakuError("a group stands at the top level, and holds fusions, their results and streams")
         for fusion in self.fusions:
             if not fusion.is_planned:
                 raise KohakuError(f"{fusion!r} must have its schedule and layouts to be in a group")
@@ -125,5 +133,5 @@ class Group(Region):
                 raise KohakuError("the fusions of a group pass values to each other on streams")
             # A schedule must also suit the streams at its ends, which may have changed without it.
             fusion.check()
-        if self.type is not None and self.type != self.yielded[0].type:
+        if [result.type for result in self.results] != [value.type for value in self.yielded]:
             raise KohakuError("a group's layout is that of the fusion that gives its value")

@@ -39,6 +39,16 @@ class Region(TensorOp):
             raise KohakuError("its body must end with a plan.yield")
         return self.body.last.values
 
+    @property
+    def results(self) -> list[Op]:
+        """The ops that stand for what it yields, in order."""
+        if self.type is not None:
+            return [self]
+        picked = {user.index: user for user in self.users if isinstance(user, Result)}
+        if sorted(picked) != list(range(len(self.yielded))) or len(picked) != self.user_count:
+            raise KohakuError(f"each of the results of {self.name} needs one plan.result, even if unused")
+        return [picked[index] for index in sorted(picked)]
+
     def check(self) -> None:
         body, arguments, yielded = list(self.body), self.arguments, self.yielded
         if body[:-1] != [*arguments, *self.ops] or len(arguments) != len(self.inputs):
@@ -75,7 +85,8 @@ class Region(TensorOp):
     def signature(self, *, planned: bool) -> Hashable:
         """Equal for regions that compute the same. If `planned`, so are their schedules and layouts."""
         numbers = {inner: number for number, inner in enumerate(self.nested())}
-        return tuple(
+        layouts = [result.tensor_type.layout for result in self.results] if planned else []
+        return *layouts, *(
             (
                 inner.name,
                 tuple(value for name, value in inner.attributes.items() if planned or name != "schedule"),
@@ -141,6 +152,10 @@ class Result(TensorOp):
         if len(yielded) == 1 or not 0 <= self.index < len(yielded):
             raise KohakuError(f"{self.of.name} gives {len(yielded)} result(s), so {self.index} picks none")
         return yielded[self.index].tensor_type.with_layout(None)
+
+    def check(self) -> None:
+        # A schedule must suit the layouts of the results, which may have changed without it.
+        self.of.check()
 
     def compute(self, *arrays: np.ndarray) -> np.ndarray:
         return np.asarray(arrays[0][self.index])

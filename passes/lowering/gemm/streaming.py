@@ -40,7 +40,21 @@ def streamed_mappings(mapping: GemmMapping, intake: Intake) -> dict[GemmMapping,
             if streamed := stack_by_stack(mapping, stacks):
                 found[streamed] = [stacks.columns.height]
     most = min(MOST_GROUPS, intake.room * GROUP_ROWS // intake.channels[0])
-    return {each: kept for each, sizes in found.items() if (kept := [gm for gm in sizes if gm <= most])}
+    return {
+        each: kept
+        for each, sizes in found.items()
+        if (kept := [gm for gm in sizes if gm <= most and _holds_folds(each, gm, intake)])
+    }
+
+
+def _holds_folds(mapping: GemmMapping, gm: int, intake: Intake) -> bool:
+    if not intake.folds:
+        return True
+    (images, _, rows, columns), sweep = intake.folds, mapping.sweep
+    is_banded_alike = (sweep.abreast, sweep.cuts, sweep.band) == (images.count, rows.count, rows.spacing)
+    return (
+        is_banded_alike and len(mapping.phases) == 1 and (gm >= mapping.row_groups or gm % columns.count == 0)
+    )
 
 
 def takes_tile(intake: Intake, mapping: GemmMapping, gm: int, gn: int) -> bool:

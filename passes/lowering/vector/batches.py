@@ -30,7 +30,7 @@ class Batching(NamedTuple):
     nest: LoopNest
     batch: tuple[int, ...]
     footprints: dict[int, Footprint]
-    """By tensor: the sources that it reads, and the result, which is last."""
+    """By tensor: those that it reads or writes in memory."""
     cycles: float
 
     @property
@@ -143,16 +143,13 @@ class Batcher:
 
     def _footprints(self, nest: LoopNest) -> dict[int, Footprint]:
         words: dict[int, list[tuple[int, ...]]] = {}
-        for source, word in nest.loads:
-            if source not in self._held:
-                words.setdefault(source, []).append(word)
-        footprints = {
-            source: Footprint(some, nest.loops, source, overlap=True)
-            for source, some in sorted(words.items())
+        for tensor, word in (*nest.loads, *nest.stores):
+            if tensor not in self._held:
+                words.setdefault(tensor, []).append(word)
+        return {
+            tensor: Footprint(some, nest.loops, tensor, overlap=tensor not in nest.written)
+            for tensor, some in sorted(words.items())
         }
-        if nest.stores:
-            footprints[len(nest.start) - 1] = Footprint(nest.stores, nest.loops, -1, overlap=False)
-        return footprints
 
     def _claim(self, footprints: dict[int, Footprint], batch: Sequence[int]) -> None:
         for tensor, footprint in footprints.items():
@@ -180,8 +177,12 @@ class Batcher:
         words = sum(max(size, costs.get(tensor, (0, 0))[0]) for tensor, size in self.pages.items())
         if self.depth * words > self._room:
             return math.inf
-        written = costs.get(len(nest.start) - 1, (0, 0))[0]
-        read = sum(size * _reloaded(nest, batch, tensor) for tensor, (size, _) in costs.items()) - written
+        written = sum(costs[tensor][0] for tensor in nest.written)
+        read = sum(
+            size * _reloaded(nest, batch, tensor)
+            for tensor, (size, _) in costs.items()
+            if tensor not in nest.written
+        )
         sharing = ceil_div(len(machine.cores), machine.core_ports)
         port = sharing * (read * machine.core_read_cycles + written * machine.burst_write_cycles(1))
         lanes = passes * _lane_cycles(nest.formula, chunks, machine)
@@ -210,7 +211,7 @@ def _reloaded(nest: LoopNest, batch: Sequence[int], tensor: int) -> float:
         if loop.strides[tensor] and loop.count > size:
             break
         same *= loop.count // size
-    return 1 if tensor == len(nest.start) - 1 else min(1, 2 / same)
+    return min(1, 2 / same)
 
 
 def shares(counts: Sequence[int], cores: int) -> list[list[range]]:

@@ -10,6 +10,7 @@ from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.layouts import (
     LaneAxes,
+    as_stored,
     broadcast_lanes,
     compact,
     is_regular,
@@ -21,6 +22,7 @@ from kohaku_ir.passes.lowering.vector.bodies import anchor_op, check_body, is_re
 from kohaku_ir.passes.lowering.vector.options import main_operands, options
 from kohaku_ir.passes.lowering.vector.padding import add_padding
 from kohaku_ir.passes.lowering.vector.programs import VectorPrograms
+from kohaku_ir.passes.lowering.vector.results import further_layouts
 from kohaku_ir.passes.lowering.vector.schedule import VectorSchedule
 from kohaku_ir.passes.lowering.vector.tiles import TilePrograms, intake_of, takes_tiles
 from kohaku_ir.passes.lowering.vector.tracing import vector_op_of
@@ -50,7 +52,7 @@ class Vector(Kind):
         self, fusion: plan.Fusion, candidate: Candidate, operand: int, layout: Layout, machine: Machine
     ) -> float:
         assert isinstance(candidate.schedule, VectorSchedule)
-        shape, walked = fusion.inputs[operand].shape, walked_shape(fusion)
+        (layout, shape), walked = as_stored(layout, fusion.inputs[operand].shape), walked_shape(fusion)
         each = machine.core_read_cycles / machine.core_ports
         if not is_regular(layout, shape):
             return math.prod(shape) * each if is_relayout(fusion) else math.inf
@@ -99,4 +101,5 @@ class Vector(Kind):
         return VectorSchedule(lanes)
 
     def _write_cycles(self, fusion: plan.Fusion, layout: Layout, machine: Machine) -> float:
-        return used_words(layout, fusion.shape) * machine.burst_write_cycles(1) / machine.core_ports
+        words = sum(used_words(*as_stored(each, fusion.shape)) for each in (layout, *further_layouts(fusion)))
+        return words * machine.burst_write_cycles(1) / machine.core_ports

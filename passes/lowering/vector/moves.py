@@ -43,7 +43,7 @@ def moves_of(vector_op: VectorOp) -> list[Move] | None:
         ]
         # Scattered reads cost more than scattered writes, so it reads in address order.
         loops.sort(key=lambda loop: (loop[1] != 0, -abs(loop[1]), -abs(loop[2])))
-        moves.append(Move(source, start, nest.start[-1] + sum(nest.stores[0]), tuple(loops)))
+        moves.append(Move(source, start, nest.start[-1] + sum(nest.stores[0][1]), tuple(loops)))
     return moves
 
 

@@ -44,9 +44,14 @@ class NestLoop(NamedTuple):
 class LoopNest(NamedTuple):
     formula: Formula
     loads: tuple[Load, ...]
-    stores: tuple[tuple[int, ...], ...]
+    stores: tuple[Load, ...]
+    """The first result counts as the tensor after the sources."""
     start: Vector
     loops: tuple[NestLoop, ...]
+
+    @property
+    def written(self) -> list[int]:
+        return sorted({tensor for tensor, _ in self.stores})
 
     @property
     def groups(self) -> int:
@@ -108,7 +113,10 @@ def word_by_word(vector_op: VectorOp) -> Iterator[LoopNest]:
 def axis_runs(vector_op: VectorOp, axis: int, merge: bool) -> list[AxisRun]:
     frame, weights = vector_op.frame[axis], vector_op.weights[axis]
     tables = [source.tables[axis] for source in vector_op.sources]
+    bits = [source.bits[axis] if source.bits else None for source in vector_op.sources]
     labels = frame // LANES
+    for written in vector_op.further:
+        labels = _least_among(tables[written][:, 0] // LANES, labels)
     for table in tables if merge else ():
         labels = _merged(labels, table)
     by_shape: dict[bytes, tuple[WordGroup, list[Vector]]] = {}
@@ -118,8 +126,9 @@ def axis_runs(vector_op: VectorOp, axis: int, merge: bool) -> list[AxisRun]:
         *sources, places = (
             np.where(t < ABSENT // 2, ABSENT, t - LANES * s) for t, s in zip(own, starts, strict=True)
         )
-        group = WordGroup(places[:, 0], tuple(sources), weights[members])
-        key = b"".join(table.tobytes() for table in (places, *sources, group.weights))
+        positions = tuple(None if table is None else table[members] for table in bits)
+        group = WordGroup(places[:, 0], tuple(sources), weights[members], positions)
+        key = b"".join(t.tobytes() for t in (places, *sources, group.weights, *positions) if t is not None)
         starts[-1] = int(vector_op.result[axis][members].min()) // LANES
         by_shape.setdefault(key, (group, []))[1].append(tuple(starts))
     return [AxisRun(group, found) for group, vectors in by_shape.values() for found in progressions(vectors)]
@@ -187,9 +196,7 @@ def _tasks(vector_op: VectorOp, runs: Sequence[Sequence[AxisRun]]) -> Iterator[T
 
 
 def _first_index(run: AxisRun) -> AxisRun:
-    group = run.group
-    first = WordGroup(group.frame[:1], tuple(table[:1] for table in group.sources), group.weights[:1])
-    return AxisRun(first, Progression(run.starts.start))
+    return AxisRun(run.group.first(), Progression(run.starts.start))
 
 
 def _nest(
@@ -202,15 +209,19 @@ def _nest(
     groups = [run.group for run in runs]
     loads: dict[Load, int] = {}
     source_repeats = [source.repeats for source in vector_op.sources]
-    total = Term("arg")
-    stores = []
-    terms: list[Term] = []
+    source_bits = [source.bit_count for source in vector_op.sources]
+    total = last = Term("arg")
+    stores: dict[Load, Term] = {}
     for members in itertools.product(*(_indices_by_label(group.frame // LANES) for group in groups)):
-        word = Word(groups, members, repeats or vector_op.frame_repeats, source_repeats, loads)
-        terms.append(trace(word, terms.pop() if vector_op.reduce and terms else total))
-        stores.append(
-            tuple(int(group.frame[index[0]]) // LANES for group, index in zip(groups, members, strict=True))
+        word = Word(groups, members, repeats or vector_op.frame_repeats, source_repeats, source_bits, loads)
+        place = tuple(
+            int(group.frame[index[0]]) // LANES for group, index in zip(groups, members, strict=True)
         )
+        stores[len(vector_op.sources), place] = last = trace(word, last)
+        for source, further in vector_op.further.items():
+            store, share = word.share_of(source, further(word))
+            stores[store] = stores[store] + share if store in stores else share
+    terms = [last] if vector_op.reduce else stores.values()
     total.numbers = argument(len(loads)).numbers
     start = tuple(
         map(sum, zip((0,) * (len(vector_op.sources) + 1), *(run.starts.start for run in runs), strict=True))

@@ -10,6 +10,8 @@ from kohaku_ir.dialects import plan
 from kohaku_ir.formula import Term, as_term
 from kohaku_ir.ir.layout import ABSENT, Layout, Shape
 from kohaku_ir.ir.op import Op
+from kohaku_ir.layouts.bits import Bits
+from kohaku_ir.passes.analysis.layouts import as_stored
 from kohaku_ir.passes.lowering.vector.words import Combine, Word
 
 Indices = list[tuple[int, np.ndarray]]
@@ -18,11 +20,16 @@ Trace = Callable[[Word], Term]
 
 
 class Source(NamedTuple):
-    value: plan.Argument
+    """A tensor besides the first result: an argument, or a further result."""
+
+    value: Op
     tables: list[np.ndarray]
     """For each axis of the vector op, the offset in elements at [index, tap]."""
     repeats: int = 0
     """The bits of a lane number that do not matter, because the layout repeats elements."""
+    bits: list[np.ndarray] | None = None
+    """For a mask in `Bits`: as `tables`, but the position of the bit."""
+    bit_count: int = 0
 
 
 class Lookup(NamedTuple):
@@ -56,6 +63,8 @@ class VectorOp:
     weights: list[np.ndarray]
     trace: Trace = attrs.field(default=lambda _: as_term(0))
     sources: list[Source] = attrs.Factory(list)
+    further: dict[int, Trace] = attrs.Factory(dict)
+    """The sources that it writes."""
     reduce: Reduce | None = None
     lookup: Lookup | None = None
 
@@ -65,16 +74,25 @@ class VectorOp:
 
     def add_source(self, value: Op, indices: Indices, offsets: list[np.ndarray] | None = None) -> int:
         """`indices` may be those of a larger shape that the value is broadcast to."""
-        assert isinstance(value, plan.Argument)
-        layout = self.layouts.get(value)
-        if offsets is None:
+        layout, bits, count = self.layouts.get(value), None, 0
+        if isinstance(layout, Bits):
+            offsets, bits = (
+                layout.number_offsets(value.shape),
+                self._tables(layout.bit_offsets(value.shape), indices),
+            )
+            count = layout.count
+        elif offsets is None:
             offsets = self.layouts[value].offsets(value.shape)
+        repeats = max(as_stored(layout, value.shape)[0].repeats) if layout else 0
+        self.sources.append(Source(value, self._tables(offsets, indices), repeats, bits, count))
+        return len(self.sources) - 1
+
+    def _tables(self, offsets: list[np.ndarray], indices: Indices) -> list[np.ndarray]:
         tables = [np.zeros((size, 1), np.int64) for size in self.shape]
         for table, (axis, index) in zip(offsets, indices[len(indices) - len(offsets) :], strict=True):
             picked = table[np.clip(index, 0, len(table) - 1)]
             tables[axis] = np.where((index < 0) | (picked < ABSENT // 2), ABSENT, picked)
-        self.sources.append(Source(value, tables, max(layout.repeats) if layout else 0))
-        return len(self.sources) - 1
+        return tables
 
 
 def or_zero(term: Term | None) -> Term:

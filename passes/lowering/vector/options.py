@@ -8,6 +8,7 @@ from kohaku_ir.layouts.matrices import Lanes
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.layouts import (
     LaneAxes,
+    as_stored,
     beside,
     broadcast_lanes,
     compact,
@@ -20,6 +21,7 @@ from kohaku_ir.passes.analysis.layouts import (
 )
 from kohaku_ir.passes.lowering.interface import Setting
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, feeding, is_relayout, walked_shape
+from kohaku_ir.passes.lowering.vector.results import further_lanes, suits_further_results
 from kohaku_ir.passes.lowering.vector.schedule import VectorSchedule, reduced_layout
 
 Operands = tuple[Layout | None, ...]
@@ -53,7 +55,7 @@ def options(fusion: plan.Fusion, setting: Setting) -> list[tuple[LaneAxes, Layou
 def main_operands(fusion: plan.Fusion) -> list[int]:
     """The largest of those that the anchor reads. Their layouts decide what the fusion costs."""
     arguments, anchor = fusion.arguments, anchor_op(fusion)
-    read = feeding(fusion, fusion.root if isinstance(anchor, tensor.Elementwise) else anchor)
+    read = feeding(fusion, fusion.yielded if isinstance(anchor, tensor.Elementwise) else [anchor])
     sizes = {k: each.tensor_type.size for k, each in enumerate(arguments) if each in read}
     return [k for k, size in sizes.items() if 2 * size >= max(sizes.values())]
 
@@ -62,7 +64,7 @@ def moves_lanes(fusion: plan.Fusion, candidate: Candidate, operand: int, layout:
     """Whether an operand in that layout has elements in other lanes than the results that need them."""
     if not isinstance(candidate.schedule, VectorSchedule):
         return False
-    shape = fusion.inputs[operand].shape
+    layout, shape = as_stored(layout, fusion.inputs[operand].shape)
     wanted = broadcast_lanes(candidate.schedule.lanes, len(walked_shape(fusion)), shape)
     return not has_lanes(layout, shape, wanted)
 
@@ -92,8 +94,12 @@ def _written(fusion: plan.Fusion, setting: Setting) -> list[tuple[LaneAxes, Layo
         layouts = [layout for layout in setting.wanted if is_writable(layout, shape)]
         layouts += [Lanes(*lanes) for lanes in offered]
         layouts += [Lanes(low, low) for _, low in offered if low is not None]
-        layouts.append(compact(shape, avoid))
-    return [(lane_axes(layout, shape), layout) for layout in layouts if lanes_avoid(layout, shape, avoid)]
+        layouts.append(compact(shape, avoid) if fusion.type else further_lanes(fusion))
+    return [
+        (lane_axes(layout, shape), layout)
+        for layout in layouts
+        if lanes_avoid(layout, shape, avoid) and suits_further_results(fusion, layout)
+    ]
 
 
 def _reduced(fusion: plan.Fusion, op: tensor.Reduction, setting: Setting) -> list[tuple[LaneAxes, Layout]]:
@@ -106,7 +112,7 @@ def _reduced(fusion: plan.Fusion, op: tensor.Reduction, setting: Setting) -> lis
 def _operands(fusion: plan.Fusion, lanes: LaneAxes, setting: Setting) -> Iterator[Operands]:
     """As they come; and for a reduction or a pool, which reads badly across lanes, after a copy too."""
     anchor, arguments, shape = anchor_op(fusion), fusion.arguments, walked_shape(fusion)
-    before = feeding(fusion, anchor)
+    before = feeding(fusion, [anchor])
     after = (lanes, shape)
     if isinstance(anchor, tensor.Reduction):
         after = lane_axes(reduced_layout(anchor, lanes), fusion.shape), fusion.shape

@@ -40,4 +40,4 @@ def padding_of(layout: Layout, shape: Shape) -> list[Move]:
 def _zero_nest(move: Move, sources: int) -> LoopNest:
     unread = (0,) * sources
     loops = tuple(NestLoop(0, count, (*unread, stride)) for count, _, stride in move.loops if count > 1)
-    return LoopNest(Formula.of(0), (), ((0,),), (*unread, move.to), loops)
+    return LoopNest(Formula.of(0), (), ((sources, (0,)),), (*unread, move.to), loops)

@@ -205,7 +205,7 @@ class VectorPrograms:
         lookup = self.vector_op.lookup
         buffers = []
         for source, footprint in batching.footprints.items():
-            if source == self.result:
+            if source in batching.nest.written:
                 continue
             indirect = None
             if lookup is not None and source == lookup.table:
@@ -221,12 +221,13 @@ class VectorPrograms:
             program.add(choreo.ReadBarrier(), *map(choreo.Push, buffers))
 
     def _store(self, program: Program, core: int, batching: Batching, words: list[Index]) -> None:
-        buffer = self.buffer(core, self.result)
-        program.add(choreo.Wait(buffer))
-        for start, dims, offset in batching.footprints[self.result].page(batching.batch).transfers:
-            pattern = choreo.Pattern(words[self.result] + start, dims)
-            program.add(choreo.WriteTiles(buffer, self.params[self.result], pattern, offset))
-        program.add(choreo.Flush(), choreo.Pop(buffer))
+        for tensor in batching.nest.written:
+            buffer = self.buffer(core, tensor)
+            program.add(choreo.Wait(buffer))
+            for start, dims, offset in batching.footprints[tensor].page(batching.batch).transfers:
+                pattern = choreo.Pattern(words[tensor] + start, dims)
+                program.add(choreo.WriteTiles(buffer, self.params[tensor], pattern, offset))
+            program.add(choreo.Flush(), choreo.Pop(buffer))
 
     def _compute(self, program: Program, core: int, batching: Batching, words: list[Index]) -> None:
         sources = sorted({source for source, _ in batching.nest.loads})
@@ -241,7 +242,7 @@ class VectorPrograms:
             choreo.View(self.buffer(core, s), page, 0 if s in batching.footprints else words[s])
             for s, page in seen
         ]
-        outs = [self.buffer(core, self.result)] if batching.nest.stores else []
+        outs = [self.buffer(core, tensor) for tensor in batching.nest.written]
         program.add(*map(choreo.Wait, paged), *map(choreo.Reserve, outs))
         program.add(choreo.Compute(self._kernel(batching, seen), tuple(views), tuple(outs)))
         program.add(*map(choreo.Push, outs), *map(choreo.Pop, paged))
@@ -253,7 +254,7 @@ class VectorPrograms:
 
     def _kernel(self, batching: Batching, seen: list[tuple[int, int]]) -> choreo.Kernel:
         """`seen` gives the source and the page of each view."""
-        nest, batch = batching.nest, batching.batch
+        nest, batch, written = batching.nest, batching.batch, batching.nest.written
         pages = {tensor: footprint.page(batch) for tensor, footprint in batching.footprints.items()}
         in_space = [k for k, loop in enumerate(nest.loops) if batch[k] > 1 and loop.axis not in self._reduced]
         unrolled = [
@@ -263,7 +264,7 @@ class VectorPrograms:
 
         def access(tensor: int, word: tuple[int, ...], index: Sequence[int]) -> choreo.Access:
             page = self._page_of(nest, tensor, word)
-            view = 0 if tensor == self.result else seen.index((tensor, page))
+            view = written.index(tensor) if tensor in written else seen.index((tensor, page))
             before = page * self.landing.words if self.landing else 0
             held = (sum(word) - before, tuple(loop.strides[tensor] for loop in nest.loops))
             offset, strides = pages[tensor].places[word] if tensor in pages else held
@@ -276,7 +277,7 @@ class VectorPrograms:
             [numbered.setdefault(access(s, word, index), len(numbered)) for s, word in nest.loads]
             for index in indices
         ]
-        stores = tuple(access(self.result, word, indices[0]) for word in nest.stores)
+        stores = tuple(access(tensor, word, indices[0]) for tensor, word in nest.stores)
         if self.vector_op.reduce is None or nest.formula.arity == 0:
             return choreo.Kernel(nest.formula, space, tuple(numbered), stores)
         total = argument(len(numbered))

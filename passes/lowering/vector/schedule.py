@@ -8,8 +8,15 @@ from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.records import record
 from kohaku_ir.layouts.matrices import Lanes
 from kohaku_ir.layouts.views import reshaped
-from kohaku_ir.passes.analysis.layouts import LaneAxes, has_every_element, is_addressable, lane_axes
+from kohaku_ir.passes.analysis.layouts import (
+    LaneAxes,
+    as_stored,
+    has_every_element,
+    is_addressable,
+    lane_axes,
+)
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, check_body, is_relayout, walked_shape
+from kohaku_ir.passes.lowering.vector.results import can_also_write, further_layouts, suits_further_results
 from kohaku_ir.support.errors import KohakuError
 
 
@@ -41,8 +48,10 @@ class VectorSchedule(plan.Schedule):
         if isinstance(anchor, tensor.Reduction):
             return layout == reduced_layout(anchor, self.lanes)
         shape = fusion.shape
-        is_walkable = has_every_element(layout, shape) and (
-            is_relayout(fusion) or is_addressable(layout, shape)
+        is_walkable = (
+            suits_further_results(fusion, layout)
+            and has_every_element(layout, shape)
+            and (is_relayout(fusion) or is_addressable(layout, shape))
         )
         return is_walkable and lane_axes(layout, shape) in (self.lanes, lane_axes(Lanes(*self.lanes), shape))
 
@@ -54,6 +63,9 @@ class VectorSchedule(plan.Schedule):
                 f"lanes={self.lanes} cannot give the layout {layout.key}; "
                 "set a schedule or a layout before assign-layouts, which then finds the other to match"
             )
+        for further in further_layouts(fusion):
+            if not can_also_write(fusion, further):
+                raise KohakuError(f"a result after the first cannot have the layout {further.key}")
         for argument in fusion.arguments:
             read = argument.tensor_type.layout
             if read is None:
@@ -61,7 +73,7 @@ class VectorSchedule(plan.Schedule):
                     raise KohakuError(f"its argument {argument.type} needs a layout")
             elif is_relayout(fusion):
                 read.offsets(argument.shape)
-            elif not is_addressable(read, argument.shape):
+            elif not is_addressable(*as_stored(read, argument.shape)):
                 raise KohakuError(f"the cores cannot read {argument.type} in the layout {read.key}")
 
 

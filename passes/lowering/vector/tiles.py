@@ -13,6 +13,7 @@ from kohaku_ir.dialects.choreo.builder import Channel, SectionBuilder
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import ABSENT
+from kohaku_ir.layouts.bits import Bits
 from kohaku_ir.layouts.convolution import Strips
 from kohaku_ir.layouts.stacks import Stacks
 from kohaku_ir.machine import Machine
@@ -20,7 +21,7 @@ from kohaku_ir.machine.registers import CHUNKS
 from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, Cut, Intake, Sender, TileCuts
 from kohaku_ir.passes.lowering.progressions import Vector
 from kohaku_ir.passes.lowering.rolling import Piece, each_piece, rolled
-from kohaku_ir.passes.lowering.vector.bodies import anchor_op
+from kohaku_ir.passes.lowering.vector.bodies import anchor_op, anchors
 from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS, first_word
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.passes.lowering.vector.padding import add_padding
@@ -39,7 +40,7 @@ def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
     anchor = anchor_op(fusion)
     if isinstance(anchor, tensor.Pool):
         plain = anchor.windows[:ROWS] == (tensor.Window(),) * ROWS and len(anchor.windows) == 4
-        return plain and anchor.windows[ROWS].dilation == 1 and argument.users == [anchor]
+        return plain and anchor.windows[ROWS].dilation == 1 and set(argument.users) == set(anchors(fusion))
     return (
         isinstance(anchor, tensor.Elementwise) and argument.shape == fusion.shape and len(fusion.shape) == 4
     )
@@ -48,7 +49,8 @@ def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
 def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> Intake:
     """The tiles that it could take are those that share no word of any of its other tensors."""
     shape, window = vector_op.shape, _window(vector_op, ROWS)
-    others = [source for source in vector_op.sources if source.value is not streamed]
+    others = [source for source in vector_op.sources if source.value is not streamed and not source.bits]
+    masks = [vector_op.layouts[vector_op.sources[number].value] for number in vector_op.further]
 
     def splits_no_word(axis: int, size: int) -> bool:
         tables = [source.tables[axis][:, 0] for source in others] + [vector_op.result[axis]]
@@ -68,7 +70,7 @@ def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) ->
         elif isinstance(anchor_op(vector_op.fusion), tensor.MaxPool):
             heights.append((height, Strips(shape[ROWS] // rows, height, step, window.pad[0], sideways)))
     reads = sum(source.value.shape == shape for source in others)
-    pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(others) - reads)
+    pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(vector_op.sources) - 1 - reads)
     room = machine.core_l1_words - MASK_WORDS - 2 * pages
     is_pool = isinstance(anchor_op(vector_op.fusion), tensor.Pool)
     is_loose = splits_no_word(IMAGES, 1) and splits_no_word(ROWS, 1)
@@ -81,6 +83,7 @@ def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) ->
         _stacks(vector_op) if is_pool and is_loose and splits_no_word(COLUMNS, 1) else (),
         scatters,
         window.size if is_pool_of_bands else None,
+        next((layout.folds for layout in masks if isinstance(layout, Bits)), ()),
         channels,
         room,
         reads,
@@ -119,11 +122,14 @@ class _AxisPart(NamedTuple):
     sources: list[np.ndarray]
     result: np.ndarray
     weights: np.ndarray
+    bits: dict[int, np.ndarray]
     start: Vector
 
     @property
     def kind(self) -> Hashable:
-        return tuple(table.tobytes() for table in (*self.sources, self.result, self.weights))
+        return tuple(
+            table.tobytes() for table in (*self.sources, self.result, self.weights, *self.bits.values())
+        )
 
 
 class TilePrograms:
@@ -213,12 +219,16 @@ class TilePrograms:
             np.where(table < ABSENT // 2, ABSENT, table - LANES * start)
             for table, start in zip(tables, starts, strict=True)
         )
-        return _AxisPart(sources, result, weights[results], tuple(starts))
+        bits = {k: source.bits[axis][results] for k, source in enumerate(vector_op.sources) if source.bits}
+        return _AxisPart(sources, result, weights[results], bits, tuple(starts))
 
     def _tile(self, parts: list[_AxisPart]) -> VectorOp:
         frame = [part.result for part in parts]
         sources = [
-            source._replace(tables=[part.sources[number] for part in parts])
+            source._replace(
+                tables=[part.sources[number] for part in parts],
+                bits=source.bits and [part.bits[number] for part in parts],
+            )
             for number, source in enumerate(self._vector_op.sources)
         ]
         weights = [part.weights for part in parts]

@@ -1,15 +1,16 @@
 """Turns a fusion with its layouts into a `VectorOp`."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.tensor.base import identity_map
 from kohaku_ir.dialects.tensor.pooling import Windowed
-from kohaku_ir.formula import LANES, Term, as_term
+from kohaku_ir.formula import LANES, Term
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Layout, Shape, row_major
 from kohaku_ir.ir.op import Op
@@ -17,28 +18,38 @@ from kohaku_ir.layouts.matrices import Lanes
 from kohaku_ir.layouts.views import Reshaped
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.layouts import has_every_element, is_addressable, lane_axes
-from kohaku_ir.passes.lowering.vector.bodies import anchor_op, feeding, is_relayout
+from kohaku_ir.passes.lowering.vector.bodies import anchor_op, anchors, feeding, is_relayout
 from kohaku_ir.passes.lowering.vector.masks import with_masks_clamped
 from kohaku_ir.passes.lowering.vector.ops import Indices, Lookup, Reduce, Trace, VectorOp, or_zero
 from kohaku_ir.passes.lowering.vector.pools import combine_taps, total
+from kohaku_ir.passes.lowering.vector.results import further_layouts
 from kohaku_ir.passes.lowering.vector.schedule import VectorSchedule, kept_lanes
 from kohaku_ir.passes.lowering.vector.words import Word
+
+Terms = dict[Op, Term]
 
 
 def vector_op_of(fusion: plan.Fusion, candidate: Candidate) -> VectorOp:
     given = zip((fusion, *fusion.arguments), (candidate.layout, *candidate.operand_layouts), strict=True)
     layouts: dict[Op, Layout] = {value: layout for value, layout in given if layout is not None}
     anchor = anchor_op(fusion)
+    layouts |= zip(fusion.yielded[1:], further_layouts(fusion), strict=True)
     if isinstance(anchor, tensor.Reduction):
         assert isinstance(candidate.schedule, VectorSchedule)
         return _reduction(fusion, layouts, anchor, Lanes(*candidate.schedule.lanes))
     if is_relayout(fusion) and not all(is_addressable(layout, fusion.shape) for layout in layouts.values()):
         return _flat_copy(fusion, layouts)
     vector_op = _in_layout(fusion, layouts, fusion.shape, candidate.layout)
-    is_plain = isinstance(anchor, tensor.Elementwise)
-    inner = (lambda _: as_term(0)) if is_plain else _trace_anchor(vector_op, anchor)
-    finish = _trace_formulas(vector_op, fusion.root, _identity(fusion.shape), None if is_plain else anchor)
-    vector_op.trace = lambda word: finish(word, inner(word))
+    indices = _identity(fusion.shape)
+    anchored = {} if isinstance(anchor, tensor.Elementwise) else _trace_anchors(vector_op, anchors(fusion))
+    formulas = _trace_formulas(vector_op, fusion.yielded, indices, anchored)
+
+    def trace(value: Op, word: Word) -> Term:
+        return formulas(word, {op: inner(word) for op, inner in anchored.items()})[value]
+
+    vector_op.trace = functools.partial(trace, fusion.root)
+    for value in fusion.yielded[1:]:
+        vector_op.further[vector_op.add_source(value, indices)] = functools.partial(trace, value)
     return vector_op
 
 
@@ -67,44 +78,50 @@ def _unweighted(shape: Shape) -> list[np.ndarray]:
 
 
 def _trace_formulas(
-    vector_op: VectorOp, value: Op, indices: Indices, anchor: Op | None
-) -> Callable[[Word, Term], Term]:
-    """The elementwise ops that lead to a value, given the term of the anchor."""
-    ops = [op for op in feeding(vector_op.fusion, value, anchor) if isinstance(op, tensor.Elementwise)]
-    read = dict.fromkeys(
-        used for used in (*(u for op in ops for u in op.operands), value) if isinstance(used, plan.Argument)
-    )
-    sources = {argument: vector_op.add_source(argument, indices) for argument in read}
+    vector_op: VectorOp, values: Sequence[Op], indices: Indices, anchored: Collection[Op]
+) -> Callable[[Word, Terms], Terms]:
+    """The elementwise ops that lead to the values, given the terms of the anchors."""
+    needed = feeding(vector_op.fusion, values, anchored)
+    ops = [op for op in needed if isinstance(op, tensor.Elementwise)]
+    used = dict.fromkeys((*(each for op in ops for each in op.operands), *values))
+    sources = {each: vector_op.add_source(each, indices) for each in used if isinstance(each, plan.Argument)}
     formulas = {op: with_masks_clamped(op.formula) for op in ops}
 
-    def trace(word: Word, anchored: Term) -> Term:
-        terms: dict[Op | None, Term] = {anchor: anchored}
+    def trace(word: Word, given: Terms) -> Terms:
+        terms = dict(given)
         for argument, source in sources.items():
             terms[argument] = or_zero(word.fetch(source))
         for op, formula in formulas.items():
             (term,) = formula.apply(*(terms[used] for used in op.operands))
             # Storing a truth value would have made it 1 or 0.
             is_loose = (
-                op is not value and tensor.dtype_of(op) == "bool" and not isinstance(op, tensor.Compare)
+                op not in values and tensor.dtype_of(op) == "bool" and not isinstance(op, tensor.Compare)
             )
             terms[op] = term.select(1, 0) if is_loose else term
-        return terms[value]
+        return terms
 
     return trace
 
 
-def _trace_anchor(vector_op: VectorOp, op: tensor.TensorOp) -> Trace:
+def _trace_anchors(vector_op: VectorOp, ops: Sequence[tensor.TensorOp]) -> dict[Op, Trace]:
+    """Several are pools that read alike."""
+    op = ops[-1]
     if isinstance(op, tensor.Gather):
-        return _trace_gather(vector_op, op)
+        return {op: _trace_gather(vector_op, op)}
     sources = [
         vector_op.add_source(value, list(enumerate(op.index_map(number) or ())))
         for number, value in enumerate(op.operands)
     ]
     if isinstance(op, Windowed):
         vector_op.weights = op.tap_weights()
-        return lambda word: combine_taps(op, word, *sources)
-    # Each element comes from at most one operand, and the others give zero.
-    return lambda word: total([term for term in map(word.fetch, sources) if term is not None])
+
+    def trace(anchor: Op, word: Word) -> Term:
+        if isinstance(anchor, Windowed):
+            return combine_taps(anchor, word, *sources)
+        # Each element comes from at most one operand, and the others give zero.
+        return total([term for term in map(word.fetch, sources) if term is not None])
+
+    return {each: functools.partial(trace, each) for each in ops}
 
 
 def _trace_gather(vector_op: VectorOp, op: tensor.Gather) -> Trace:
@@ -135,13 +152,13 @@ def _reduction(
     tables = _reduction_frame(fusion, layouts, op, frame)
     vector_op = VectorOp(fusion, layouts, shape, tables, frame.repeats, result, _unweighted(shape))
     indices = _identity(shape)
-    element = _trace_formulas(vector_op, op.value, indices, None)
+    element = _trace_formulas(vector_op, [op.value], indices, ())
     identity, combine = (-math.inf, Term.max) if isinstance(op, tensor.ReduceMax) else (0.0, operator.add)
-    vector_op.trace = lambda word: word.padded(element(word, as_term(0)), identity)
+    vector_op.trace = lambda word: word.padded(element(word, {})[op.value], identity)
     kept = [
         (a, np.zeros_like(i) if a in op.axes else i) for a, i in indices if op.keepdims or a not in op.axes
     ]
-    epilogue = _trace_formulas(vector_op, fusion.root, kept, op)
+    epilogue = _trace_formulas(vector_op, [fusion.root], kept, [op])
 
     def finish(word: Word, total: Term) -> Term:
         if frame.high in op.axes:
@@ -153,7 +170,7 @@ def _reduction(
                 total = combine(total, partner.select(total.rotate(-distance), total.rotate(distance)))
         if isinstance(op, tensor.ReduceMean):
             total = total * (1 / op.count)
-        return epilogue(word, total)
+        return epilogue(word, {op: total})[fusion.root]
 
     vector_op.reduce = Reduce(op.axes, identity, combine, finish)
     return vector_op
@@ -164,7 +181,7 @@ def _reduction_frame(
 ) -> list[np.ndarray]:
     """The order along a reduced axis does not matter, so there it takes the operand's words as they are."""
     shape, tables = op.value.shape, frame.offsets(op.value.shape)
-    whole = [layouts[v] for v in feeding(fusion, op.value) if v in layouts and v.shape == shape]
+    whole = [layouts[v] for v in feeding(fusion, [op.value]) if v in layouts and v.shape == shape]
     if (
         not whole
         or not has_every_element(whole[0], shape)

@@ -26,6 +26,13 @@ class WordGroup(NamedTuple):
     frame: np.ndarray
     sources: tuple[np.ndarray, ...]
     weights: np.ndarray
+    bits: tuple[np.ndarray | None, ...]
+    """For each source that is a mask in `Bits`."""
+
+    def first(self) -> "WordGroup":
+        """Its first index alone."""
+        bits = tuple(None if table is None else table[:1] for table in self.bits)
+        return WordGroup(self.frame[:1], tuple(table[:1] for table in self.sources), self.weights[:1], bits)
 
 
 class AlikeTaps(NamedTuple):
@@ -43,10 +50,12 @@ class Word:
         members: Sequence[np.ndarray],
         frame_repeats: Sequence[int],
         source_repeats: Sequence[int],
+        source_bits: Sequence[int],
         loads: dict[Load, int],
     ) -> None:
         """`members` are the indices of each axis that stand in this word. `loads` numbers the arguments."""
         self._groups, self._source_repeats, self._loads = groups, source_repeats, loads
+        self._source_bits = source_bits
         *grid, repeat = np.array(list(itertools.product(*members, frame_repeats))).T
         self._indices = grid
         self.lanes: list[int] = (
@@ -81,7 +90,27 @@ class Word:
 
     def fetch(self, source: int, tap: Tap = ()) -> Term | None:
         """The source's element for each lane, zero where it is absent; None if it is in all."""
-        return self.fold(source, [tap], Term.max)
+        term, positions = self.fold(source, [tap], Term.max), self._bit_positions(source, tap)
+        if term is None or positions is None:
+            return term
+        (first, *others), most = dict.fromkeys(positions.tolist()), self._source_bits[source]
+        chosen = bit_of(term, first, most)
+        for position in others:
+            chosen = self.where(positions == position, bit_of(term, position, most), chosen)
+        return chosen
+
+    def share_of(self, source: int, value: Term) -> tuple[Load, Term]:
+        """The word of a further result that takes the value, and what that adds to it."""
+        (_, word, _), *_ = self._places(source, ())
+        positions = self._bit_positions(source, ())
+        share = value if positions is None else value.select(2.0 ** positions[0], 0)
+        return (source, word), self.padded(share, 0)
+
+    def _bit_positions(self, source: int, tap: Tap) -> np.ndarray | None:
+        if not self._source_bits[source]:
+            return None
+        tables = [table for group in self._groups if (table := group.bits[source]) is not None]
+        return np.maximum(0, self._picked(tables, tap).sum(1))
 
     def fold(self, source: int, taps: Iterable[Tap], combine: Combine) -> Term | None:
         """The taps combined. Those whose lanes lie alike are combined first, and so moved only once."""
@@ -117,20 +146,17 @@ class Word:
         present = [lane for lane, _, _ in group.moves]
         return moved if len(present) == len(self.lanes) else mask(present).select(moved, 0)
 
+    def _picked(self, tables: Sequence[np.ndarray], tap: Tap) -> np.ndarray:
+        """[lane, axis]: each table's entry."""
+        entries = [
+            table[index, tap[axis] if tap and table.shape[1] > 1 else 0]
+            for axis, (table, index) in enumerate(zip(tables, self._indices, strict=True))
+        ]
+        return np.array(entries, np.int64).reshape(len(tables), len(self.lanes)).T
+
     def _places(self, source: int, tap: Tap) -> list[tuple[int, tuple[int, ...], int]]:
         """For each lane whose element is present: the lane, the element's word, and its lane there."""
-        tables = [group.sources[source] for group in self._groups]
-        offsets = (
-            np.array(
-                [
-                    table[index, tap[axis] if tap and table.shape[1] > 1 else 0]
-                    for axis, (table, index) in enumerate(zip(tables, self._indices, strict=True))
-                ],
-                np.int64,
-            )
-            .reshape(len(tables), len(self.lanes))
-            .T
-        )
+        offsets = self._picked([group.sources[source] for group in self._groups], tap)
         free = self._source_repeats[source]
         return [
             (
@@ -141,3 +167,10 @@ class Word:
             for lane, row in zip(self.lanes, offsets.tolist(), strict=True)
             if min(row, default=0) > ABSENT // 2
         ]
+
+
+def bit_of(number: Term, position: int, count: int) -> Term:
+    """Of a whole number of `count` bits. A core has no integers, so the higher bits are taken away first."""
+    for higher in range(count - 1, position, -1):
+        number = (number > 2**higher - 0.5).select(number - 2**higher, number)
+    return number > 2**position - 0.5

@@ -3,8 +3,6 @@
 L1 holds only FP16, so nothing is spilled: a value that loses its register is computed again.
 """
 
-import bisect
-import functools
 import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
@@ -60,24 +58,26 @@ def _within_registers(nodes: Sequence[Node], room: int) -> list[Node]:
     needed = {number for number, node in enumerate(nodes) if node.form is vector.ST or _is_end(node)}
     users: defaultdict[int, list[int]] = defaultdict(list)
     for number in reversed(range(len(nodes))):
-        for value in nodes[number].values if number in needed else ():
+        for value in set(nodes[number].values) if number in needed else ():
             needed.add(value)
             users[value].insert(0, number)
     sequence: list[Node] = []
     alive: dict[int, int] = {}
+    done: set[int] = set()
 
-    def next_use(value: int, now: int) -> int:
-        at = bisect.bisect_right(users[value], now)
-        return users[value][at] if at < len(users[value]) else len(nodes)
+    def dispensability(value: int) -> tuple[bool, bool, int]:
+        return not users[value], nodes[value].form is vector.LD, next(iter(users[value]), 0)
 
-    def dispensability(now: int, value: int) -> tuple[bool, bool, int]:
-        return next_use(value, now) == len(nodes), nodes[value].form is vector.LD, next_use(value, now)
+    def costs_no_register(number: int) -> bool:
+        node = nodes[number]
+        frees = any(users[value] == [number] and _defines(nodes[value]) for value in node.values)
+        return frees and not _is_end(node) and all(value in alive for value in node.values)
 
     depths: list[int] = []
     for node in nodes:
         depths.append(1 + max((depths[value] for value in node.values), default=0))
     for now in sorted(number for number in needed if nodes[number].form is not vector.LD):
-        stack = [now]
+        stack = [] if now in done else [now]
         while stack:
             missing = [value for value in nodes[stack[-1]].values if value not in alive]
             if missing:
@@ -88,13 +88,20 @@ def _within_registers(nodes: Sequence[Node], room: int) -> list[Node]:
             node = _renumbered(nodes[number], alive)
             locked = {value for waiting in stack for value in nodes[waiting].values}
             taking = [value for value in alive if _defines(nodes[value])]
+            for value in set(nodes[number].values) if number not in done else ():
+                users[value].remove(number)
             if _defines(node) and len(taking) >= room:
                 free = [value for value in taking if value not in locked]
                 if not free or len(sequence) > _MOST_GROWTH * len(nodes):
                     raise KohakuError(f"its formula needs more than the {room} registers that are free")
-                del alive[max(free, key=functools.partial(dispensability, now))]
+                del alive[max(free, key=dispensability)]
             alive[number] = len(sequence)
             sequence.append(node)
+            done.add(number)
+            if not stack:
+                # Whatever is the last to need a register goes next, even if its own result must then wait.
+                waiting = (user for value in (number, *nodes[number].values) for user in users[value])
+                stack = list(itertools.islice(filter(costs_no_register, waiting), 1))
     return sequence
 
 

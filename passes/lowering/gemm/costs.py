@@ -15,8 +15,9 @@ import numpy as np
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, tap_pages
 from kohaku_ir.passes.lowering.gemm.partitions import Traffic
+from kohaku_ir.passes.lowering.gemm.room import Room, room_on
 from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS
-from kohaku_ir.passes.lowering.gemm.tiling import Resident, further_entries, pages_of_room
+from kohaku_ir.passes.lowering.gemm.tiling import Resident
 from kohaku_ir.passes.lowering.interface import Intake
 
 # These are fitted to the cycle model. It times the best few tilings anyway, so they need only rank them.
@@ -100,19 +101,18 @@ class Estimate:
 
     def fits(self) -> np.ndarray:
         """Whether L1 holds the resident operand, and two pages of any other."""
-        machine, grid = self.machine, self.grid
-        fits, further = (
-            np.ones(len(grid.gm), bool),
-            further_entries(grid.mapping, self.resident, grid.gm, grid.gn),
-        )
-        for side, groups, pages in (
-            ("a", grid.gm + max(self.halos), self.a_pages),
-            ("b", grid.gn, self.b_pages),
-        ):
-            taken = further if side == self.resident else np.zeros_like(further)
-            room = pages_of_room(groups * self.nk, taken, machine)
-            fits &= (room >= (pages if side == self.resident else 2)) & (taken <= machine.bank_entries)
-        return fits
+        a, b = (self.a_pages if self.resident == "a" else 2), (self.b_pages if self.resident == "b" else 2)
+        return np.asarray((self._a_room.pages >= a) & (self._b_room.pages >= b))
+
+    @functools.cached_property
+    def _a_room(self) -> Room:
+        grid, kept = self.grid, self.a_pages if self.resident == "a" else None
+        return room_on("a", grid.mapping, grid.gm, (grid.gm + max(self.halos)) * self.nk, kept, self.machine)
+
+    @functools.cached_property
+    def _b_room(self) -> Room:
+        grid, kept = self.grid, self.b_pages if self.resident == "b" else None
+        return room_on("b", grid.mapping, grid.gn, grid.gn * self.nk, kept, self.machine)
 
     def cycles(self) -> np.ndarray:
         """Of the whole contraction. A pass is the tiles that share one fetch of the resident operand."""
@@ -163,17 +163,17 @@ class Estimate:
         """By port, for the addends, the bias and the signs. Clusters share no residual."""
         grid, mapping = self.grid, self.grid.mapping
         exact, rounded = (self.machine.entry_read_cycles(quantised) for quantised in (True, False))
-        ones = len(mapping.phases) * mapping.needs_ones
-        numbers = len(mapping.phases) * (
-            mapping.has_bias + (len(STEP_NUMBERS) if mapping.output == "signed" else 0)
-        )
+        phases = len(mapping.phases)
+        ones = np.where(self._a_room.holds_tables, 0, phases if mapping.needs_ones else 0)
+        steps = phases * len(STEP_NUMBERS) if mapping.output == "signed" else 0
+        tables = np.where(self._b_room.holds_tables, 0, steps + self._residual_blocks)
         a = grid.a_fetches * (
             ones * (grid.gm * exact + latency) + self._shortcut_blocks * (grid.gm * rounded + latency)
         )
         residual = grid.writers * self._residual_blocks * (grid.gm * rounded + latency)
         b = (
             grid.b_fetches
-            * (self._shortcut_blocks + self._residual_blocks + numbers)
+            * (self._shortcut_blocks + tables + (phases if mapping.has_bias else 0))
             * (grid.gn * exact + latency)
         )
         return np.asarray(a + residual + b)

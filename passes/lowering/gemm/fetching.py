@@ -89,3 +89,8 @@ class Operand:
         self.fetch(
             cluster, program, index, [(chunk * self.chunk_words, ((entries * self.entry_words, 1),), 0)]
         )
+
+    def fetch_table(self, cluster: int, program: Program) -> None:
+        side = self.side
+        whole = (-side.first * self.entry_words, ((side.table_entries * self.entry_words, 1),), 0)
+        self.fetch(cluster, program, TileIndex([0] * len(side.outer), 0, 0), [whole])

@@ -22,8 +22,10 @@ from kohaku_ir.layouts.convolution import (
 from kohaku_ir.layouts.digits import ONES, Digits, Exact
 from kohaku_ir.layouts.stacks import StackedFilters, StackedPatches
 from kohaku_ir.layouts.views import Merged, Quantised, Signed, Stacked, permuted, reshaped
+from kohaku_ir.machine.mxfp7 import ENTRY_BYTES
 from kohaku_ir.passes.lowering.gemm.mappings import ENTRY_ELEMENTS, GemmMapping, shifts_and_phases
 from kohaku_ir.passes.lowering.gemm.problems import Convolution, Matmul
+from kohaku_ir.passes.lowering.gemm.room import identity_entries
 from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS
 from kohaku_ir.support.integers import ceil_div, round_up
 
@@ -41,6 +43,11 @@ class Side:
     first: int = 0
     table: np.ndarray | None = None
     """Its contents, if it is no argument of the fusion."""
+
+    @property
+    def table_entries(self) -> int:
+        assert self.table is not None
+        return self.layout.nbytes(self.table.shape) // ENTRY_BYTES
 
 
 class Addend(NamedTuple):
@@ -230,7 +237,7 @@ def _addend(mapping: GemmMapping, main: Convolution, argument: int, gm: int, gn:
     if conv.is_identity:
         # A tile reads only its own channels.
         blocks = ceil_div(gn, 8)
-        b = Side(Exact("b"), unmoved, chunk=gn, table=_identity(gn, shuffled))
+        b = Side(Exact("b"), unmoved, chunk=-8, first=8 * (blocks - 1), table=_identity(shuffled, gn))
         return Addend(attrs.evolve(a, column_tile=blocks * a.chunk), b, blocks, phase)
     blocks = conv.bundles[1]
     b = Side(Filters(gn, 1, conv.transposed, shuffled=shuffled), unmoved, column_tile=blocks * gn, chunk=gn)
@@ -238,9 +245,9 @@ def _addend(mapping: GemmMapping, main: Convolution, argument: int, gm: int, gn:
 
 
 @functools.cache
-def _identity(gn: int, shuffled: bool) -> np.ndarray:
-    """For each block of a tile's channels, the `gn` entries that put it in its columns."""
-    channels = np.arange(4 * gn)
-    weights = np.zeros((ceil_div(gn, 8), 4 * gn, 32), np.float32)
-    weights[channels // 32, columns_of(4 * gn, shuffled), channels % 32] = 1
-    return weights.reshape(-1, 4, 32)
+def _identity(shuffled: bool, gn: int) -> np.ndarray:
+    """Eight entries that put 32 channels in their columns, and zeros for the other blocks' columns."""
+    before = 32 * (ceil_div(gn, 8) - 1)
+    weights = np.zeros((before + round_up(4 * gn, 32), 32), np.float32)
+    weights[before + columns_of(32, shuffled), np.arange(32)] = 1
+    return weights.reshape(-1, 4, 32)[: identity_entries(gn)]

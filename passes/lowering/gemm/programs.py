@@ -15,10 +15,11 @@ from kohaku_ir.passes.lowering.gemm.fetching import Operand, Read, TileIndex
 from kohaku_ir.passes.lowering.gemm.mappings import Tap, TapPage, tap_pages
 from kohaku_ir.passes.lowering.gemm.placement import Addend, Side
 from kohaku_ir.passes.lowering.gemm.problems import Convolution
+from kohaku_ir.passes.lowering.gemm.room import FURTHER_PAGES
 from kohaku_ir.passes.lowering.gemm.shares import Share, shares_of
 from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS, step_shifts
 from kohaku_ir.passes.lowering.gemm.streaming import each_tile
-from kohaku_ir.passes.lowering.gemm.tiling import Tiling, further_entries, further_pages, pages_of_room
+from kohaku_ir.passes.lowering.gemm.tiling import Tiling
 from kohaku_ir.passes.lowering.interface import Deliver, Source, Table, TileCuts
 from kohaku_ir.passes.lowering.progressions import dot, progressions
 
@@ -52,6 +53,12 @@ class GemmPrograms:
         self.all_taps = sorted(itertools.chain(*self.mapping.phases), key=lambda tap: tap.slot)
         self.kept_pages = tap_pages(self.all_taps, tiling.halo)
         self.shift = self.mapping.problem.shift if isinstance(self.mapping.problem, Convolution) else None
+        self.rooms = [tiling.room("a", machine), tiling.room("b", machine)]
+        self.held = [
+            side
+            for side in self.places.sides
+            if side.table is not None and self.rooms[self._space(side)].holds_tables
+        ]
         self.operands = self._declare_operands()
         self.factors = [self.operands[side] for side in (self.places.a, self.places.b)]
         arguments = iter(fusion.arguments)
@@ -89,29 +96,35 @@ class GemmPrograms:
     def _declare_operands(self) -> dict[Side, Operand]:
         places = self.places
         own = [self._declare_buffers(side, *self._ring(side)) for side in (A, B)]
-        # Further blocks pass through the same buffer, unless that holds a resident operand.
-        further = list(own)
-        if self.resident is not None and (pages := further_pages(self.mapping, self.tiling.resident)):
-            further[self.resident] = self._declare_buffers(
-                self.resident, pages, (self.gm, self.gn)[self.resident]
-            )
-        on_side_a = [places.ones, *(addend.a for addend in places.addends)]
-        buffers = {side: further[A if side in on_side_a else B] for side in places.sides}
+        further = [
+            self._declare_buffers(side, FURTHER_PAGES, groups)
+            if self.rooms[side].has_further_ring
+            else own[side]
+            for side, groups in enumerate((self.gm, self.gn))
+        ]
+        buffers = {side: further[self._space(side)] for side in places.sides}
+        buffers |= {
+            side: self._declare_buffers(self._space(side), 1, side.table_entries) for side in self.held
+        }
         buffers |= {places.a: own[A], places.b: own[B]}
         channels: dict[tuple[object, ...], Channel] = {}
         return {
             side: Operand(self.section, side, each, self.shares, channels) for side, each in buffers.items()
         }
 
+    def _space(self, side: Side) -> int:
+        places = self.places
+        return A if side in (places.a, places.ones, *(addend.a for addend in places.addends)) else B
+
     def _ring(self, side: int) -> tuple[int, int]:
         """The pages of a factor's buffer, and their entries."""
+        room = int(self.rooms[side].pages)
         if side == self.resident:
             page = self.chunks * self._kept_chunk()
-            taken = further_entries(self.mapping, self.tiling.resident, self.gm, self.gn)
-            return min(2, max(1, pages_of_room(page, taken, self.machine))), page
+            has_room_for_two = page <= self.machine.bank_entries and room * self._kept_page() >= 2 * page
+            return 2 if has_room_for_two else 1, page
         halo = max(page.halo for taps in self.mapping.phases for page in self._tap_pages(taps))
-        page = (self.gn if side == B else self.gm + halo) * self.nk * self.tiling.runs
-        return min(MOST_PAGES, pages_of_room(page, 0, self.machine)), page
+        return min(MOST_PAGES, room), (self.gn if side == B else self.gm + halo) * self.nk * self.tiling.runs
 
     def _declare_buffers(self, side: int, depth: int, page: int) -> dict[int, choreo.Fifo]:
         space: Literal["a", "b"] = "b" if side == B else "a"
@@ -249,6 +262,8 @@ class GemmPrograms:
 
     def _write_reader(self, share: Share, program: Program) -> None:
         cluster, (a, b) = share.cluster, self.factors
+        for side in self.held:
+            self.operands[side].fetch_table(cluster, program)
         with self._each_pass(share, program) as (outer, kept):
             if self.resident is not None:
                 self.factors[self.resident].fetch(
@@ -271,7 +286,7 @@ class GemmPrograms:
 
     def _read_further_blocks(self, cluster: int, program: Program, index: TileIndex, phase: int) -> None:
         def fetch(side: Side | None, chunk: Index, entries: int) -> None:
-            if side is not None:
+            if side is not None and side not in self.held:
                 self.operands[side].fetch_chunk(cluster, program, index, chunk, entries)
 
         for addend in self._addends(phase):
@@ -299,6 +314,7 @@ class GemmPrograms:
                 deliver(share.cluster, program, tile)
 
         with (
+            _holding(program, *(self.operands[side].buffers[share.cluster] for side in self.held)),
             self._each_pass(share, program) as (outer, kept),
             _holding(program, None if self.resident is None else buffers[self.resident]),
             self._each_of_pass(share, program, outer, kept),
@@ -328,26 +344,31 @@ class GemmPrograms:
         """Add the further blocks, and hand over the sum and then its signs."""
         ones, bias, steps = self.places.ones, self.places.bias, self.places.steps
 
-        def buffer(side: Side) -> choreo.Fifo:
-            return self.operands[side].buffers[cluster]
+        def passing(side: Side | None) -> choreo.Fifo | None:
+            return None if side is None or side in self.held else self.operands[side].buffers[cluster]
 
-        def multiply(a: Side, b: Side, shifts: Sequence[int]) -> None:
-            views = choreo.View(buffer(a)), choreo.View(buffer(b))
-            with _holding(program, buffer(b)):
+        def multiply(a: Side, b: Side, chunk: Index, shifts: Sequence[int]) -> None:
+            views = (
+                choreo.View(self.operands[a].buffers[cluster]),
+                choreo.View(
+                    self.operands[b].buffers[cluster], 0, b.first + chunk * b.chunk if b in self.held else 0
+                ),
+            )
+            with _holding(program, passing(b)):
                 program.add(
                     *(choreo.Compute(choreo.Gemm(self.gm, self.gn, 1, shift), views) for shift in shifts)
                 )
 
         for addend in self._addends(phase):
-            with program.loops([addend.blocks]), _holding(program, buffer(addend.a)):
-                multiply(addend.a, addend.b, [self.shift or 0])
-        with _holding(program, buffer(ones) if ones else None):
+            with program.loops([addend.blocks]) as (block,), _holding(program, passing(addend.a)):
+                multiply(addend.a, addend.b, block, [self.shift or 0])
+        with _holding(program, passing(ones)):
             if ones and bias:
-                multiply(ones, bias, [self.shift or 0])
+                multiply(ones, bias, 0, [self.shift or 0])
             hand_over()
             if ones and steps:
-                for shifts in step_shifts(self.shift is not None):
-                    multiply(ones, steps, shifts)
+                for number, shifts in enumerate(step_shifts(self.shift is not None)):
+                    multiply(ones, steps, number, shifts)
                 hand_over()
 
     def _write_writer(self, share: Share, program: Program, tile: choreo.Fifo, output: choreo.Param) -> None:
@@ -371,10 +392,9 @@ class GemmPrograms:
 
 
 @contextlib.contextmanager
-def _holding(program: Program, buffer: choreo.Fifo | None) -> Iterator[None]:
-    """Wait for a page of the buffer, if there is one, and free it afterwards."""
-    if buffer is not None:
-        program.add(choreo.Wait(buffer))
+def _holding(program: Program, *buffers: choreo.Fifo | None) -> Iterator[None]:
+    """Wait for a page of each buffer that is given, and free it afterwards."""
+    given = [buffer for buffer in buffers if buffer is not None]
+    program.add(*map(choreo.Wait, given))
     yield
-    if buffer is not None:
-        program.add(choreo.Pop(buffer))
+    program.add(*map(choreo.Pop, given))

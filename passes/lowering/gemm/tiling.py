@@ -1,14 +1,13 @@
 """A mapping with its sizes in the machine's own units, and whether a cluster has room for it."""
 
 import itertools
-from typing import Literal, NamedTuple, TypeVar
-
-import numpy as np
+from typing import Literal, NamedTuple
 
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, tap_pages
 from kohaku_ir.passes.lowering.gemm.partitions import ClusterPartition
 from kohaku_ir.passes.lowering.gemm.placement import Placement, place
+from kohaku_ir.passes.lowering.gemm.room import Room, room_on
 from kohaku_ir.support.integers import ceil_div
 
 Resident = Literal["none", "a", "b"]
@@ -17,26 +16,6 @@ GROUP_ROWS = 4
 BLOCK_DEPTH = 32
 MOST_GROUPS = 255
 """A GEMM counts its groups of rows, and of columns, with 8 bits."""
-
-
-Count = TypeVar("Count", int, np.ndarray)
-
-
-def further_pages(mapping: GemmMapping, side: Resident) -> int:
-    """The pages that a side needs for addends, the bias and the signs, if its own operand is resident."""
-    if not (mapping.addends or mapping.needs_ones):
-        return 0
-    return 1 if side == "a" and not mapping.addends else 2
-
-
-def further_entries(mapping: GemmMapping, side: Resident, gm: Count, gn: Count) -> Count:
-    return further_pages(mapping, side) * (gm if side == "a" else gn)
-
-
-def pages_of_room(page: Count, taken: Count, machine: Machine) -> Count:
-    """How many pages fit a side of L1, where no page may lie in two banks and some of the last is taken."""
-    bank = machine.bank_entries
-    return (machine.l1_banks - 1) * (bank // page) + (bank - taken) // page
 
 
 def fits_residuals(mapping: GemmMapping, gn: int) -> bool:
@@ -97,21 +76,35 @@ class Tiling(NamedTuple):
         if self.gm * self.gn > machine.acc_subtiles:
             elements, limit = (GROUP_ROWS**2 * count for count in (self.gm * self.gn, machine.acc_subtiles))
             return f"{m} by {n} is {elements} elements, and the accumulator's limit is {limit}"
-        taps = list(itertools.chain(*self.mapping.phases))
-        sharing = [taps] if self.resident == "a" else self.mapping.phases
-        halos = [page.halo for some in sharing for page in tap_pages(some, self.halo)]
-        rows = f"{m} and halo={GROUP_ROWS * self.halo}" if any(halos) else m
-        a_fault = self._l1_fault("a", self.gm + max(halos), len(halos), rows, machine)
-        return a_fault or self._l1_fault("b", self.gn, len(taps), n, machine)
+        rows = f"{m} and halo={GROUP_ROWS * self.halo}" if any(self._halos) else m
+        return self._l1_fault("a", rows, machine) or self._l1_fault("b", n, machine)
 
-    def _l1_fault(self, side: Resident, groups: int, pages: int, fields: str, machine: Machine) -> str | None:
-        """For an operand that has so many pages of so many groups in each chunk of K."""
-        entries, k = groups * self.nk * (1 if side == self.resident else self.runs), self._sizes[2]
+    def room(self, side: Literal["a", "b"], machine: Machine) -> Room:
+        entries, pages = self._pages(side)
+        groups = self.gm if side == "a" else self.gn
+        return room_on(side, self.mapping, groups, entries, pages if side == self.resident else None, machine)
+
+    @property
+    def _halos(self) -> list[int]:
+        """Of the pages of A in one chunk of K."""
+        sharing = (
+            [list(itertools.chain(*self.mapping.phases))] if self.resident == "a" else self.mapping.phases
+        )
+        return [page.halo for some in sharing for page in tap_pages(some, self.halo)]
+
+    def _pages(self, side: Literal["a", "b"]) -> tuple[int, int]:
+        """The entries of a factor's page, and how many pages one tile reads."""
+        groups = self.gm + max(self._halos) if side == "a" else self.gn
+        pages = len(self._halos) if side == "a" else sum(map(len, self.mapping.phases))
+        return groups * self.nk * (
+            1 if side == self.resident else self.runs
+        ), pages * self.mapping.blocks // self.nk
+
+    def _l1_fault(self, side: Literal["a", "b"], fields: str, machine: Machine) -> str | None:
+        (entries, needed), k = self._pages(side), self._sizes[2]
         if entries > machine.bank_entries:
             return f"{k} with {fields} needs {entries} entries, and a bank's limit is {machine.bank_entries}"
-        needed = pages * self.mapping.blocks // self.nk
-        taken = further_entries(self.mapping, side, self.gm, self.gn)
-        room = pages_of_room(entries, taken, machine) if taken <= machine.bank_entries else 0
+        room = int(self.room(side, machine).pages)
         if side == self.resident and needed > room:
             return f"resident={side!r} with {fields} and {k} needs {needed} pages, and L1's limit is {room}"
         return None

@@ -10,7 +10,7 @@ from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
-from kohaku_ir.passes.analysis.host_values import is_read_by_host, is_view
+from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_host, is_view
 from kohaku_ir.passes.analysis.layouts import SPREAD, compact, is_regular, is_writable, unviewed, viewed
 from kohaku_ir.passes.lowering.interface import Setting, chosen
 from kohaku_ir.passes.lowering.kinds import KINDS
@@ -24,7 +24,8 @@ _MOST_WISHES = 8
 class Choice(NamedTuple):
     candidate: Candidate
     sends: bool = False
-    """Its result goes on a stream. Its user's choice then decides its schedule, and counts its cycles."""
+    """Its result goes on a stream. The candidate then says only how it reads stored operands. Its user's
+    choice decides its schedule, and counts its cycles."""
     receives: int | None = None
     """The operand that comes on a stream."""
 
@@ -62,8 +63,17 @@ def list_choices(twins: Twins, gemms: Mapping[int, list[Candidate]], machine: Ma
         offer(first_sites[rare])
     for number, op in twins.first.items():
         if op in twins.senders:
-            choices[number][Choice(attrs.evolve(gemms[number][0], cycles=0), sends=True)] = None
+            by_layouts = {stored_layouts(op, each): each for each in reversed(gemms[number])}
+            choices[number] |= {
+                Choice(attrs.evolve(each, cycles=0), sends=True): None for each in by_layouts.values()
+            }
     return [list(found) for found in choices]
+
+
+def stored_layouts(fusion: Op, candidate: Candidate) -> tuple[Layout | None, ...]:
+    """Those of the operands that the host does not pack."""
+    layouts = zip(fusion.operands, candidate.operand_layouts, strict=True)
+    return tuple(layout for value, layout in layouts if not is_host_packed(value))
 
 
 def is_first_result(op: Op) -> bool:

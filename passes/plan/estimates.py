@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
@@ -16,12 +17,22 @@ from kohaku_ir.passes.lowering.streams import Pair, pairs_of
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op
 from kohaku_ir.passes.lowering.vector.options import moves_lanes
 from kohaku_ir.passes.plan.autotune import WORTH_TIMING, Tuner
+from kohaku_ir.passes.plan.choices import stored_layouts
 from kohaku_ir.support.errors import KohakuError
 
 _COPY = Copy()
 _LONGEST_TRIAL = 1_000_000
 _SMALL = 20_000
 """Such a pool or relayout is mostly borders, so its estimate can be far too high. A trial of it is quick."""
+
+
+class Feed(NamedTuple):
+    """A fusion that takes an operand from a stream, and the choices of both ends."""
+
+    consumer: plan.Fusion
+    receiving: Candidate
+    operand: int
+    sending: Candidate
 
 
 class Estimates:
@@ -54,28 +65,29 @@ class Estimates:
         )
         return cycles + halo_cycles(target, value.shape, self._machine)
 
-    def pair(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> Pair | None:
-        """The best way known to run a fusion together with the producer of that operand."""
-        key = self._pair_key(consumer, receiving, operand)
+    def pair(self, feed: Feed) -> Pair | None:
+        """The best way known to run the two fusions together."""
+        key = self._pair_key(feed)
         if key in self._timed:
             return self._timed[key]
         if key not in self._pairs:
+            consumer, receiving, operand, sending = feed
             producer = consumer.inputs[operand]
             assert isinstance(producer, plan.Fusion)
-            self._pairs[key] = pairs_of(
-                producer, producer.schedule, consumer, receiving, operand, self._machine
-            )
+            pairs = pairs_of(producer, producer.schedule, consumer, receiving, operand, self._machine)
+            read = stored_layouts(producer, sending)
+            self._pairs[key] = [pair for pair in pairs if stored_layouts(producer, pair.sending) == read]
         return next(iter(self._pairs[key]), None)
 
-    def pair_cycles(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> float:
-        key, pair = self._pair_key(consumer, receiving, operand), self.pair(consumer, receiving, operand)
+    def pair_cycles(self, feed: Feed) -> float:
+        key, pair = self._pair_key(feed), self.pair(feed)
         if pair is None:
             return math.inf
         return pair.sending.cycles * (1 if key in self._timed else self._surprise.get(key[0], 1))
 
-    def time_pair(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> bool:
+    def time_pair(self, feed: Feed) -> bool:
         """Run the trials of a pair, and say whether that had not been done yet."""
-        key, hoped = self._pair_key(consumer, receiving, operand), self.pair(consumer, receiving, operand)
+        key, hoped = self._pair_key(feed), self.pair(feed)
         if key in self._timed or hoped is None:
             return False
         try:
@@ -116,9 +128,12 @@ class Estimates:
             self._cycles[work, candidate] = math.inf
         return True
 
-    def _pair_key(self, consumer: plan.Fusion, receiving: Candidate, operand: int) -> tuple[Hashable, ...]:
+    def _pair_key(self, feed: Feed) -> tuple[Hashable, ...]:
+        consumer, receiving, operand, sending = feed
+        producer = consumer.inputs[operand]
         others = receiving.operand_layouts[:operand] + receiving.operand_layouts[operand + 1 :]
-        return (self._work[consumer.inputs[operand]], self._work[consumer], operand), receiving.layout, others
+        work = self._work[producer], self._work[consumer], operand
+        return work, receiving.layout, others, stored_layouts(producer, sending)
 
     def _copy(self, value: Op) -> plan.Fusion:
         if value.shape not in self._copies:

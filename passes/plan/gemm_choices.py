@@ -19,8 +19,6 @@ from kohaku_ir.passes.lowering.interface import Output, Setting
 from kohaku_ir.passes.plan.autotune import Tuner
 
 _GEMM = Gemm()
-_CLOSE = 1.25
-"""A candidate within this factor of the best may win by a layout that its neighbours handle better."""
 
 
 class Family(NamedTuple):
@@ -64,9 +62,7 @@ def gemm_choices(fusion: plan.Fusion, family: Family, tuner: Tuner) -> list[Cand
 
     others: dict[object, Candidate] = {}
     for candidate in ranked:
-        # A selector is quick only if the result's lanes are those of the next operand.
-        if candidate.cycles < _CLOSE * ranked[0].cycles or family.output != "plain":
-            others.setdefault(_mapping(candidate), candidate)
+        others.setdefault(_mapping(candidate), candidate)
     others.pop(_mapping(best), None)
     if setting.schedule is None and setting.layout is None and family.output == "plain":
         for suits in (result_passes, operands_pass, lambda each: result_passes(each) and operands_pass(each)):

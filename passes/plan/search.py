@@ -22,7 +22,7 @@ from kohaku_ir.passes.lowering.vector.options import moves_lanes
 from kohaku_ir.passes.plan.autotune import Tuner
 from kohaku_ir.passes.plan.choices import Choice, is_first_result, list_choices
 from kohaku_ir.passes.plan.cost_tables import CostTable
-from kohaku_ir.passes.plan.estimates import Estimates
+from kohaku_ir.passes.plan.estimates import Estimates, Feed
 from kohaku_ir.passes.plan.gemm_choices import Family, families_of, gemm_choices
 from kohaku_ir.passes.plan.insert_relayouts import is_packed_anew
 from kohaku_ir.passes.plan.selection import cheapest
@@ -79,8 +79,14 @@ class Search:
         return attrs.evolve(candidate, operand_layouts=layouts)
 
     def pair(self, consumer: plan.Fusion) -> Pair | None:
-        operand = self.choice(consumer).receives
-        return None if operand is None else self._estimates.pair(consumer, self.candidate(consumer), operand)
+        feed = self._feed(consumer)
+        return feed and self._estimates.pair(feed)
+
+    def _feed(self, op: Op) -> Feed | None:
+        operand = self.choice(op).receives
+        if operand is None or not isinstance(op, plan.Fusion):
+            return None
+        return Feed(op, self.candidate(op), operand, self.choice(op.inputs[operand]).candidate)
 
     def _select(self) -> None:
         gemms = {number: list(itertools.chain(*each.values())) for number, each in self._families.items()}
@@ -101,8 +107,8 @@ class Search:
             op, choice, number = site.op, self.choice(site.op), self._twins.classes[site.op]
             if number in self._families and not choice.sends:
                 timed |= self._time_gemm(site)
-            elif isinstance(op, plan.Fusion) and choice.receives is not None:
-                timed |= self._estimates.time_pair(op, self.candidate(op), choice.receives)
+            elif feed := self._feed(op):
+                timed |= self._estimates.time_pair(feed)
             else:
                 timed |= self._time_on_the_cores(site)
         return timed
@@ -144,8 +150,10 @@ class Search:
         if op.kind == "gemm":
             yield CostTable((number,), guesses, site.count)
             return
-        # The largest operands are weighed together with the fusion, and the others each on its own.
-        by_size = sorted(stored, key=lambda operand: -op.inputs[operand].tensor_type.size)
+        # Streams and the largest operands are weighed with the fusion, and the others each on its own.
+        by_size = sorted(
+            stored, key=lambda k: (op.inputs[k] not in self._twins.senders, -op.inputs[k].tensor_type.size)
+        )
         reads = {
             operand: self._read_guesses(op, operand, choices, self._choices[stored[operand]])
             for operand in stored
@@ -163,12 +171,12 @@ class Search:
         nodes = (number, *(stored[operand] for operand in joint))
 
         def estimate() -> float:
-            receives = self.choice(op).receives
-            if receives is None:
+            feed = self._feed(op)
+            if feed is None:
                 return self._estimates.fusion(op, self.candidate(op))
             # The estimate of a pair knows nothing of a wasteful layout, and the guess does.
             hoped = float(guesses[tuple(self._picks[node] for node in nodes)])
-            return max(self._estimates.pair_cycles(op, self.candidate(op), receives), hoped)
+            return max(self._estimates.pair_cycles(feed), hoped)
 
         yield CostTable(nodes, guesses, site.count, estimate, families, minor)
 

@@ -59,6 +59,8 @@ class Intake(NamedTuple):
     """Whether a tile may instead be any set of images, rows and columns."""
     window: int | None
     """For a pool that can take any set of its windows' rows, the rows of one window."""
+    takes_images: bool
+    """Whether it can take a whole image in any order, as a reduction does."""
     folds: tuple[Fold, ...]
     """For each axis, the indices that must be in one tile, since they share the numbers of a mask."""
     channels: tuple[int, ...]
@@ -66,6 +68,7 @@ class Intake(NamedTuple):
     """The words of a core's L1 that a tile may take."""
     reads: int
     """Its other operands that are as large as the stream."""
+    writes: int
     pixels: int
     """Those of one image of its result."""
 

@@ -247,7 +247,7 @@ class Estimate:
         words = tiles * grid.gm * grid.gn * mapping.sweep.abreast * intake.pixels / swept
         reading, writing = (
             words * intake.reads * machine.core_read_cycles,
-            words * machine.burst_write_cycles(1),
+            words * intake.writes * machine.burst_write_cycles(1),
         )
         work = np.maximum((reading + writing).max(0), self._drains * grid.gm * grid.gn * _LANE_CYCLES)
         return (reading + fills).max(0), work + np.minimum(reading, fills).max(0) * _CORE_READ_DELAY

@@ -32,6 +32,8 @@ def streamed_mappings(mapping: GemmMapping, intake: Intake) -> dict[GemmMapping,
             found[by_image] = parts + [height * row for height in _divisors(band or conv.y.count)]
         elif intake.window and len(mapping.phases) == 1:
             found[by_image] = [height * row for height in _divisors(band) if height % intake.window == 0]
+        elif intake.takes_images and len(mapping.phases) == 1:
+            found[by_image] = [band * row]
     else:
         for height, strips in intake.heights:
             if streamed := image_by_image(mapping, strips):

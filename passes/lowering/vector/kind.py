@@ -19,12 +19,13 @@ from kohaku_ir.passes.analysis.layouts import (
 )
 from kohaku_ir.passes.lowering.interface import Intake, Kind, Receiver, Sender, Setting, Source
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, check_body, is_relayout, walked_shape
+from kohaku_ir.passes.lowering.vector.intakes import intake_of, takes_tiles
 from kohaku_ir.passes.lowering.vector.options import main_operands, options
 from kohaku_ir.passes.lowering.vector.padding import add_padding
 from kohaku_ir.passes.lowering.vector.programs import VectorPrograms
 from kohaku_ir.passes.lowering.vector.results import further_layouts
 from kohaku_ir.passes.lowering.vector.schedule import VectorSchedule
-from kohaku_ir.passes.lowering.vector.tiles import TilePrograms, intake_of, takes_tiles
+from kohaku_ir.passes.lowering.vector.tiles import TilePrograms
 from kohaku_ir.passes.lowering.vector.tracing import vector_op_of
 
 _SHUFFLE_SHARE = 0.1

@@ -13,113 +13,24 @@ from kohaku_ir.dialects.choreo.builder import Channel, SectionBuilder
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import ABSENT
-from kohaku_ir.layouts.bits import Bits
-from kohaku_ir.layouts.convolution import Strips
-from kohaku_ir.layouts.stacks import Stacks
 from kohaku_ir.machine import Machine
-from kohaku_ir.machine.registers import CHUNKS
-from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, Cut, Intake, Sender, TileCuts
+from kohaku_ir.passes.lowering.interface import COLUMNS, Cut, Sender, TileCuts
 from kohaku_ir.passes.lowering.progressions import Vector
 from kohaku_ir.passes.lowering.rolling import Piece, each_piece, rolled
-from kohaku_ir.passes.lowering.vector.bodies import anchor_op, anchors
-from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS, first_word
+from kohaku_ir.passes.lowering.vector.bodies import anchor_op
+from kohaku_ir.passes.lowering.vector.intakes import window_of
+from kohaku_ir.passes.lowering.vector.nests import first_word
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.passes.lowering.vector.padding import add_padding
 from kohaku_ir.passes.lowering.vector.pools import with_repeated_edges
 from kohaku_ir.passes.lowering.vector.programs import Landing, VectorPrograms
-from kohaku_ir.support.integers import ceil_div, round_up
-
-_LEAST_PAGE = 32
-"""Words of L1 that are kept for one page of each large tensor. A broadcast one gets a quarter of it."""
-_LARGEST_TILE = 1020
-"""The most rows or channels that a cluster's tile can have."""
-
-
-def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
-    """Whether the fusion reads the argument in a way that tiles of whole rows of an image can serve."""
-    anchor = anchor_op(fusion)
-    if isinstance(anchor, tensor.Pool):
-        plain = anchor.windows[:ROWS] == (tensor.Window(),) * ROWS and len(anchor.windows) == 4
-        return plain and anchor.windows[ROWS].dilation == 1 and set(argument.users) == set(anchors(fusion))
-    return (
-        isinstance(anchor, tensor.Elementwise) and argument.shape == fusion.shape and len(fusion.shape) == 4
-    )
-
-
-def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> Intake:
-    """The tiles that it could take are those that share no word of any of its other tensors."""
-    shape, window = vector_op.shape, _window(vector_op, ROWS)
-    others = [source for source in vector_op.sources if source.value is not streamed and not source.bits]
-    masks = [vector_op.layouts[vector_op.sources[number].value] for number in vector_op.further]
-
-    def splits_no_word(axis: int, size: int) -> bool:
-        tables = [source.tables[axis][:, 0] for source in others] + [vector_op.result[axis]]
-        return all(_keeps_words_whole(table, size) for table in tables)
-
-    def sizes(axis: int) -> list[int]:
-        sizes = range(1, min(shape[axis], _LARGEST_TILE) + 1)
-        return [size for size in sizes if shape[axis] % size == 0 and splits_no_word(axis, size)]
-
-    across = _window(vector_op, COLUMNS).stride
-    sideways = shape[COLUMNS] % 4 == 0 and streamed.shape[COLUMNS] == across * shape[COLUMNS]
-    heights: list[tuple[int, Strips | None]] = []
-    for rows in sizes(ROWS) if splits_no_word(IMAGES, 1) else ():
-        step, height = rows * window.stride, (rows - 1) * window.stride + window.size
-        if (height, window.pad[0], shape[ROWS] * window.stride) == (step, 0, streamed.shape[ROWS]):
-            heights.append((height, None))
-        elif isinstance(anchor_op(vector_op.fusion), tensor.MaxPool):
-            heights.append((height, Strips(shape[ROWS] // rows, height, step, window.pad[0], sideways)))
-    reads = sum(source.value.shape == shape for source in others)
-    pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(vector_op.sources) - 1 - reads)
-    room = machine.core_l1_words - MASK_WORDS - 2 * pages
-    is_pool = isinstance(anchor_op(vector_op.fusion), tensor.Pool)
-    is_loose = splits_no_word(IMAGES, 1) and splits_no_word(ROWS, 1)
-    scatters = not is_pool and is_loose and splits_no_word(COLUMNS, 1)
-    is_pool_of_bands = is_pool and is_loose and heights[:1] == [(window.size, None)]
-    widths = range(LANES, min(round_up(shape[CHANNELS], 2 * LANES), _LARGEST_TILE) + 1, LANES)
-    channels = tuple(width for width in widths if splits_no_word(CHANNELS, width))
-    return Intake(
-        tuple(heights),
-        _stacks(vector_op) if is_pool and is_loose and splits_no_word(COLUMNS, 1) else (),
-        scatters,
-        window.size if is_pool_of_bands else None,
-        next((layout.folds for layout in masks if isinstance(layout, Bits)), ()),
-        channels,
-        room,
-        reads,
-        math.prod(shape[ROWS:]),
-    )
-
-
-def _stacks(vector_op: VectorOp) -> tuple[Stacks, ...]:
-    """With about a register of windows in each lane, or with fewer, for which a core may have more room."""
-    (y, x), (height, width) = (_window(vector_op, axis) for axis in (ROWS, COLUMNS)), vector_op.shape[ROWS:]
-    if y.size <= y.stride or x.dilation > 1:
-        return ()
-    history, fewest = ceil_div(y.size, y.stride) - 1, ceil_div(width, 4 * CHUNKS)
-    rows = Strips(height + history, y.stride, y.stride, y.pad[0] + (history + 1) * y.stride - y.size)
-    return tuple(
-        Stacks(
-            rows,
-            Strips(ceil_div(width, each), (each - 1) * x.stride + x.size, each * x.stride, x.pad[0]),
-            history,
-        )
-        for each in dict.fromkeys(ceil_div(width, 4 * passes) for passes in (fewest, 2 * fewest))
-    )
-
-
-def _keeps_words_whole(table: np.ndarray, size: int) -> bool:
-    """Whether runs of so many indices have no word in common. An axis outside the lanes never has."""
-    if not (table % LANES).any():
-        return True
-    words = np.unique(np.stack([np.arange(len(table)) // size, table // LANES]), axis=1)[1]
-    return len(np.unique(words)) == len(words)
 
 
 class _AxisPart(NamedTuple):
     """A tile's share of one axis of the vector op. Its tables count from its `start` in each tensor."""
 
     sources: list[np.ndarray]
+    frame: np.ndarray
     result: np.ndarray
     weights: np.ndarray
     bits: dict[int, np.ndarray]
@@ -128,7 +39,8 @@ class _AxisPart(NamedTuple):
     @property
     def kind(self) -> Hashable:
         return tuple(
-            table.tobytes() for table in (*self.sources, self.result, self.weights, *self.bits.values())
+            table.tobytes()
+            for table in (*self.sources, self.frame, self.result, self.weights, *self.bits.values())
         )
 
 
@@ -201,7 +113,7 @@ class TilePrograms:
         return Piece(number, tuple(map(sum, zip(*(part.start for part in parts), strict=True))))
 
     def _axis_part(self, axis: int, cut: Cut) -> _AxisPart:
-        vector_op, window = self._vector_op, _window(self._vector_op, axis)
+        vector_op, window = self._vector_op, window_of(self._vector_op, axis)
         results, landed = cut.indices, cut.offsets[:, None]
         weights = vector_op.weights[axis]
         if window != tensor.Window() and axis == COLUMNS and not cut.repeats_edges:
@@ -220,10 +132,13 @@ class TilePrograms:
             for table, start in zip(tables, starts, strict=True)
         )
         bits = {k: source.bits[axis][results] for k, source in enumerate(vector_op.sources) if source.bits}
-        return _AxisPart(sources, result, weights[results], bits, tuple(starts))
+        frame = vector_op.frame[axis][results]
+        return _AxisPart(
+            sources, frame - LANES * first_word(frame), result, weights[results], bits, tuple(starts)
+        )
 
     def _tile(self, parts: list[_AxisPart]) -> VectorOp:
-        frame = [part.result for part in parts]
+        frame = [part.frame for part in parts]
         sources = [
             source._replace(
                 tables=[part.sources[number] for part in parts],
@@ -236,7 +151,7 @@ class TilePrograms:
             self._vector_op,
             shape=tuple(map(len, frame)),
             frame=frame,
-            result=frame,
+            result=[part.result for part in parts],
             weights=weights,
             sources=sources,
         )
@@ -254,8 +169,3 @@ def _windows_in(cut: Cut, window: tensor.Window, count: int) -> tuple[np.ndarray
 
 def _words_of(tables: list[np.ndarray]) -> int:
     return math.prod(len(np.unique(table // LANES)) for table in tables)
-
-
-def _window(vector_op: VectorOp, axis: int) -> tensor.Window:
-    anchor = anchor_op(vector_op.fusion)
-    return anchor.windows[axis] if isinstance(anchor, tensor.Pool) else tensor.Window()

@@ -1,0 +1,113 @@
+"""Which tiles a fusion on the cores could take from a stream."""
+
+import math
+
+import numpy as np
+
+from kohaku_ir.dialects import plan, tensor
+from kohaku_ir.formula import LANES
+from kohaku_ir.layouts.bits import Bits
+from kohaku_ir.layouts.convolution import Strips
+from kohaku_ir.layouts.stacks import Stacks
+from kohaku_ir.machine import Machine
+from kohaku_ir.machine.registers import CHUNKS
+from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, Intake
+from kohaku_ir.passes.lowering.vector.bodies import anchor_op, anchors, feeding
+from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS
+from kohaku_ir.passes.lowering.vector.ops import VectorOp
+from kohaku_ir.support.integers import ceil_div, round_up
+
+_LEAST_PAGE = 32
+"""Words of L1 that are kept for one page of each large tensor. A broadcast one gets a quarter of it."""
+_LARGEST_TILE = 1020
+"""The most rows or channels that a cluster's tile can have."""
+
+
+def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
+    """Whether the fusion reads the argument in a way that tiles of whole rows of an image can serve."""
+    anchor = anchor_op(fusion)
+    if isinstance(anchor, tensor.Pool):
+        plain = anchor.windows[:ROWS] == (tensor.Window(),) * ROWS and len(anchor.windows) == 4
+        return plain and anchor.windows[ROWS].dilation == 1 and set(argument.users) == set(anchors(fusion))
+    if isinstance(anchor, tensor.Reduction):
+        is_over_planes = len(argument.shape) == 4 and sorted(anchor.axes) == [ROWS, COLUMNS]
+        is_only_summed = argument not in feeding(fusion, [fusion.root], [anchor])
+        return is_over_planes and is_only_summed and argument.shape == anchor.value.shape
+    return (
+        isinstance(anchor, tensor.Elementwise) and argument.shape == fusion.shape and len(fusion.shape) == 4
+    )
+
+
+def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> Intake:
+    """The tiles that it could take are those that share no word of any of its other tensors."""
+    shape, window = vector_op.shape, window_of(vector_op, ROWS)
+    others = [source for source in vector_op.sources if source.value is not streamed and not source.bits]
+    masks = [vector_op.layouts[vector_op.sources[number].value] for number in vector_op.further]
+
+    def splits_no_word(axis: int, size: int) -> bool:
+        tables = [source.tables[axis][:, 0] for source in others] + [vector_op.result[axis]]
+        return all(_keeps_words_whole(table, size) for table in tables)
+
+    least = shape[ROWS] if vector_op.reduce else 1
+    sizes = [size for size in range(least, min(shape[ROWS], _LARGEST_TILE) + 1) if shape[ROWS] % size == 0]
+    across = window_of(vector_op, COLUMNS).stride
+    sideways = shape[COLUMNS] % 4 == 0 and streamed.shape[COLUMNS] == across * shape[COLUMNS]
+    heights: list[tuple[int, Strips | None]] = []
+    for rows in [size for size in sizes if splits_no_word(ROWS, size) and splits_no_word(IMAGES, 1)]:
+        step, height = rows * window.stride, (rows - 1) * window.stride + window.size
+        if (height, window.pad[0], shape[ROWS] * window.stride) == (step, 0, streamed.shape[ROWS]):
+            heights.append((height, None))
+        elif isinstance(anchor_op(vector_op.fusion), tensor.MaxPool):
+            heights.append((height, Strips(shape[ROWS] // rows, height, step, window.pad[0], sideways)))
+    reads = sum(source.value.shape == shape for source in others)
+    pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(vector_op.sources) - 1 - reads)
+    room = machine.core_l1_words - MASK_WORDS - 2 * pages
+    is_pool = isinstance(anchor_op(vector_op.fusion), tensor.Pool)
+    is_loose = splits_no_word(IMAGES, 1) and splits_no_word(ROWS, 1)
+    scatters = not (is_pool or vector_op.reduce) and is_loose and splits_no_word(COLUMNS, 1)
+    is_pool_of_bands = is_pool and is_loose and heights[:1] == [(window.size, None)]
+    widths = range(LANES, min(round_up(shape[CHANNELS], 2 * LANES), _LARGEST_TILE) + 1, LANES)
+    channels = tuple(width for width in widths if splits_no_word(CHANNELS, width))
+    return Intake(
+        tuple(heights),
+        _stacks(vector_op) if is_pool and is_loose and splits_no_word(COLUMNS, 1) else (),
+        scatters,
+        window.size if is_pool_of_bands else None,
+        vector_op.reduce is not None and bool(heights),
+        next((layout.folds for layout in masks if isinstance(layout, Bits)), ()),
+        channels,
+        room,
+        reads,
+        0 if vector_op.reduce else 1,
+        math.prod(shape[ROWS:]),
+    )
+
+
+def _stacks(vector_op: VectorOp) -> tuple[Stacks, ...]:
+    """With about a register of windows in each lane, or with fewer, for which a core may have more room."""
+    (y, x), (height, width) = (window_of(vector_op, axis) for axis in (ROWS, COLUMNS)), vector_op.shape[ROWS:]
+    if y.size <= y.stride or x.dilation > 1:
+        return ()
+    history, fewest = ceil_div(y.size, y.stride) - 1, ceil_div(width, 4 * CHUNKS)
+    rows = Strips(height + history, y.stride, y.stride, y.pad[0] + (history + 1) * y.stride - y.size)
+    return tuple(
+        Stacks(
+            rows,
+            Strips(ceil_div(width, each), (each - 1) * x.stride + x.size, each * x.stride, x.pad[0]),
+            history,
+        )
+        for each in dict.fromkeys(ceil_div(width, 4 * passes) for passes in (fewest, 2 * fewest))
+    )
+
+
+def _keeps_words_whole(table: np.ndarray, size: int) -> bool:
+    """Whether runs of so many indices have no word in common. An axis outside the lanes never has."""
+    if not (table % LANES).any():
+        return True
+    words = np.unique(np.stack([np.arange(len(table)) // size, table // LANES]), axis=1)[1]
+    return len(np.unique(words)) == len(words)
+
+
+def window_of(vector_op: VectorOp, axis: int) -> tensor.Window:
+    anchor = anchor_op(vector_op.fusion)
+    return anchor.windows[axis] if isinstance(anchor, tensor.Pool) else tensor.Window()

@@ -128,7 +128,7 @@ def _varied(candidates: list[Candidate]) -> list[Candidate]:
     for candidate in candidates:
         schedule = candidate.schedule
         assert isinstance(schedule, GemmSchedule)
-        family = schedule.mapping, schedule.resident, schedule.partition, schedule.halo
+        family = schedule.mapping, schedule.resident, schedule.partition, schedule.halo, schedule.slides
         seen[family] = seen.get(family, 0) + 1
         handicapped[candidate] = candidate.cycles * (1 + _HANDICAP * seen[family])
     return sorted(handicapped, key=handicapped.__getitem__)

@@ -15,8 +15,9 @@ import numpy as np
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, tap_pages
 from kohaku_ir.passes.lowering.gemm.partitions import Traffic
-from kohaku_ir.passes.lowering.gemm.room import Room, room_on
+from kohaku_ir.passes.lowering.gemm.room import Count, Room, room_on
 from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS
+from kohaku_ir.passes.lowering.gemm.sliding import planes_of, sliding_sizes, window_of
 from kohaku_ir.passes.lowering.gemm.tiling import Resident
 from kohaku_ir.passes.lowering.interface import Intake
 
@@ -89,25 +90,37 @@ class _Reads(NamedTuple):
 class Estimate:
     """A grid with its other choices made. Unless a name says otherwise, it is for one tile of all phases."""
 
-    def __init__(self, grid: Grid, nk: int, halo: int, resident: Resident) -> None:
+    def __init__(self, grid: Grid, nk: int, halo: int, resident: Resident, slides: bool) -> None:
         self.grid, self.machine, self.costs = grid, grid.machine, grid.machine.costs
-        self.nk, self.resident = nk, resident
+        self.nk, self.resident, self.slides = nk, resident, slides
         mapping = grid.mapping
         taps, chunks = list(itertools.chain(*mapping.phases)), mapping.blocks // nk
         sharing = [taps] if resident == "a" else mapping.phases
-        self.halos = [page.halo for some in sharing for page in tap_pages(some, halo)]
-        self.a_pages, self.b_pages = chunks * len(self.halos), chunks * len(taps)
+        halos: list[Count] = [page.halo for some in sharing for page in tap_pages(some, halo)]
+        self.history: Count = 0
+        if slides:
+            self.history, overlap = window_of(mapping, grid.gm)
+            halos = [overlap] * len(planes_of(mapping))
+        self.widest_halo, self.all_halos = functools.reduce(np.maximum, halos), sum(halos)
+        self.a_pages, self.b_pages = chunks * len(halos), chunks * len(taps)
         self.a_entry, self.b_entry = map(self.machine.entry_read_cycles, mapping.quantised[:2])
 
     def fits(self) -> np.ndarray:
         """Whether L1 holds the resident operand, and two pages of any other."""
-        a, b = (self.a_pages if self.resident == "a" else 2), (self.b_pages if self.resident == "b" else 2)
-        return np.asarray((self._a_room.pages >= a) & (self._b_room.pages >= b))
+        a, b = self._kept_a_pages, self.b_pages if self.resident == "b" else 2
+        fits = (self._a_room.pages >= (2 if a is None else a)) & (self._b_room.pages >= b)
+        return np.asarray(
+            fits & np.isin(self.grid.gm, sliding_sizes(self.grid.mapping)) if self.slides else fits
+        )
+
+    @property
+    def _kept_a_pages(self) -> Count | None:
+        return self.a_pages * (self.history + 1) if self.slides or self.resident == "a" else None
 
     @functools.cached_property
     def _a_room(self) -> Room:
-        grid, kept = self.grid, self.a_pages if self.resident == "a" else None
-        return room_on("a", grid.mapping, grid.gm, (grid.gm + max(self.halos)) * self.nk, kept, self.machine)
+        grid, page = self.grid, (self.grid.gm + self.widest_halo) * self.nk
+        return room_on("a", grid.mapping, grid.gm, page, self._kept_a_pages, self.machine)
 
     @functools.cached_property
     def _b_room(self) -> Room:
@@ -191,7 +204,7 @@ class Estimate:
 
     def _factor_reads(self, latency: np.ndarray) -> _Reads:
         grid, sweeps = self.grid, self._sweeps
-        a_entries = grid.mapping.blocks * (len(self.halos) * grid.gm + sum(self.halos))
+        a_entries = self.nk * self.a_pages * grid.gm + grid.mapping.blocks * self.all_halos
         a = grid.a_fetches * (a_entries * self.a_entry + self.a_pages * latency)
         b = grid.b_fetches * self.b_pages * (grid.gn * self.nk * self.b_entry + latency)
         # A cluster with two fetchers takes A and B in turn, and the host awaits it in between.
@@ -205,7 +218,7 @@ class Estimate:
         by_port = b if self.resident == "a" else a
         later = by_port.max(0)
         first = np.where(grid.alternates, both - later + np.maximum(later, sweeps) + 2 * wait, both)
-        return _Reads(first, later, by_port)
+        return _Reads(first + self.history * later, later, by_port)
 
     def _dispatch(self, tiles_in_a_pass: np.ndarray) -> np.ndarray:
         grid, machine = self.grid, self.machine

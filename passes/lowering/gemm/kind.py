@@ -25,6 +25,7 @@ from kohaku_ir.passes.lowering.gemm.partitions import partitions_of
 from kohaku_ir.passes.lowering.gemm.programs import GemmPrograms
 from kohaku_ir.passes.lowering.gemm.ranking import Ranked, estimated, ranked, tile_sizes
 from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, fitted, free_mappings, output_of, tiling_of
+from kohaku_ir.passes.lowering.gemm.sliding import sliding_sizes
 from kohaku_ir.passes.lowering.gemm.streaming import stream_fault, streamed_mappings, takes_tile
 from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH, GROUP_ROWS, MOST_GROUPS, Tiling, fits_residuals
 from kohaku_ir.passes.lowering.interface import Intake, Kind, Output, Sender, Setting, Source
@@ -138,9 +139,8 @@ def _candidates(options: Iterable[Ranked]) -> list[Candidate]:
 def _sizes(mapping: GemmMapping, is_final: bool, machine: Machine) -> tuple[list[int], list[int]]:
     """Only the host reads a result that `is_final`, so its tiles need not be whole words wide."""
     parts, rows = len(machine.clusters), mapping.row_tiles
-    gms = (
-        tile_sizes(mapping.rows, parts) if rows is None else sorted({gm for gm in rows if gm <= MOST_GROUPS})
-    )
+    heights = [*tile_sizes(mapping.rows, parts), *sliding_sizes(mapping)] if rows is None else rows
+    gms = sorted({gm for gm in heights if gm <= MOST_GROUPS})
     if mapping.fused:
         return gms, tile_sizes(mapping.columns, parts, mapping.columns)
     if mapping.output != "plain" or any(addend.is_identity for addend in mapping.addends):

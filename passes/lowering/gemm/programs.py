@@ -18,6 +18,7 @@ from kohaku_ir.passes.lowering.gemm.problems import Convolution
 from kohaku_ir.passes.lowering.gemm.room import FURTHER_PAGES
 from kohaku_ir.passes.lowering.gemm.shares import Share, shares_of
 from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS, step_shifts
+from kohaku_ir.passes.lowering.gemm.sliding import first_group, planes_of, sliding_pages, window_of
 from kohaku_ir.passes.lowering.gemm.streaming import each_tile
 from kohaku_ir.passes.lowering.gemm.tiling import Tiling
 from kohaku_ir.passes.lowering.interface import Deliver, Source, Table, TileCuts
@@ -29,7 +30,10 @@ MOST_PAGES = 4
 
 
 class _Step(NamedTuple):
-    """A page of A for `runs` chunks of K. Words are in memory, and offsets within a resident operand."""
+    """A page of A for `runs` chunks of K. Words are in memory, and offsets within a resident operand.
+
+    Where tiles slide, `a_offset` is the number of a page among those that the tile sees.
+    """
 
     page: TapPage
     runs: int
@@ -53,6 +57,8 @@ class GemmPrograms:
         self.all_taps = sorted(itertools.chain(*self.mapping.phases), key=lambda tap: tap.slot)
         self.kept_pages = tap_pages(self.all_taps, tiling.halo)
         self.shift = self.mapping.problem.shift if isinstance(self.mapping.problem, Convolution) else None
+        self.planes = planes_of(self.mapping)
+        self.earlier_pieces, self.overlap = map(int, window_of(self.mapping, self.gm))
         self.rooms = [tiling.room("a", machine), tiling.room("b", machine)]
         self.held = [
             side
@@ -123,6 +129,10 @@ class GemmPrograms:
             page = self.chunks * self._kept_chunk()
             has_room_for_two = page <= self.machine.bank_entries and room * self._kept_page() >= 2 * page
             return 2 if has_room_for_two else 1, page
+        if side == A and self.tiling.slides:
+            return min(room, (self.earlier_pieces + 2) * self._piece_pages), (
+                self.gm + self.overlap
+            ) * self.nk
         halo = max(page.halo for taps in self.mapping.phases for page in self._tap_pages(taps))
         return min(MOST_PAGES, room), (self.gn if side == B else self.gm + halo) * self.nk * self.tiling.runs
 
@@ -133,7 +143,14 @@ class GemmPrograms:
             for cluster in self.shares
         }
 
+    @property
+    def _piece_pages(self) -> int:
+        """The pages of A that each tile fetches, if tiles slide."""
+        return self.chunks * len(self.planes) if self.tiling.slides else 0
+
     def _tap_pages(self, taps: Sequence[Tap]) -> list[TapPage]:
+        if self.tiling.slides:
+            return sliding_pages(self.mapping, taps, self.gm)
         if self.resident != A:
             return tap_pages(taps, self.tiling.halo)
         kept = [
@@ -181,8 +198,19 @@ class GemmPrograms:
         if rest:
             yield self.chunks - rest, rest
 
+    def _kept_at(self, page: TapPage) -> int:
+        """Where A's page for the first chunk is, if it stays in L1."""
+        if self.tiling.slides:
+            piece = (page.start.group - first_group(self.mapping)) // self.gm
+            return piece * self._piece_pages + self.planes.index(page.start.plane)
+        return (
+            [each.start for each in self.kept_pages].index(page.start) * self._kept_page()
+            if self.resident == A
+            else 0
+        )
+
     def _each_step(self, program: Program, taps: Sequence[Tap]) -> Iterator[_Step]:
-        b_page, starts = self.gn * self.nk, [page.start for page in self.kept_pages]
+        b_page = self.gn * self.nk
         for chunk, runs in self._each_chunk(program):
             kept = chunk * self._kept_chunk()
             a_chunk, b_chunk = (chunk * self.factors[side].chunk_words for side in (A, B))
@@ -193,7 +221,7 @@ class GemmPrograms:
                 vectors = [
                     (
                         self._page_word(page.start),
-                        starts.index(page.start) * self._kept_page() if self.resident == A else 0,
+                        self._kept_at(page),
                         page.taps[0].slot * b_page * self.factors[B].entry_words,
                         self.all_taps.index(page.taps[0]) * b_page if self.resident == B else 0,
                     )
@@ -206,7 +234,7 @@ class GemmPrograms:
                             pages[0],
                             runs,
                             a_chunk + a_word,
-                            kept + a_offset,
+                            (chunk * len(self.planes) if self.tiling.slides else kept) + a_offset,
                             b_chunk + b_word,
                             kept + b_offset,
                         )
@@ -269,9 +297,14 @@ class GemmPrograms:
                 self.factors[self.resident].fetch(
                     cluster, program, TileIndex(outer, kept, kept), self._kept_reads()
                 )
+            if self.tiling.slides:
+                with program.loops([self.earlier_pieces]) as (piece,):
+                    self._read_piece(cluster, program, TileIndex(outer, piece, kept))
             with self._each_of_pass(share, program, outer, kept) as index:
+                if self.tiling.slides:
+                    self._read_piece(cluster, program, index._replace(row=index.row + self.earlier_pieces))
                 for phase, taps in enumerate(self.mapping.phases):
-                    for step in self._each_step(program, taps):
+                    for step in () if self.tiling.slides else self._each_step(program, taps):
                         if self.resident != A:
                             a.fetch(cluster, program, index, self._passing_read(A, step, step.a_word))
                         if self.resident != B:
@@ -283,6 +316,14 @@ class GemmPrograms:
                                     self._passing_read(B, step, step.b_word + tap_word),
                                 )
                     self._read_further_blocks(cluster, program, index, phase)
+
+    def _read_piece(self, cluster: int, program: Program, index: TileIndex) -> None:
+        a, first = self.factors[A], first_group(self.mapping)
+        words = (((self.gm + self.overlap) * self.nk * a.entry_words, 1),)
+        with program.loops([self.chunks]) as (chunk,):
+            for plane in self.planes:
+                word = chunk * a.chunk_words + self._page_word(Tap(plane, 0, first, 0))
+                a.fetch(cluster, program, index, [(word, words, 0)])
 
     def _read_further_blocks(self, cluster: int, program: Program, index: TileIndex, phase: int) -> None:
         def fetch(side: Side | None, chunk: Index, entries: int) -> None:
@@ -317,7 +358,11 @@ class GemmPrograms:
             _holding(program, *(self.operands[side].buffers[share.cluster] for side in self.held)),
             self._each_pass(share, program) as (outer, kept),
             _holding(program, None if self.resident is None else buffers[self.resident]),
+            _holding_pages(program, buffers[A], 0, self.earlier_pieces * self._piece_pages),
             self._each_of_pass(share, program, outer, kept),
+            _holding_pages(
+                program, buffers[A], (self.earlier_pieces + 1) * self._piece_pages, self._piece_pages
+            ),
         ):
             for phase, taps in enumerate(self.mapping.phases):
                 program.add(choreo.AcquireAcc(tile.page_tiles))
@@ -330,13 +375,16 @@ class GemmPrograms:
         gemm = choreo.Gemm(self.gm, self.gn, self.nk, self.shift or 0)
         a_start = step.a_offset if self.resident == A else 0
         b_start = step.b_offset if self.resident == B else 0
-        with _holding(program, None if self.resident == A else buffers[A]):
+        a_page = step.a_offset if self.tiling.slides else 0
+        with _holding(program, None if self.tiling.keeps("a") else buffers[A]):
             for a_tap, _, b_tap in self._each_tap(program, step.page):
                 with (
                     _holding(program, None if self.resident == B else buffers[B]),
                     program.loops([step.runs]) as (run,),
                 ):
-                    a = choreo.View(buffers[A], 0, a_tap + a_start + run * self._run_entries(A, step.page))
+                    a = choreo.View(
+                        buffers[A], a_page, a_tap + a_start + run * self._run_entries(A, step.page)
+                    )
                     b = choreo.View(buffers[B], 0, b_tap + b_start + run * self._run_entries(B, step.page))
                     program.add(choreo.Compute(gemm, (a, b)))
 
@@ -398,3 +446,12 @@ def _holding(program: Program, *buffers: choreo.Fifo | None) -> Iterator[None]:
     program.add(*map(choreo.Wait, given))
     yield
     program.add(*map(choreo.Pop, given))
+
+
+@contextlib.contextmanager
+def _holding_pages(program: Program, buffer: choreo.Fifo, seen: int, freed: int) -> Iterator[None]:
+    if seen:
+        program.add(choreo.Wait(buffer, seen))
+    yield
+    if freed:
+        program.add(choreo.Pop(buffer, freed))

@@ -10,6 +10,7 @@ from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.gemm.costs import Estimate, Grid, ceiling
 from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, halos_worth_trying
 from kohaku_ir.passes.lowering.gemm.partitions import partitions_of, traffic_of
+from kohaku_ir.passes.lowering.gemm.sliding import sliding_sizes
 from kohaku_ir.passes.lowering.gemm.tiling import MOST_GROUPS, Resident, Tiling
 from kohaku_ir.passes.lowering.interface import Intake
 from kohaku_ir.support.integers import ceil_div, round_up
@@ -56,11 +57,15 @@ def ranked(
         & (fits & (rows * heights - mapping.rows <= mapping.slack))
     )
     grid = Grid(mapping, machine, intake, traffic, picks, heights[tile], widths[tile])
-    families = itertools.product(mapping.chunk_sizes, halos_worth_trying(mapping, machine), residents)
-    for nk, halo, resident in families:
-        kept = np.flatnonzero(Estimate(grid, nk, halo, resident).fits())
+    families = [
+        (*family, False)
+        for family in itertools.product(mapping.chunk_sizes, halos_worth_trying(mapping, machine), residents)
+    ]
+    families += [(nk, 0, "b", True) for nk in mapping.chunk_sizes if sliding_sizes(mapping)]
+    for nk, halo, resident, slides in families:
+        kept = np.flatnonzero(Estimate(grid, nk, halo, resident, slides).fits())
         if len(kept):
-            cycles = Estimate(grid.only(kept), nk, halo, resident).cycles()
+            cycles = Estimate(grid.only(kept), nk, halo, resident, slides).cycles()
             # Mirror images cost the same, and one of each will do.
             for at in np.unique(cycles, return_index=True)[1][:_KEPT]:
                 gm, gn, partition = (
@@ -68,7 +73,9 @@ def ranked(
                     int(grid.gn[kept[at]]),
                     traffic[picks[kept[at]]].partition,
                 )
-                yield Ranked(float(cycles[at]), Tiling(mapping, gm, gn, nk, halo, resident, partition))
+                yield Ranked(
+                    float(cycles[at]), Tiling(mapping, gm, gn, nk, halo, resident, partition, slides)
+                )
 
 
 def _divides(tiles: np.ndarray, parts: np.ndarray, may_drift: np.ndarray) -> np.ndarray:
@@ -79,4 +86,6 @@ def _divides(tiles: np.ndarray, parts: np.ndarray, may_drift: np.ndarray) -> np.
 def estimated(tiling: Tiling, machine: Machine, intake: Intake | None = None) -> Ranked:
     sizes = (np.array([size]) for size in (0, tiling.gm, tiling.gn))
     grid = Grid(tiling.mapping, machine, intake, [traffic_of(tiling.partition, machine)], *sizes)
-    return Ranked(float(Estimate(grid, tiling.nk, tiling.halo, tiling.resident).cycles()[0]), tiling)
+    return Ranked(
+        float(Estimate(grid, tiling.nk, tiling.halo, tiling.resident, tiling.slides).cycles()[0]), tiling
+    )

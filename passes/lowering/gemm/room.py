@@ -10,7 +10,7 @@ from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS
 
 Count = int | np.ndarray
 FURTHER_PAGES = 2
-"""Addends and the bias pass through the factor's ring. If the factor is resident, they get so many pages."""
+"""Addends and the bias pass through the factor's ring. If pages stay in that, they get so many pages."""
 
 
 class Room(NamedTuple):
@@ -26,10 +26,10 @@ def room_on(
     mapping: GemmMapping,
     groups: Count,
     page: Count,
-    resident_pages: int | None,
+    kept_pages: Count | None,
     machine: Machine,
 ) -> Room:
-    """For a tile of so many groups on that side, and a factor with pages of `page` entries."""
+    """For a tile of so many groups on that side. `kept_pages` of the factor must be in L1 together."""
     identities = [addend.is_identity for addend in mapping.addends]
     if side == "a":
         tables, others = groups * int(mapping.needs_ones), bool(identities)
@@ -41,14 +41,12 @@ def room_on(
     def pages_beside(held: Count, passing: bool | np.ndarray) -> np.ndarray:
         """No page may lie in two banks. All else lies in the last."""
         bank = machine.bank_entries
-        taken = held + np.where(passing & (resident_pages is not None), FURTHER_PAGES * groups, 0)
+        taken = held + np.where(passing & (kept_pages is not None), FURTHER_PAGES * groups, 0)
         return np.where(taken <= bank, (machine.l1_banks - 1) * (bank // page) + (bank - taken) // page, 0)
 
-    holds = pages_beside(tables, others) >= (resident_pages or 2)
+    holds = pages_beside(tables, others) >= (2 if kept_pages is None else kept_pages)
     passing = others | (~holds & (tables > 0))
-    return Room(
-        pages_beside(np.where(holds, tables, 0), passing), holds, passing & (resident_pages is not None)
-    )
+    return Room(pages_beside(np.where(holds, tables, 0), passing), holds, passing & (kept_pages is not None))
 
 
 def identity_entries(groups: Count) -> Count:

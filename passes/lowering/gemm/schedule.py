@@ -57,8 +57,10 @@ class GemmSchedule(plan.Schedule):
     resident: Resident
     """The operand that stays in L1, all of K, while the other streams past."""
     partition: ClusterPartition
+    slides: bool = False
+    """Tiles go down an image in parts of a row, and the rows of A that they share stay in L1."""
     adapt: bool = attrs.field(default=False, eq=False)
-    """Whether `mapping`, `halo` and `resident` may give way if they do not fit the tile."""
+    """Whether `mapping`, `halo`, `resident` and `slides` may give way if they do not fit the tile."""
 
     def replace(self, /, **fields: Any) -> "GemmSchedule":
         """A copy with those fields changed. If only the tile changes, the rest may `adapt` to it."""
@@ -69,13 +71,13 @@ class GemmSchedule(plan.Schedule):
 
     @staticmethod
     def of(tiling: Tiling) -> "GemmSchedule":
-        mapping, gm, gn, fetched, halo, resident, partition = tiling
+        mapping, gm, gn, fetched, halo, resident, partition, slides = tiling
         sizes = GROUP_ROWS * gm, GROUP_ROWS * gn, BLOCK_DEPTH * fetched, GROUP_ROWS * halo
-        return GemmSchedule(mapping.name, *sizes, resident, partition)
+        return GemmSchedule(mapping.name, *sizes, resident, partition, slides)
 
     def tiling(self, mapping: GemmMapping) -> Tiling:
         sizes = self.tile_m // GROUP_ROWS, self.tile_n // GROUP_ROWS, self.tile_k // BLOCK_DEPTH
-        return Tiling(mapping, *sizes, self.halo // GROUP_ROWS, self.resident, self.partition)
+        return Tiling(mapping, *sizes, self.halo // GROUP_ROWS, self.resident, self.partition, self.slides)
 
     def check(self, fusion: plan.Fusion) -> None:
         for name, unit in _TILE_UNITS.items():
@@ -119,13 +121,15 @@ def fitted(schedule: GemmSchedule, mappings: tuple[GemmMapping, ...], machine: M
         return [exact]
     for allowed in ([exact.mapping], without_crossings(mappings)) if schedule.adapt else ():
         adapted = [
-            exact._replace(mapping=mapping, halo=halo, resident=resident)
+            exact._replace(mapping=mapping, halo=halo, resident=resident, slides=False)
             for mapping in allowed
             for halo, resident in itertools.product(halos_worth_trying(mapping, machine), get_args(Resident))
         ]
         if fitting := [tiling for tiling in adapted if not fault(tiling)]:
             return fitting
-    raise KohakuError(fault(exact._replace(halo=0, resident="none") if schedule.adapt else exact))
+    raise KohakuError(
+        fault(exact._replace(halo=0, resident="none", slides=False) if schedule.adapt else exact)
+    )
 
 
 def tiling_of(fusion: plan.Fusion, candidate: Candidate, streamed: bool) -> Tiling:

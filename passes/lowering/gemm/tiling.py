@@ -8,6 +8,7 @@ from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, tap_pages
 from kohaku_ir.passes.lowering.gemm.partitions import ClusterPartition
 from kohaku_ir.passes.lowering.gemm.placement import Placement, place
 from kohaku_ir.passes.lowering.gemm.room import Room, room_on
+from kohaku_ir.passes.lowering.gemm.sliding import planes_of, sliding_sizes, window_of
 from kohaku_ir.support.integers import ceil_div
 
 Resident = Literal["none", "a", "b"]
@@ -35,6 +36,7 @@ class Tiling(NamedTuple):
     """In groups."""
     resident: Resident
     partition: ClusterPartition
+    slides: bool = False
 
     @property
     def nk(self) -> int:
@@ -64,6 +66,9 @@ class Tiling(NamedTuple):
             return f"{n} must be {width}, to hold all phases of the mapping {mapping.name!r}"
         if mapping.output != "plain" and self.gn % 8:
             return f"{n} must be a multiple of 32, for a result that clusters read again"
+        if self.slides and (self.gm not in sliding_sizes(mapping) or self.resident != "b" or self.runs > 1):
+            allowed = [GROUP_ROWS * size for size in sliding_sizes(mapping)]
+            return f"slides=True needs resident='b', the least tile_k, and a tile_m in {allowed}, not {m}"
         if not fits_residuals(mapping, self.gn):
             return f"{n} must be a multiple of 32 that divides the channels, to add a residual"
         return None
@@ -79,10 +84,14 @@ class Tiling(NamedTuple):
         rows = f"{m} and halo={GROUP_ROWS * self.halo}" if any(self._halos) else m
         return self._l1_fault("a", rows, machine) or self._l1_fault("b", n, machine)
 
+    def keeps(self, side: Literal["a", "b"]) -> bool:
+        """Whether all that a tile reads of that factor is in L1 at once."""
+        return side == self.resident or (side == "a" and self.slides)
+
     def room(self, side: Literal["a", "b"], machine: Machine) -> Room:
         entries, pages = self._pages(side)
         groups = self.gm if side == "a" else self.gn
-        return room_on(side, self.mapping, groups, entries, pages if side == self.resident else None, machine)
+        return room_on(side, self.mapping, groups, entries, pages if self.keeps(side) else None, machine)
 
     @property
     def _halos(self) -> list[int]:
@@ -94,6 +103,10 @@ class Tiling(NamedTuple):
 
     def _pages(self, side: Literal["a", "b"]) -> tuple[int, int]:
         """The entries of a factor's page, and how many pages one tile reads."""
+        if side == "a" and self.slides:
+            history, overlap = map(int, window_of(self.mapping, self.gm))
+            pages = (history + 1) * len(planes_of(self.mapping))
+            return (self.gm + overlap) * self.nk, pages * self.mapping.blocks // self.nk
         groups = self.gm + max(self._halos) if side == "a" else self.gn
         pages = len(self._halos) if side == "a" else sum(map(len, self.mapping.phases))
         return groups * self.nk * (
@@ -105,8 +118,9 @@ class Tiling(NamedTuple):
         if entries > machine.bank_entries:
             return f"{k} with {fields} needs {entries} entries, and a bank's limit is {machine.bank_entries}"
         room = int(self.room(side, machine).pages)
-        if side == self.resident and needed > room:
-            return f"resident={side!r} with {fields} and {k} needs {needed} pages, and L1's limit is {room}"
+        if self.keeps(side) and needed > room:
+            cause = f"resident={side!r}" if side == self.resident else "slides=True"
+            return f"{cause} with {fields} and {k} needs {needed} pages, and L1's limit is {room}"
         return None
 
     @property

@@ -7,6 +7,7 @@ overlaps only the sweep before it, and loads that buffers have room for are spre
 import functools
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -52,8 +53,12 @@ class Clusters:
         """Clusters that wait for a core after each tile, and so have time to spare."""
         self._source: dict[str, str] = {}
         self._sweeping: dict[str, list[range]] = {}
-        self._idle: defaultdict[str, int] = defaultdict(int)
+        self._idle: defaultdict[str, float] = defaultdict(float)
         """By fetcher, the cycles for which it could fetch without holding up its next GEMM."""
+        self._backlog: defaultdict[str, float] = defaultdict(float)
+        """By cluster, about how long its port will take over the results that it has drained."""
+        writers = {a.site for a in actions if isinstance(a, Drain) and isinstance(a.to, Words)}
+        self._ports = {site: self._machine.port_of(stream.units[site]) for site in writers}
         self._emitting: dict[str, Flit] = {}
         """The DRAIN that closes each cluster's fused emit."""
         self._emitted_last: dict[str, bool] = {}
@@ -105,8 +110,24 @@ class Clusters:
         self._release(self._early.get(number, ()))
         self._sweeping[site] = ranges
         self._emitted_last[site] = emits
-        self._idle[site] = gemm.acc_tiles * (gemm.blocks + 4 * emits)
+        # A FILL waits until the port has accepted the cluster's earlier results, and holds up all after it.
+        blocked = max(0, self._backlog[site] - self._write_cycles(machine.costs.port_queue_words))
+        self._idle[site] = gemm.acc_tiles * gemm.blocks - blocked
+        self._idle[site] += self._write_cycles(gemm.acc_tiles) if emits else 0
+        self._elapse(site, gemm.acc_tiles * gemm.blocks + machine.costs.sweep_gap)
+        if emits:
+            self._queue_writes(site, gemm.acc_tiles)
         return emits
+
+    def _write_cycles(self, words: int) -> float:
+        return words * self._machine.burst_write_cycles(_BURST_WORDS) / _BURST_WORDS
+
+    def _queue_writes(self, site: str, words: int) -> None:
+        """The clusters of a port are taken to write at the same time."""
+        self._backlog[site] += self._write_cycles(words) * list(self._ports.values()).count(self._ports[site])
+
+    def _elapse(self, site: str, cycles: float) -> None:
+        self._backlog[site] = max(0, self._backlog[site] - cycles)
 
     def fetch_during_sweep(self, site: str) -> None:
         """A drain is next, which would leave the port idle until the sweep has ended."""
@@ -123,6 +144,7 @@ class Clusters:
             to = self._destination(action)
             flit = addressed(cluster.DRAIN(n=action.tiles), _ADDRESS, to.base, to.start)
             stream.send({site: [*self._closing(site), flit]})
+            self._queue_writes(site, action.tiles)
         self._sweeping.pop(site, None)
 
     def fetch_all_of(self, tensor: int) -> None:
@@ -178,7 +200,7 @@ class Clusters:
         while heap and heap[0].is_early and site in self._feeders and self._can_prefetch(heap[0], sources):
             due.append(heapq.heappop(heap))
         while heap and self._idle[site] >= _LEAST_PREFETCH and self._can_prefetch(heap[0], sources):
-            count = ceil_div(self._idle[site], self._entry_cycles(heap[0]))
+            count = math.ceil(self._idle[site] / self._entry_cycles(heap[0]))
             due.append(heap[0].cut(count) if 3 * count < 2 * heap[0].count else heapq.heappop(heap))
             self._idle[site] -= due[-1].count * self._entry_cycles(due[-1])
         return due
@@ -277,6 +299,8 @@ class Clusters:
             ]
             self._source[site] = fetcher
         stream.send(flits)
+        if not self._emitted_last.get(fetcher):
+            self._backlog[fetcher] = 0
 
 
 def _order(piece: Piece) -> tuple[object, ...]:

@@ -14,6 +14,8 @@ from kohaku_ir.targets.tpu.codegen.actions import Action, Compute, Load, Words, 
 from kohaku_ir.targets.tpu.isa import cluster
 
 _NEVER = 1 << 60
+_FEWEST_ENTRIES = 4
+"""Fewer take less time than a FILL of their own takes to start."""
 
 
 @attrs.define(eq=False)
@@ -151,6 +153,12 @@ def _cut(
         raise inexpressible(load.op, f"a cluster reads whole entries of {entry_words} consecutive words")
     each, firsts = run // entry_words, walk(tuple(outer)).tolist() if outer else [0]
     cuts = sorted({*range(0, load.tiles + 1, each), *(np.flatnonzero(needs[1:] != needs[:-1]) + 1).tolist()})
+    scraps = {
+        low
+        for low, high in itertools.pairwise(cuts)
+        if low % each and high - low < _FEWEST_ENTRIES and needs[low - 1] < needs[low] < _NEVER
+    }
+    cuts = [cut for cut in cuts if cut not in scraps]
     sites = tuple(buffer.site for buffer, _ in load.places)
     for low, high in itertools.pairwise(cuts):
         if needs[low] < _NEVER:

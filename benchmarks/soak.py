@@ -2,9 +2,9 @@
 
     python benchmarks/soak.py [--kind built] [--first 0] [--count 2000] [--jobs 1]
 
-The kinds are models from the builder, convolutional networks, models from torch, and models whose candidates,
-tiles or layouts a pass picks at random. Prints each seed that is slow, refused or fails, and then the counts.
-The exit status is 1 if any failed.
+The kinds are models from the builder, convolutional networks, stems with their pools, models from torch, and
+models whose candidates, tiles or layouts a pass picks at random. Prints each seed that is slow, refused or
+fails, and then the counts. The exit status is 1 if any failed.
 """
 
 import argparse
@@ -23,9 +23,12 @@ from support import soak, steering
 
 REFUSALS = ("unsupported", "too-large", "out-of-memory")
 SLOW_SECONDS = 5
-JUDGES = {"built": soak.judge_built, "networks": soak.judge_network, "torch": soak.judge_torch} | {
-    how: functools.partial(steering.judge, how=how) for how in steering.STEERINGS
-}
+JUDGES = {
+    "built": soak.judge_built,
+    "networks": soak.judge_network,
+    "stems": soak.judge_stem,
+    "torch": soak.judge_torch,
+} | {how: functools.partial(steering.judge, how=how) for how in steering.STEERINGS}
 
 
 def timed_outcome(kind: str, seed: int) -> tuple[str, str, float]:

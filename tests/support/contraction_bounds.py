@@ -6,6 +6,7 @@ import numpy as np
 
 from kohaku_ir.dialects import phase, tensor
 from kohaku_ir.layouts.convolution import Patches
+from kohaku_ir.layouts.stacks import StackedPatches
 from kohaku_ir.layouts.views import Wrapper
 from kohaku_ir.machine import mxfp7
 from kohaku_ir.passes.lowering.gemm.bodies import sum_of
@@ -42,7 +43,10 @@ def _term(op, given):
     a, b = (given[factor] for factor in op.factors)
     if isinstance(op, tensor.Matmul):
         return _sums(np.matmul, _quantised(a, -1), _quantised(b, -2), _blocks(a.shape[-1]))
-    if _is_unfolded(op.factors[0].tensor_type.layout):
+    layout = _unwrapped(op.factors[0].tensor_type.layout)
+    if isinstance(layout, StackedPatches):
+        return _stacked_term(op, a, b, layout.stacks.rows)
+    if isinstance(layout, Patches):
         patches, filters = _quantised(_patches(op, a), -1), _quantised(b.reshape(len(b), -1), -1)
         return _sums(lambda x, w: np.moveaxis(x @ w.T, -1, 1), patches, filters, _blocks(filters.shape[1]))
     jobs = op.jobs if isinstance(op, phase.Interleave) else ()
@@ -55,6 +59,19 @@ def _term(op, given):
         return op.compute(*(job.compute(x, w) for job in jobs)) if jobs else op.compute(x, w)
 
     return _sums(contract, _quantised(a, 1), filters, blocks)
+
+
+def _stacked_term(conv, x, w, rows):
+    """The output rows of one stack share a patch, which holds every input row that any of them reads."""
+    (stride, _), (dilation, _), outputs = conv.stride, conv.dilation, np.arange(conv.shape[2])
+    taps = [[stride * place + dilation * t for t in range(w.shape[2])] for place in range(rows.height)]
+    shared, places = sorted({row for own in taps for row in own}), (outputs + rows.lead) % rows.height
+    patches = _quantised(_patches(conv, x, np.add.outer(stride * (outputs - places), shared)), -1)
+    filters = np.zeros((rows.height, *w.shape[:2], len(shared), w.shape[3]))
+    for place, own in enumerate(taps):
+        filters[place][:, :, [shared.index(row) for row in own]] = w
+    filters = _quantised(filters.reshape(rows.height, len(w), -1), -1)[places]
+    return _sums(lambda a, b: np.einsum("nyxk,yok->noyx", a, b), patches, filters, _blocks(filters.shape[2]))
 
 
 def _sums(contract, a, b, blocks):
@@ -93,21 +110,23 @@ def _quantised_filters(w, groups, axis):
     return rounded[each, :, each].reshape(w.shape)
 
 
-def _is_unfolded(layout):
+def _unwrapped(layout):
     while isinstance(layout, Wrapper):
         layout = layout.inner
-    return isinstance(layout, Patches)
+    return layout
 
 
-def _patches(conv, x):
-    """[N, Ho, Wo, C * kh * kw]: what each output pixel reads."""
-    top, left, bottom, right = conv.padding
-    padded = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)))
-    rows, columns = (
+def _patches(conv, x, rows=None):
+    """[N, Ho, Wo, C * kh * kw]: what each output pixel reads. `rows` count from the start of the padding."""
+    usual, columns = (
         np.add.outer(stride * np.arange(outputs), dilation * np.arange(kernel))
         for stride, outputs, dilation, kernel in zip(
             conv.stride, conv.shape[2:], conv.dilation, conv.w.shape[2:], strict=True
         )
     )
-    patches = padded[:, :, rows][..., columns].transpose(0, 2, 4, 1, 3, 5)
+    ys, xs = (usual if rows is None else rows) - conv.padding[0], columns - conv.padding[1]
+    inside = np.logical_and.outer((ys >= 0) & (ys < x.shape[2]), (xs >= 0) & (xs < x.shape[3]))
+    patches = np.where(inside, x.take(ys, 2, mode="clip").take(xs, 4, mode="clip"), 0).transpose(
+        0, 2, 4, 1, 3, 5
+    )
     return patches.reshape(*patches.shape[:3], -1)

@@ -59,18 +59,21 @@ def _check_stored_values(exposed, inputs, stored, images, input_scales):
             values[op], scales[op] = np.asarray(inputs[op.key]), input_scales.get(op.key)
             scaled_peaks += [scales[op] * abs(values[op]).max(initial=0)] if scales[op] else []
             continue
+        if op in values:
+            continue
         scales[op] = next((scales[used] for used in op.operands if scales[used]), None)
         if isinstance(op, plan.Fusion | plan.Group):
             given = [(values[used], scales[used]) for used in op.inputs]
             if isinstance(op, plan.Group):
-                bounds = _group_bounds(op, given)
+                all_bounds = _group_bounds(op, given)
             elif isinstance(op.schedule, SelectorSchedule):
-                bounds = _selector_bounds(op, values, images, scales[op] or 1)
+                all_bounds = [_selector_bounds(op, values, images, scales[op] or 1)]
             else:
-                bounds = _fusion_bounds(op, given)
-            values[op] = stored[_key_of(op)]
-            _require_within(values[op], bounds, describe(op))
-            scaled_peaks += [scales[op] * bounds.magnitude.max(initial=0)] if scales[op] else []
+                all_bounds = _fusion_bounds(op, given)
+            for result, bounds in zip(op.results, all_bounds, strict=True):
+                values[result], scales[result] = stored[_key_of(result)], scales[op]
+                _require_within(values[result], bounds, describe(result))
+                scaled_peaks += [scales[op] * bounds.magnitude.max(initial=0)] if scales[op] else []
         elif isinstance(op, tensor.Output):
             packed = _fp16(values[op.value], scales[op])
             _require_within(stored[op.key], Interval.point(packed), f"the output {op.key!r}")
@@ -102,15 +105,14 @@ def _as_drained(array):
 def _group_bounds(group, given):
     """A stream is never in memory, so the fusion that reads it starts from an interval."""
     known = dict(zip(group.arguments, given, strict=True))
-    for op in group.ops:
-        operands = [known[used] for used in op.operands]
-        bounds = _fusion_bounds(op, operands) if isinstance(op, plan.Fusion) else operands[0][0]
-        known[op] = bounds, _scale_of(operands)
-    return known[group.yielded[0]][0]
+    producer, consumer = group.fusions
+    operands = [known[used] for used in producer.inputs]
+    known[producer.stream] = *_fusion_bounds(producer, operands), _scale_of(operands)
+    return _fusion_bounds(consumer, [known[used] for used in consumer.inputs])
 
 
 def _fusion_bounds(fusion, given):
-    """`given` has each input's array or interval, with its scale."""
+    """`given` has each input's array or interval, with its scale. There is an interval for each result."""
     scale = _scale_of(given) or 1
     operands = [_as_read(argument, *each) for argument, each in zip(fusion.arguments, given, strict=True)]
     if fusion.kind == "gemm":
@@ -118,11 +120,11 @@ def _fusion_bounds(fusion, given):
         factors = [operand.low * (each or 1) for operand, (_, each) in zip(operands, given, strict=True)]
         if sum_of(fusion).bias is not None:
             factors[-1] = given[-1][0] * (given[-1][1] or 1)  # it never goes through FP16
-        return Interval(*(_as_drained(end) / scale for end in sum_bounds(fusion, factors)))
+        return [Interval(*(_as_drained(end) / scale for end in sum_bounds(fusion, factors)))]
     bounds = dict(zip(fusion.arguments, operands, strict=True))
     for op in fusion.ops:
         bounds[op] = vector_bounds(op, *(bounds[used] for used in op.operands))
-    return Interval(*(_fp16(end, scale) for end in bounds[fusion.root]))
+    return [Interval(*(_fp16(end, scale) for end in bounds[value])) for value in fusion.yielded]
 
 
 def _scale_of(given):

@@ -86,3 +86,19 @@ def random_network(seed):
         return layers.conv(x, 16, (1, 1))
 
     return model(build, seed, x=(images, int(rng.choice([3, 16, 32, 40])), *sizes))
+
+
+def random_stem(seed):
+    """A convolution of few channels and a pool whose windows overlap, of any geometry."""
+    rng = np.random.default_rng(seed)
+
+    def build(b, weights, x):
+        layers = _Layers(seed, b, weights)
+        kernel, stride = layers.pick((3, 3), (7, 7), (5, 3), (1, 1)), layers.pick(1, 2, 2)
+        y = layers.conv(x, layers.channels(), kernel, stride, dilation=layers.pick(1, 1, 2))
+        window = layers.pick((3, 2, 1), (3, 2, 1), (3, 2, 0), (3, 1, 1), (2, 1, 0), (5, 2, 2), ((3, 2), 2, 0))
+        if rng.random() < 0.2:
+            return layers.conv(b.avg_pool2d(y, *window), 16)
+        return layers.conv(b.max_pool2d(b.relu(y), *window, ceil_mode=layers.pick(True, False)), 16)
+
+    return model(build, seed, x=(int(rng.choice([1, 1, 2])), 3, *rng.integers(24, 80, 2).tolist()))

@@ -5,7 +5,7 @@ import numpy as np
 import kohaku_ir as kir
 from support.fp32_judge import check_fp32
 from support.lowering_judge import check_lowering
-from support.networks import random_network
+from support.networks import random_network, random_stem
 from support.random_graphs import random_graph, relative_error
 
 EXTENTS = (3, 7, 7, 20, 40)
@@ -28,6 +28,10 @@ def judge_built(seed):
 
 def judge_network(seed):
     return _judge_by_reference(seed, *random_network(seed))
+
+
+def judge_stem(seed):
+    return _judge_by_reference(seed, *random_stem(seed))
 
 
 def _judge_by_reference(seed, module, inputs):

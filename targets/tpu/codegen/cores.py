@@ -49,7 +49,8 @@ class Cores:
         self._arriving: set[str] = set()
         self._running: dict[str, set[tuple[choreo.Fifo, int]]] = {}
         """By core, the pages that its kernels have read since the host awaited its last tile."""
-        self._has_aliases = any(buffer.alias for buffer in starts)
+        self._touched_otherwise = {shared for b in starts if b.alias is not None for shared in (b, b.alias)}
+        """Buffers of which a core does more than have its kernels read them."""
         self._stores: defaultdict[str, list[tuple[choreo.Fifo, CoreTransfer]]] = defaultdict(list)
         self._free: defaultdict[str, int] = defaultdict(int)
         """The first word of each core's L1 that no buffer takes."""
@@ -62,12 +63,15 @@ class Cores:
         self._pinned = max((k.accumulators for k in kernels if isinstance(k, choreo.Kernel)), default=0)
         self._bodies: dict[tuple[choreo.Compute, bool], Body] = {}
         self._first_uses: defaultdict[str, dict[choreo.Compute, None]] = defaultdict(dict)
-        self._overwritten = {shared for b in starts if b.alias is not None for shared in (b, b.alias)}
+        self._overwritten = set(self._touched_otherwise)
         """Buffers whose slots may change behind a load's back."""
         for action in actions:
             if isinstance(action, Compute) and isinstance(action.op.function, choreo.Kernel):
                 self._first_uses[action.site][action.op] = None
                 self._overwritten.update(action.op.outs)
+                self._touched_otherwise.update(action.op.outs)
+            elif isinstance(action, Load | Store):
+                self._touched_otherwise.add(action.op.buffer)
             elif isinstance(action, Drain) and isinstance(action.to, Place):
                 self._overwritten.add(action.to.buffer)
 
@@ -106,7 +110,8 @@ class Cores:
             self._run(landing.site, self._take(landing.site, [drain.to]))
         # A tile may land during a RUN that was kicked for the one before it, and that reads other pages.
         read = self._running.pop(landing.site, None)
-        if read is None or (landing, drain.to.tile // landing.page_tiles) in read or self._has_aliases:
+        page = landing, drain.to.tile // landing.page_tiles
+        if read is None or page in read or landing in self._touched_otherwise:
             self._stream.wait_for(landing.site)
         self._arriving.add(landing.site)
 

@@ -1,24 +1,25 @@
 """The default pipelines."""
 
 _CLEANING = ("drop-gradient-marks", "eliminate-dead-code", "simplify", "fold-constants", "simplify")
-_JOINING = (
-    "eliminate-common-subexpressions",
-    "fold-batch-norm",
-    "recognize-gelu",
-    "center-lm-head",
-    "fuse-elementwise",
-)
+_FOLDING = ("eliminate-common-subexpressions", "fold-batch-norm", "recognize-gelu", "center-lm-head")
 
-TENSOR_PASSES = (*_CLEANING, *_JOINING)
+TENSOR_PASSES = (*_CLEANING, *_FOLDING, "fuse-elementwise")
 """What every optimising target runs."""
 
 CHOREOGRAPHY_PASSES = (
     *_CLEANING,
     "multiply-by-reciprocals",
-    *_JOINING,
+    *_FOLDING,
+    "hoist-slices",
+    "center-rows",
+    "fold-norms",
+    "pair-halves",
+    "share-keys",
+    "fuse-elementwise",
     "sink-reshapes",
     "hoist-max-pools",
-    "fuse-elementwise",
+    "split-softmax",
+    "fuse-elementwise{max_operands=5}",
     "hoist-slices",
     "recompute-rows",
     "conv-grad-to-phases",

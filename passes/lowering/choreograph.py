@@ -69,8 +69,12 @@ def section_of(region: plan.Fusion | plan.Group, machine: Machine) -> tuple[chor
         )
     (stream,), (producer, consumer) = streams, fusions
     operand = consumer.inputs.index(stream)
-    if not KINDS[consumer.kind].can_receive(consumer, operand) or producer.kind != "gemm":
-        raise refuse(stream, "unsupported", "a stream leads from a convolution to elementwise ops or a pool")
+    if producer.kind != "gemm" or not KINDS[consumer.kind].can_receive(consumer, operand):
+        raise refuse(
+            stream,
+            "unsupported",
+            "a stream leads from a gemm to elementwise ops, a pool or a reduction within its tiles",
+        )
     if consumer.arguments[operand].type != producer.type:
         raise refuse(
             consumer, "unsupported", "it must read its stream in the layout of the fusion that feeds it"

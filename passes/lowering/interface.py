@@ -11,7 +11,7 @@ import numpy as np
 
 from kohaku_ir.dialects import choreo, plan
 from kohaku_ir.dialects.choreo.builder import Channel, Program, SectionBuilder
-from kohaku_ir.ir.layout import Layout
+from kohaku_ir.ir.layout import Layout, Shape
 from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts.bits import Fold
 from kohaku_ir.layouts.convolution import Strips
@@ -48,8 +48,8 @@ Source = Op | Table
 """What a parameter of a section stands for: an argument, an op that gives a further result, or a table."""
 
 
-class Intake(NamedTuple):
-    """The tiles that a fusion could take from a stream."""
+class ImageTiles(NamedTuple):
+    """The parts of images that a fusion could take from a stream."""
 
     heights: tuple[tuple[int, Strips | None], ...]
     """For a tile of whole rows of one image: its rows, rising, and how tiles must overlap to have so many."""
@@ -64,13 +64,24 @@ class Intake(NamedTuple):
     folds: tuple[Fold, ...]
     """For each axis, the indices that must be in one tile, since they share the numbers of a mask."""
     channels: tuple[int, ...]
+    pixels: int
+    """Those of one image of its result."""
+
+
+class Intake(NamedTuple):
+    """The tiles that a fusion could take from a stream."""
+
+    images: ImageTiles | None
+    """If they come from a convolution."""
+    units: Shape
+    """If they come from a matmul: along each axis a tile has a multiple of so many indices, or all."""
     room: int
     """The words of a core's L1 that a tile may take."""
     reads: int
     """Its other operands that are as large as the stream."""
     writes: int
-    pixels: int
-    """Those of one image of its result."""
+    lane_cycles: int
+    """About what a core's lanes take for each word of a tile."""
 
 
 @attrs.frozen(eq=False)
@@ -150,9 +161,9 @@ class Kind:
         return False
 
     def sending_candidates(
-        self, fusion: plan.Fusion, schedule: plan.Schedule | None, intake: Intake, machine: Machine
+        self, fusion: plan.Fusion, given: Sequence[Layout | None], intake: Intake, machine: Machine
     ) -> list[Candidate]:
-        """Ways to feed a stream. Their cycles are those of both ends."""
+        """Ways to feed a stream, with operands in any layouts given. Their cycles are those of both ends."""
         return []
 
     def stream_depth(self, fusion: plan.Fusion, candidate: Candidate, intake: Intake) -> int:
@@ -165,6 +176,7 @@ class Kind:
         raise NotImplementedError
 
     def can_receive(self, fusion: plan.Fusion, operand: int) -> bool:
+        """Whether that operand, which a gemm gives, could come on a stream."""
         return False
 
     def intake(self, fusion: plan.Fusion, candidate: Candidate, operand: int, machine: Machine) -> Intake:

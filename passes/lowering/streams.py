@@ -1,5 +1,6 @@
 """Joins the programs of two fusions by a stream."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
@@ -7,6 +8,7 @@ import attrs
 from kohaku_ir.dialects import choreo, plan
 from kohaku_ir.dialects.choreo.builder import Program, SectionBuilder
 from kohaku_ir.ir.diagnostics import refuse
+from kohaku_ir.ir.layout import Layout
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.lowering.interface import Source
@@ -59,7 +61,7 @@ def default_route(clusters: list[int], machine: Machine) -> Route:
 
 def pairs_of(
     producer: plan.Fusion,
-    schedule: plan.Schedule | None,
+    given: Sequence[Layout | None],
     consumer: plan.Fusion,
     receiving: Candidate,
     operand: int,
@@ -81,5 +83,5 @@ def pairs_of(
             operand,
             KINDS[producer.kind].stream_depth(producer, sending, intake),
         )
-        for sending in KINDS[producer.kind].sending_candidates(producer, schedule, intake, machine)
+        for sending in KINDS[producer.kind].sending_candidates(producer, given, intake, machine)
     ]

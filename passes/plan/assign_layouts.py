@@ -2,6 +2,7 @@
 
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.gating import Gate
+from kohaku_ir.dialects.tensor.editing import is_absorbable
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.machine import Machine
@@ -10,6 +11,7 @@ from kohaku_ir.manager.registry import Pass, register_pass
 from kohaku_ir.module import Module
 from kohaku_ir.passes.analysis.host_values import is_host_packed, is_view
 from kohaku_ir.passes.choreo.plan_memory import require_room
+from kohaku_ir.passes.lowering.copy import relayout_of
 from kohaku_ir.passes.lowering.gemm.schedule import tiling_of
 from kohaku_ir.passes.lowering.gemm.shares import shares_of
 from kohaku_ir.passes.lowering.gemm.streaming import streamed_tile
@@ -47,6 +49,8 @@ class AssignLayouts(Pass):
         for fusion in [op for op in module.body if isinstance(op, plan.Fusion)]:
             for result, layout in zip(fusion.results[1:], further_layouts(fusion), strict=True):
                 set_layout(ctx.rewriter, result, layout)
+        if self.direct:
+            _add_copies(module, ctx.rewriter)
         forks = _add_forks(module, ctx.rewriter)
         graph = ctx.analysis(stored_values)
         search = Search(Twins(graph, self.direct), Tuner(ctx.machine, ctx.cost_model, max(0, self.effort)))
@@ -54,6 +58,18 @@ class AssignLayouts(Pass):
         _record(search, list(graph), ctx)
         for fork in forks:
             ctx.rewriter.replace(fork, fork.value)
+
+
+def _add_copies(module: Module, rewriter: Rewriter) -> None:
+    """A matmul that another reads needs a copy anyway. As a fusion of its own, that can take its tiles."""
+    for op in [
+        op for op in module.body if isinstance(op, plan.Fusion) and isinstance(op.root, tensor.Matmul)
+    ]:
+        reader: Op = op
+        while is_absorbable(reader) and is_view(reader.users[0]):
+            reader = reader.users[0]
+        if is_absorbable(reader) and isinstance(user := reader.users[0], plan.Fusion) and user.kind == "gemm":
+            rewriter.replace(op, relayout_of(op, None))
 
 
 def _add_forks(module: Module, rewriter: Rewriter) -> list[tensor.Reshape]:

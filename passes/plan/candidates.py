@@ -38,7 +38,7 @@ def _gemm_candidates(fusion: plan.Fusion, ctx: Context) -> list[Candidate]:
     found = [attrs.evolve(each, cycles=each.cycles + min(c.cycles for c in alone)) for each in found]
     # A convolution that reads the user's result wants channels along its lanes.
     receiving = next((each for each in alone if each.layout == compact(consumer.shape)), alone[0])
-    if pairs := pairs_of(fusion, None, consumer, receiving, consumer.inputs.index(fusion), ctx.machine):
+    if pairs := pairs_of(fusion, (), consumer, receiving, consumer.inputs.index(fusion), ctx.machine):
         found += _headed_by(tuner.best_pair(pairs).sending, [pair.sending for pair in pairs])
     return _distinct(found)
 

@@ -3,14 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-import attrs
-
 from kohaku_ir.dialects import plan
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
-from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_host, is_view
+from kohaku_ir.passes.analysis.host_values import is_read_by_host, is_view
 from kohaku_ir.passes.analysis.layouts import SPREAD, compact, is_regular, is_writable, unviewed, viewed
 from kohaku_ir.passes.lowering.interface import Setting, chosen
 from kohaku_ir.passes.lowering.kinds import KINDS
@@ -30,14 +28,20 @@ class Choice(NamedTuple):
     """The operand that comes on a stream."""
 
 
-def list_choices(twins: Twins, gemms: Mapping[int, list[Candidate]], machine: Machine) -> list[list[Choice]]:
+def list_choices(
+    twins: Twins,
+    gemms: Mapping[int, list[Candidate]],
+    senders: Mapping[int, list[Candidate]],
+    machine: Machine,
+) -> list[list[Choice]]:
     """By class. Those of gemms are given, since they follow from the gemm alone."""
     choices: list[dict[Choice, None]] = [{} for _ in twins.first]
     for number, op in twins.first.items():
         if isinstance(op, plan.Fusion) and op.is_planned:
             choices[number] = {Choice(chosen(op)): None}
         elif number in gemms:
-            choices[number] = dict.fromkeys(map(Choice, gemms[number]))
+            sending = (Choice(each, sends=True) for each in senders.get(number, ()))
+            choices[number] = dict.fromkeys((*sending, *map(Choice, gemms[number])))
     fixed = {number for number, found in enumerate(choices) if found}
     wishes: list[dict[Layout, None]] = [{} for _ in choices]
     for site in reversed(twins.sites):
@@ -61,19 +65,7 @@ def list_choices(twins: Twins, gemms: Mapping[int, list[Candidate]], machine: Ma
     for rare, usual in twins.rivals:
         wishes[rare] = dict.fromkeys(_layouts(choices[usual]))
         offer(first_sites[rare])
-    for number, op in twins.first.items():
-        if op in twins.senders:
-            by_layouts = {stored_layouts(op, each): each for each in reversed(gemms[number])}
-            choices[number] |= {
-                Choice(attrs.evolve(each, cycles=0), sends=True): None for each in by_layouts.values()
-            }
     return [list(found) for found in choices]
-
-
-def stored_layouts(fusion: Op, candidate: Candidate) -> tuple[Layout | None, ...]:
-    """Those of the operands that the host does not pack."""
-    layouts = zip(fusion.operands, candidate.operand_layouts, strict=True)
-    return tuple(layout for value, layout in layouts if not is_host_packed(value))
 
 
 def is_first_result(op: Op) -> bool:

@@ -17,7 +17,7 @@ from kohaku_ir.passes.lowering.streams import Pair, pairs_of
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op
 from kohaku_ir.passes.lowering.vector.options import moves_lanes
 from kohaku_ir.passes.plan.autotune import WORTH_TIMING, Tuner
-from kohaku_ir.passes.plan.choices import stored_layouts
+from kohaku_ir.passes.plan.senders import stored_layouts
 from kohaku_ir.support.errors import KohakuError
 
 _COPY = Copy()
@@ -74,9 +74,8 @@ class Estimates:
             consumer, receiving, operand, sending = feed
             producer = consumer.inputs[operand]
             assert isinstance(producer, plan.Fusion)
-            pairs = pairs_of(producer, producer.schedule, consumer, receiving, operand, self._machine)
-            read = stored_layouts(producer, sending)
-            self._pairs[key] = [pair for pair in pairs if stored_layouts(producer, pair.sending) == read]
+            given = stored_layouts(producer, sending)
+            self._pairs[key] = pairs_of(producer, given, consumer, receiving, operand, self._machine)
         return next(iter(self._pairs[key]), None)
 
     def pair_cycles(self, feed: Feed) -> float:

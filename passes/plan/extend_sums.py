@@ -3,18 +3,14 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
-import numpy as np
-
-from kohaku_ir.dialects import phase, plan, tensor
-from kohaku_ir.dialects.gating import SATURATION, Gate, Saturate
+from kohaku_ir.dialects import phase, tensor
+from kohaku_ir.dialects.gating import SATURATION, Gate
 from kohaku_ir.dialects.tensor.contraction import Contraction
 from kohaku_ir.dialects.tensor.editing import is_absorbable, is_pinned, replace_value, unplanned
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.ir.op import Op
-from kohaku_ir.ir.types import TensorType
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
@@ -24,6 +20,8 @@ from kohaku_ir.passes.lowering.gemm.bodies import is_per_channel
 from kohaku_ir.passes.lowering.gemm.mappings import host_may_pack_bands
 from kohaku_ir.passes.lowering.gemm.problems import convolution_of, identity
 from kohaku_ir.passes.lowering.selector.schedule import is_selector_factor
+from kohaku_ir.passes.plan.matmul_sums import extended_matmul
+from kohaku_ir.passes.plan.sums import sum_fusion
 
 _FEWEST_ELEMENTS = 8192
 """The cores finish fewer in less time than the clusters take to start a second pass."""
@@ -35,12 +33,16 @@ _FEWEST_CHANNELS = 16
 def extend_sums(module: Module, ctx: Context) -> None:
     """Add pointwise shortcuts to a convolution as more K blocks, which loses nothing, and a final bias too.
 
+    A matmul takes in a softmax's mask, and its final terms for each column and each row.
+
     With `precision="fast"` residuals join as well, and a ReLU, a ReLU6 or a ReLU's gradient becomes a
     `tensor.gate`, which clusters can run. Each of these rounds to MXFP7 once more.
     """
     for op in unplanned(module, tensor.Elementwise):
         epilogue = epilogue_of(op)
         convs = [term for term in epilogue.terms if _is_private_convolution(term, op)] if epilogue else []
+        if not convs and (total := extended_matmul(op)):
+            replace_value(ctx.rewriter, op, total)
         if epilogue is None or not convs:
             continue
         # A pointwise convolution can join a wider one, and not the other way round.
@@ -70,10 +72,10 @@ def _extended(op: tensor.Elementwise, epilogue: Epilogue, main: Contraction, is_
         if gate is not None:
             return gate
     if is_whole and others and not epilogue.has_activation and is_read_by_host(op):
-        return _sum(main, addends, biases)
+        return sum_fusion(main, addends, biases)
     if not addends:
         return None
-    terms = [_sum(main, addends, []), *(term for term in others if term not in addends)]
+    terms = [sum_fusion(main, addends, []), *(term for term in others if term not in addends)]
     inputs = [*terms, *([epilogue.sign] if epilogue.sign else [])]
     total = functools.reduce(operator.add, map(argument, range(len(terms))))
     return tensor.Fused(
@@ -103,7 +105,7 @@ def _gated(
     op: Op, epilogue: Epilogue, main: Contraction, addends: list[Op], biases: list[tensor.Constant]
 ) -> Gate | None:
     if epilogue.limit is None:
-        total = _sum(main, addends, biases)
+        total = sum_fusion(main, addends, biases)
         sign = total if epilogue.is_relu else epilogue.sign and _sign_of(epilogue.sign)
         return Gate(total, sign, origin=op.origin)
     # The sum saturates at the limit if it is scaled up. The weights take what a power of two leaves of that.
@@ -120,51 +122,10 @@ def _gated(
     scaled = tensor.constant(weights.data.array * gain)
     jobs = [job.copy({weights: scaled}) for job in main.operands if isinstance(job, phase.Job)]
     main = main.copy(jobs=jobs) if jobs else main.copy({weights: scaled})
-    total = _sum(main, [], [tensor.constant(bias.data.array * gain) for bias in biases], shift)
+    total = sum_fusion(main, [], [tensor.constant(bias.data.array * gain) for bias in biases], shift)
     return Gate(total, total, factor, origin=op.origin)
 
 
 def _sign_of(value: Op) -> Op:
     """A ReLU's result is positive where its sum is, and the sum can have its signs beside it."""
     return value.value if isinstance(value, Gate) and value.sign is value.value else value
-
-
-def _sum(
-    main: Contraction, addends: Sequence[Op], biases: Sequence[tensor.Constant], shift: int | None = None
-) -> plan.Fusion:
-    """Every use of a value gets an argument of its own, since it may need a layout of its own."""
-    inputs: list[Op] = []
-    arguments: list[Op] = []
-    body: list[Op] = []
-
-    def given(value: Op) -> Op:
-        inputs.append(value)
-        arguments.append(plan.Argument(type=value.tensor_type.with_layout(None)))
-        return arguments[-1]
-
-    def computed(term: Op) -> Op:
-        if not isinstance(term, Contraction):
-            return given(term)
-        jobs = term.jobs if isinstance(term, phase.Interleave) else ()
-        factors: dict[str, Any] = dict(
-            zip((jobs or [term])[0].operand_fields, map(given, term.factors), strict=True)
-        )
-        body.extend(job.copy(**factors) for job in jobs)
-        body.append(term.copy(jobs=body[-len(jobs) :]) if jobs else term.copy(**factors))
-        return body[-1]
-
-    terms = [computed(term) for term in (main, *addends)]
-    if biases:
-        numbers = sum(bias.data.array.reshape(-1, 1, 1).astype(np.float64) for bias in biases)
-        terms.append(given(biases[0] if len(biases) == 1 else tensor.constant(np.asarray(numbers))))
-    total = terms[0]
-    for term in terms[1:]:
-        body.append(total := tensor.Add(total, term, origin=main.origin))
-    if shift is not None:
-        body.append(total := Saturate(total, shift, origin=main.origin))
-    fusion = plan.Fusion(
-        tuple(inputs), "gemm", type=TensorType(main.shape), origin=main.origin, location=main.location
-    )
-    for op in (*arguments, *body, plan.Yield((total,))):
-        fusion.body.append(op)
-    return fusion

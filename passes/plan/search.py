@@ -26,6 +26,7 @@ from kohaku_ir.passes.plan.estimates import Estimates, Feed
 from kohaku_ir.passes.plan.gemm_choices import Family, families_of, gemm_choices
 from kohaku_ir.passes.plan.insert_relayouts import is_packed_anew
 from kohaku_ir.passes.plan.selection import cheapest
+from kohaku_ir.passes.plan.senders import sending_choices
 from kohaku_ir.passes.plan.twins import Site, Twins
 
 _INCONSISTENT = 1e16
@@ -55,6 +56,8 @@ class Search:
             if not any(families.values()):
                 message = f"no tile of this contraction fits the clusters of {self._machine.name!r}"
                 raise refuse(gemms[number], "too-large", message)
+        written = {number: next(itertools.chain(*each.values())) for number, each in self._families.items()}
+        self._senders = sending_choices(twins, written, self._machine)
         self._timed: set[tuple[int, Family]] = set()
         self._choices: list[list[Choice]] = []
         self._picks: list[int] = []
@@ -90,7 +93,7 @@ class Search:
 
     def _select(self) -> None:
         gemms = {number: list(itertools.chain(*each.values())) for number, each in self._families.items()}
-        self._choices = list_choices(self._twins, gemms, self._machine)
+        self._choices = list_choices(self._twins, gemms, self._senders, self._machine)
         costs = [cost for site in self._twins.sites for cost in self._costs(site)]
         costs += [self._rolling_cost(*pair) for pair in self._twins.rivals]
         sizes, changed = list(map(len, self._choices)), True

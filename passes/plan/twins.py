@@ -139,4 +139,4 @@ def could_stream(op: Op) -> bool:
     (user,) = op.users
     if not isinstance(user, plan.Fusion) or user.is_planned or user.inputs.count(op) != 1:
         return False
-    return KINDS[user.kind].can_receive(user, user.inputs.index(op)) and KINDS[op.kind].can_send(op)
+    return KINDS[op.kind].can_send(op) and KINDS[user.kind].can_receive(user, user.inputs.index(op))

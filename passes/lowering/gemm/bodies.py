@@ -1,4 +1,4 @@
-"""The bodies that clusters can run: a contraction, and for a convolution what else joins its sum."""
+"""The bodies that clusters can run: a contraction, and what else joins its sum."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ class Sum(NamedTuple):
 
     main: Contraction
     addends: tuple[Op, ...] = ()
-    """Each is a pointwise convolution, or an argument that is added as it is."""
+    """Each is a matmul, a pointwise convolution, or an argument that is added as it is."""
     bias: plan.Argument | None = None
     shift: int | None = None
     """That of a closing `Saturate`."""
@@ -23,6 +23,15 @@ class Sum(NamedTuple):
 
 def is_per_channel(shape: Shape, result: Shape) -> bool:
     return len(result) == 4 and shape in ((result[1], 1, 1), (1, result[1], 1, 1))
+
+
+def is_per_column(shape: Shape, result: Shape) -> bool:
+    """Whether it is one row, for all of a batch of matrices or for each."""
+    return shape[-1:] == result[-1:] and shape[-2:-1] in ((), (1,))
+
+
+def is_bias(shape: Shape, main: Op) -> bool:
+    return (is_per_column if isinstance(main, tensor.Matmul) else is_per_channel)(shape, main.shape)
 
 
 def sum_of(fusion: plan.Fusion) -> Sum:
@@ -33,19 +42,18 @@ def sum_of(fusion: plan.Fusion) -> Sum:
     while isinstance(op, tensor.Add):
         terms.insert(0, op.b)
         op = op.a
-    has_bias = (
-        bool(terms) and isinstance(terms[-1], plan.Argument) and is_per_channel(terms[-1].shape, op.shape)
-    )
+    has_bias = bool(terms) and isinstance(terms[-1], plan.Argument) and is_bias(terms[-1].shape, op)
     bias = terms.pop() if has_bias else None
     parts = [op, *terms]
     if not _is_known(op) or not all(isinstance(term, plan.Argument) or _is_known(term) for term in terms):
         hint = "run conv-grad-to-phases first" if isinstance(op, tensor.Conv2dInputGrad) else ""
-        message = (
-            "a gemm holds one matmul, or a convolution or its gradient's phases with what is added to it"
-        )
+        message = "a gemm holds a matmul, a convolution or its gradient's phases, with what is added to it"
         raise refuse(fusion, "unsupported", message, hint)
     read = [value for part in parts for value in (part.factors if isinstance(part, Contraction) else [part])]
-    if read + ([bias] if bias else []) != fusion.arguments or any(term.shape != op.shape for term in terms):
+    # The matrices of a batch may share an addend.
+    rank = 2 if isinstance(op, tensor.Matmul) else len(op.shape)
+    are_alike = fusion.shape == op.shape and all(term.shape[-rank:] == op.shape[-rank:] for term in terms)
+    if read + ([bias] if bias else []) != fusion.arguments or not are_alike:
         message = (
             "a gemm's arguments must be its factors, then addends of its shape, then its bias, each used once"
         )

@@ -30,8 +30,6 @@ _CORE_READ_DELAY = 1 / 3
 """A core's reads wait behind each whole FILL on their port, for this share of the lesser of the two."""
 _FILL_DELAY = 1 / 6
 """FILLs in turn wait behind the cores' words, for this share of their time."""
-_LANE_CYCLES = 25
-"""What a core's lanes take for each word of a tile."""
 
 
 def ceiling(ratios: np.ndarray) -> np.ndarray:
@@ -166,7 +164,7 @@ class Estimate:
 
     @property
     def _shortcut_blocks(self) -> int:
-        return sum(addend.bundles[1] for addend in self.grid.mapping.addends if not addend.is_identity)
+        return sum(addend.blocks for addend in self.grid.mapping.addends if not addend.is_identity)
 
     @property
     def _residual_blocks(self) -> np.ndarray:
@@ -255,12 +253,13 @@ class Estimate:
             [[sum(machine.port_of(core) == port for core in machine.cores)] for port in machine.ports]
         )
         tiles = np.ceil(cores_at * grid.writers.sum(0) / len(machine.cores))
-        mapping = grid.mapping
-        swept = 4 * mapping.rows * mapping.stacked * (mapping.stacks.passes if mapping.stacks else 1)
-        words = tiles * grid.gm * grid.gn * mapping.sweep.abreast * intake.pixels / swept
+        mapping, words = grid.mapping, tiles * grid.gm * grid.gn
+        if intake.images:
+            swept = 4 * mapping.rows * mapping.stacked * (mapping.stacks.passes if mapping.stacks else 1)
+            words = words * mapping.sweep.abreast * intake.images.pixels / swept
         reading, writing = (
             words * intake.reads * machine.core_read_cycles,
             words * intake.writes * machine.burst_write_cycles(1),
         )
-        work = np.maximum((reading + writing).max(0), self._drains * grid.gm * grid.gn * _LANE_CYCLES)
+        work = np.maximum((reading + writing).max(0), self._drains * grid.gm * grid.gn * intake.lane_cycles)
         return (reading + fills).max(0), work + np.minimum(reading, fills).max(0) * _CORE_READ_DELAY

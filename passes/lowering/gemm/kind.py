@@ -3,16 +3,17 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from kohaku_ir.dialects import plan
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.dialects.gating import Saturate
 from kohaku_ir.dialects.plan.editing import outside
 from kohaku_ir.ir.layout import Layout
-from kohaku_ir.layouts import Tile
+from kohaku_ir.layouts import Entry, Tile
 from kohaku_ir.layouts.views import Wrapper
 from kohaku_ir.machine import Machine
+from kohaku_ir.machine.registers import CHUNKS
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_host
 from kohaku_ir.passes.lowering.gemm.mappings import (
@@ -22,6 +23,7 @@ from kohaku_ir.passes.lowering.gemm.mappings import (
     without_crossings,
 )
 from kohaku_ir.passes.lowering.gemm.partitions import partitions_of
+from kohaku_ir.passes.lowering.gemm.problems import Matmul, problem_of
 from kohaku_ir.passes.lowering.gemm.programs import GemmPrograms
 from kohaku_ir.passes.lowering.gemm.ranking import Ranked, estimated, ranked, tile_sizes
 from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, fitted, free_mappings, output_of, tiling_of
@@ -35,6 +37,7 @@ _WORD_GROUPS = 4
 """Groups of columns that make 16, the width of a word that the cores write."""
 _BLOCK_GROUPS = BLOCK_DEPTH // GROUP_ROWS
 _BURST_WORDS = 8
+_ANY_GROUPS = set(range(MOST_GROUPS + 1))
 
 
 class Gemm(Kind):
@@ -50,7 +53,7 @@ class Gemm(Kind):
             found = _candidates(
                 estimated(t, machine) for t in tilings if not (t.shape_fault() or t.capacity_fault(machine))
             )
-        elif (tile := _tile_in(pinned)) and max(tile.gm, tile.gn) <= MOST_GROUPS:
+        elif isinstance(tile := _innermost(pinned), Tile) and max(tile.gm, tile.gn) <= MOST_GROUPS:
             fitting = [m for m in mappings if (m.row_tiles is None or tile.gm in m.row_tiles) and not m.fused]
             found = _candidates(each for m in fitting for each in ranked(m, machine, [(tile.gm, tile.gn)]))
         else:
@@ -82,14 +85,31 @@ class Gemm(Kind):
         # Only a write to memory can say that it saturates on purpose.
         if isinstance(fusion.root, Saturate):
             return False
+        if isinstance(problem_of(fusion), Matmul):
+            return True
         return is_host_packed(outside(fusion.inputs[1])) and any(map(image_by_image, free_mappings(fusion)))
 
     def sending_candidates(
-        self, fusion: plan.Fusion, schedule: plan.Schedule | None, intake: Intake, machine: Machine
+        self, fusion: plan.Fusion, given: Sequence[Layout | None], intake: Intake, machine: Machine
     ) -> list[Candidate]:
-        mappings = free_mappings(fusion)
+        return [
+            candidate
+            for candidate in self._sending_candidates(fusion, given, intake, machine)
+            if all(
+                layout in (None, own) for layout, own in zip(given, candidate.operand_layouts, strict=False)
+            )
+        ]
+
+    def _sending_candidates(
+        self, fusion: plan.Fusion, given: Sequence[Layout | None], intake: Intake, machine: Machine
+    ) -> list[Candidate]:
+        mappings, schedule = free_mappings(fusion), fusion.schedule
         if not isinstance(schedule, GemmSchedule):
-            return _free_sending_candidates(without_crossings(mappings), intake, machine)
+            a, b = (
+                inner.groups if isinstance(inner := _innermost(each), Entry) else None
+                for each in (*given, None, None)[:2]
+            )
+            return _free_sending_candidates(without_crossings(mappings), intake, a, b, machine)
         pinned = [
             tiling._replace(mapping=mapping)
             for tiling in fitted(schedule, mappings, machine)
@@ -119,10 +139,10 @@ class Gemm(Kind):
         return math.prod((*mapping.outer, *tiling.tiles)), own + further
 
 
-def _tile_in(layout: Layout | None) -> Tile | None:
+def _innermost(layout: Layout | None) -> Layout | None:
     while isinstance(layout, Wrapper):
         layout = layout.inner
-    return layout if isinstance(layout, Tile) else None
+    return layout
 
 
 def _candidate(option: Ranked) -> Candidate:
@@ -179,17 +199,31 @@ def _free_candidates(
     )
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _free_sending_candidates(
-    mappings: tuple[GemmMapping, ...], intake: Intake, machine: Machine
+    mappings: tuple[GemmMapping, ...], intake: Intake, gm: int | None, gn: int | None, machine: Machine
 ) -> list[Candidate]:
+    """`gm` and `gn` are given where an operand's layout fixes them."""
     found: list[Ranked] = []
     for mapping in mappings:
-        widths = (
-            round_up(gn, _WORD_GROUPS) for gn in tile_sizes(mapping.columns, len(machine.cores), _WORD_GROUPS)
-        )
-        gns = [gn for gn in widths if fits_residuals(mapping, gn)]
+        gns = [gn] if gn else _streamed_widths(mapping, machine)
         for streamed, gms in streamed_mappings(mapping, intake).items():
-            tiles = itertools.product(gms, (streamed.stacked * gn for gn in gns))
+            if not intake.images and mapping.row_tiles is None:
+                gms = [gm] if gm else _streamed_heights(mapping, machine)
+            tiles = itertools.product(
+                gms, (streamed.stacked * width for width in gns if fits_residuals(mapping, width))
+            )
             found += ranked(streamed, machine, [t for t in tiles if takes_tile(intake, streamed, *t)], intake)
     return _candidates(found)
+
+
+def _streamed_heights(mapping: GemmMapping, machine: Machine) -> list[int]:
+    """Also whole words of a transposed result, and whole registers of a core."""
+    sizes = tile_sizes(mapping.rows, len(machine.cores))
+    return sorted({round_up(gm, unit) for gm in sizes for unit in (1, _WORD_GROUPS, CHUNKS)} & _ANY_GROUPS)
+
+
+def _streamed_widths(mapping: GemmMapping, machine: Machine) -> list[int]:
+    sizes = tile_sizes(mapping.columns, len(machine.cores), _WORD_GROUPS)
+    units = [_WORD_GROUPS, *(_BLOCK_GROUPS for addend in mapping.addends if addend.is_identity)]
+    return sorted({round_up(gn, unit) for gn in sizes for unit in units} & _ANY_GROUPS)

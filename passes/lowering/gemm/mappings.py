@@ -85,12 +85,12 @@ class GemmMapping:
         return any(tap.lane for taps in self.phases for tap in taps)
 
     @property
-    def addends(self) -> tuple[Convolution, ...]:
-        return self.problem.addends if isinstance(self.problem, Convolution) else ()
+    def addends(self) -> Sequence[Matmul | Convolution]:
+        return self.problem.addends
 
     @property
     def has_bias(self) -> bool:
-        return isinstance(self.problem, Convolution) and self.problem.has_bias
+        return self.problem.has_bias
 
     @property
     def needs_ones(self) -> bool:
@@ -175,7 +175,10 @@ def _matmul_mappings(problem: Matmul, host_packed: tuple[bool, ...]) -> tuple[Ge
     batch = broadcast_shapes(problem.a[:-2], problem.b[:-2])
     sizes = (ceil_div(problem.a[-2], 4), ceil_div(problem.b[-1], 4), ceil_div(problem.a[-1], 32))
     entries = GemmMapping("entries", problem, host_packed, batch, *sizes)
-    if math.prod(batch) == 1 or len(problem.b) > 2:
+    is_shared = all(
+        len(each.b) == 2 and each.a[:-1] == problem.a[:-1] for each in (problem, *problem.addends)
+    )
+    if math.prod(batch) == 1 or not is_shared or math.prod((problem.bias or (1,))[:-1]) > 1:
         return (entries,)
     rows = merged_pitches(problem.a[:-1])[0] // 4
     return entries, GemmMapping("merged", problem, host_packed, (), rows, *sizes[1:])

@@ -94,44 +94,65 @@ class Placement(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def place(mapping: GemmMapping, gm: int, gn: int, nk: int) -> Placement:
     if isinstance(mapping.problem, Matmul):
-        placer = _place_matmul
+        placed = _place_matmul(mapping, mapping.problem, gm, gn, nk)
     else:
         placer = _place_patches if isinstance(mapping.geometry, PixelOrder) else _place_planes
-    a, b, result = placer(mapping, gm, gn, nk)
-    placed = Placement(_packed(a, mapping, 0, "a"), _packed(b, mapping, 1, "b"), result)
-    return placed if isinstance(mapping.problem, Matmul) else _with_further_blocks(placed, mapping, gm, gn)
+        placed = _with_further_blocks(Placement(*placer(mapping, gm, gn, nk)), mapping, gm, gn)
+    placed = placed._replace(a=_packed(placed.a, mapping, 0, "a"), b=_packed(placed.b, mapping, 1, "b"))
+    if mapping.needs_ones:
+        ones = np.broadcast_to(ONES, (gm, 4, len(ONES)))
+        placed = placed._replace(ones=Side(Exact("a"), (0,) * len(placed.a.outer), table=ones))
+    return placed
 
 
 def _packed(side: Side, mapping: GemmMapping, argument: int, name: Literal["a", "b"]) -> Side:
     return attrs.evolve(side, layout=Quantised(side.layout, name)) if mapping.quantised[argument] else side
 
 
-def _place_matmul(mapping: GemmMapping, gm: int, gn: int, nk: int) -> tuple[Side, Side, Result]:
-    assert isinstance(mapping.problem, Matmul)
-
-    def batched(layout: Layout, shape: Shape, unit: int) -> tuple[Layout, Shape]:
-        if mapping.name == "merged":
-            return Merged(layout) if len(shape) > 2 else layout, ()
-        batch = (1,) * (len(mapping.outer) + 2 - len(shape)) + shape[:-2]
-        each = layout.elements(shape[-2:]) // unit
-        strides = tuple(
-            each * math.prod(batch[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(batch)
-        )
-        return Stacked(layout) if len(shape) > 2 else layout, strides
-
-    a, b = mapping.problem.a, mapping.problem.b
-    swap = (*range(len(b) - 2), len(b) - 1, len(b) - 2)
-    b_layout, b_strides = batched(Entry(gn, nk), tuple(b[axis] for axis in swap), ENTRY_ELEMENTS)
+def _place_matmul(mapping: GemmMapping, problem: Matmul, gm: int, gn: int, nk: int) -> Placement:
     tile = Tile((ceil_div(mapping.rows, gm), ceil_div(mapping.columns, gn)), gm, gn)
-    return (
-        Side(*batched(Entry(gm, nk), a, ENTRY_ELEMENTS), row_tile=gm * mapping.blocks, chunk=gm * nk),
-        Side(permuted(b_layout, swap), b_strides, column_tile=gn * mapping.blocks, chunk=gn * nk),
-        Result(
-            *batched(tile, (*(mapping.outer or a[:-2]), a[-2], b[-1]), 16),
-            tile.grid[1] * tile.span,
-            tile.span,
-        ),
-    )
+    shape = *(mapping.outer or problem.a[:-2]), problem.a[-2], problem.b[-1]
+    result = Result(*_batched(mapping, tile, shape, 16), tile.grid[1] * tile.span, tile.span)
+    addends, argument = [], 2
+    for addend in problem.addends:
+        a = _packed(_rows(mapping, addend, gm, 1), mapping, argument, "a")
+        if addend.is_identity:
+            addends.append(_residual(a, gn, shuffled=False, phase=0))
+        else:
+            b = _packed(_columns(mapping, addend, gn, 1), mapping, argument + 1, "b")
+            addends.append(Addend(a, b, addend.blocks, 0))
+        argument += 1 if addend.is_identity else 2
+    bias = None
+    if problem.bias is not None:
+        strides = _batch_strides(mapping, problem.bias, round_up(mapping.columns, gn))
+        bias = Side(Digits(gn, problem.b[-1]), strides, column_tile=gn)
+    a, b = _rows(mapping, problem, gm, nk), _columns(mapping, problem, gn, nk)
+    return Placement(a, b, result, tuple(addends), bias)
+
+
+def _rows(mapping: GemmMapping, problem: Matmul, gm: int, nk: int) -> Side:
+    layout, strides = _batched(mapping, Entry(gm, nk), problem.a, ENTRY_ELEMENTS)
+    return Side(layout, strides, row_tile=gm * problem.blocks, chunk=gm * nk)
+
+
+def _columns(mapping: GemmMapping, problem: Matmul, gn: int, nk: int) -> Side:
+    b = problem.b
+    swap = (*range(len(b) - 2), len(b) - 1, len(b) - 2)
+    layout, strides = _batched(mapping, Entry(gn, nk), tuple(b[axis] for axis in swap), ENTRY_ELEMENTS)
+    return Side(permuted(layout, swap), strides, column_tile=gn * problem.blocks, chunk=gn * nk)
+
+
+def _batched(mapping: GemmMapping, layout: Layout, shape: Shape, unit: int) -> tuple[Layout, Shape]:
+    """A matrix's layout for a whole batch, and the strides of the batch in `unit` elements."""
+    if mapping.name == "merged":
+        return Merged(layout) if len(shape) > 2 else layout, ()
+    strides = _batch_strides(mapping, shape, layout.elements(shape[-2:]) // unit)
+    return Stacked(layout) if len(shape) > 2 else layout, strides
+
+
+def _batch_strides(mapping: GemmMapping, shape: Shape, each: int) -> Shape:
+    batch = ((1,) * len(mapping.outer) + shape[:-2])[len(shape[:-2]) :]
+    return tuple(each * math.prod(batch[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(batch))
 
 
 def _strides(mapping: GemmMapping, bundle: int, image: int) -> Shape:
@@ -217,10 +238,6 @@ def _with_further_blocks(placed: Placement, mapping: GemmMapping, gm: int, gn: i
         digits = Digits(gn, conv.bundles[2], mapping.output != "plain")
         outer = _strides(mapping, round_up(mapping.columns, gn), 0)
         placed = placed._replace(bias=Side(digits, outer, column_tile=gn))
-    if mapping.needs_ones:
-        placed = placed._replace(
-            ones=Side(Exact("a"), unmoved, table=np.broadcast_to(ONES, (gm, 4, len(ONES))))
-        )
     if mapping.output == "signed":
         steps = Side(Digits(gn, 4 * gn), unmoved, chunk=gn, table=np.repeat(STEP_NUMBERS, 4 * gn))
         placed = placed._replace(steps=steps)
@@ -235,13 +252,17 @@ def _addend(mapping: GemmMapping, main: Convolution, argument: int, gm: int, gn:
     a = attrs.evolve(a, first=residue * a.plane + geometry.lead[0] * geometry.sweep.pitch + geometry.lead[1])
     phase, unmoved = main.phases.index(conv.phases[0]), _strides(mapping, 0, 0)
     if conv.is_identity:
-        # A tile reads only its own channels.
-        blocks = ceil_div(gn, 8)
-        b = Side(Exact("b"), unmoved, chunk=-8, first=8 * (blocks - 1), table=_identity(shuffled, gn))
-        return Addend(attrs.evolve(a, column_tile=blocks * a.chunk), b, blocks, phase)
+        return _residual(a, gn, shuffled, phase)
     blocks = conv.bundles[1]
     b = Side(Filters(gn, 1, conv.transposed, shuffled=shuffled), unmoved, column_tile=blocks * gn, chunk=gn)
     return Addend(a, _packed(b, mapping, argument + 1, "b"), blocks, phase)
+
+
+def _residual(a: Side, gn: int, shuffled: bool, phase: int) -> Addend:
+    """A value times an identity. A tile reads only the blocks of its own columns."""
+    blocks, unmoved = ceil_div(gn, 8), (0,) * len(a.outer)
+    b = Side(Exact("b"), unmoved, chunk=-8, first=8 * (blocks - 1), table=_identity(shuffled, gn))
+    return Addend(attrs.evolve(a, column_tile=blocks * a.chunk), b, blocks, phase)
 
 
 @functools.cache

@@ -119,6 +119,10 @@ class Convolution:
         return ceil_div(self.groups, self.bundled), blocks, self.bundled * self.channels // self.groups
 
     @property
+    def blocks(self) -> int:
+        return self.bundles[1]
+
+    @property
     def missing_blocks(self) -> int:
         """The blocks that a last, partial bundle reads past the activation's channels."""
         count, blocks, _ = self.bundles
@@ -135,15 +139,34 @@ class Convolution:
 class Matmul:
     a: Shape
     b: Shape
+    addends: tuple["Matmul", ...] = ()
+    """Other products, whose K blocks join the same sum."""
+    is_identity: bool = False
+    """It is an addend without a second factor."""
+    bias: Shape | None = None
+
+    @property
+    def has_bias(self) -> bool:
+        return self.bias is not None
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.a[-1], 32)
 
 
 def problem_of(fusion: plan.Fusion) -> Matmul | Convolution:
     """Of each contraction, the first factor goes to side A and the second to side B."""
     main, terms, bias, shift = sum_of(fusion)
     if isinstance(main, tensor.Matmul):
-        if len(fusion.ops) > 1:
-            raise refuse(fusion, "unsupported", "only a convolution's sum can take in other ops")
-        return Matmul(main.a.shape, main.b.shape)
+        if shift is not None or not all(isinstance(term, tensor.Matmul | plan.Argument) for term in terms):
+            raise refuse(fusion, "unsupported", "only matmuls, values and a bias join a matmul's sum")
+        products = tuple(
+            Matmul(term.a.shape, term.b.shape)
+            if isinstance(term, tensor.Matmul)
+            else Matmul(term.shape, (), is_identity=True)
+            for term in terms
+        )
+        return Matmul(main.a.shape, main.b.shape, products, bias=None if bias is None else bias.shape)
     conv = convolution_of(main)
     addends = tuple(
         convolution_of(term) if isinstance(term, Contraction) else identity(term.shape) for term in terms

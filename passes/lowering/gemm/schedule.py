@@ -164,7 +164,7 @@ def _mapping_for(
             )
         given = attrs.evolve(plain, blocks=1) if isinstance(plain, Bands) else plain
     mapping = _named(name, mappings_of(problem, quantised, (), given))
-    if not streamed:
+    if not streamed or isinstance(problem, Matmul):
         return mapping
     if isinstance(plain, StackedPatches):
         by_image = stack_by_stack(mapping, plain.stacks)

@@ -1,4 +1,4 @@
-"""The tiles in which a convolution can go on a stream, and the elements that each one holds."""
+"""The tiles in which a contraction can go on a stream, and the elements that each one holds."""
 
 import functools
 import itertools
@@ -9,10 +9,20 @@ import numpy as np
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.layout import Shape, digits
 from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, image_by_image, stack_by_stack
+from kohaku_ir.passes.lowering.gemm.matmuls import each_matrix_tile, keeps_units
 from kohaku_ir.passes.lowering.gemm.problems import Convolution
 from kohaku_ir.passes.lowering.gemm.shares import Share
 from kohaku_ir.passes.lowering.gemm.tiling import GROUP_ROWS, MOST_GROUPS, Tiling
-from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, Cut, Intake, TileCuts
+from kohaku_ir.passes.lowering.interface import (
+    CHANNELS,
+    COLUMNS,
+    IMAGES,
+    ROWS,
+    Cut,
+    ImageTiles,
+    Intake,
+    TileCuts,
+)
 
 _FEWEST_GROUPS = 8
 """In a part of a row."""
@@ -20,39 +30,41 @@ _FEWEST_GROUPS = 8
 
 def streamed_mappings(mapping: GemmMapping, intake: Intake) -> dict[GemmMapping, list[int]]:
     """The forms of a mapping whose tiles the intake can take, each with the groups of rows of those tiles."""
-    by_image, conv = image_by_image(mapping), mapping.problem
-    if by_image is None or not intake.channels:
+    by_image, conv, tiles = image_by_image(mapping), mapping.problem, intake.images
+    if tiles is None:
+        return {mapping: mapping.row_tiles or list(range(1, MOST_GROUPS + 1))}
+    if by_image is None or not tiles.channels:
         return {}
     assert isinstance(conv, Convolution)
     row, band = mapping.row_groups, mapping.sweep.band
     found: dict[GemmMapping, list[int]] = {}
     if band or len(mapping.phases) > 1:
-        if intake.scatters:
+        if tiles.scatters:
             parts = [size for size in _divisors(row) if band and _FEWEST_GROUPS <= size < row]
             found[by_image] = parts + [height * row for height in _divisors(band or conv.y.count)]
-        elif intake.window and len(mapping.phases) == 1:
-            found[by_image] = [height * row for height in _divisors(band) if height % intake.window == 0]
-        elif intake.takes_images and len(mapping.phases) == 1:
+        elif tiles.window and len(mapping.phases) == 1:
+            found[by_image] = [height * row for height in _divisors(band) if height % tiles.window == 0]
+        elif tiles.takes_images and len(mapping.phases) == 1:
             found[by_image] = [band * row]
     else:
-        for height, strips in intake.heights:
+        for height, strips in tiles.heights:
             if streamed := image_by_image(mapping, strips):
                 found.setdefault(streamed, []).append(height * row)
-        for stacks in intake.stacks:
+        for stacks in tiles.stacks:
             if streamed := stack_by_stack(mapping, stacks):
                 found[streamed] = [stacks.columns.height]
-    most = min(MOST_GROUPS, intake.room * GROUP_ROWS // intake.channels[0])
+    most = min(MOST_GROUPS, intake.room * GROUP_ROWS // tiles.channels[0])
     return {
         each: kept
         for each, sizes in found.items()
-        if (kept := [gm for gm in sizes if gm <= most and _holds_folds(each, gm, intake)])
+        if (kept := [gm for gm in sizes if gm <= most and _holds_folds(each, gm, tiles)])
     }
 
 
-def _holds_folds(mapping: GemmMapping, gm: int, intake: Intake) -> bool:
-    if not intake.folds:
+def _holds_folds(mapping: GemmMapping, gm: int, tiles: ImageTiles) -> bool:
+    if not tiles.folds:
         return True
-    (images, _, rows, columns), sweep = intake.folds, mapping.sweep
+    (images, _, rows, columns), sweep = tiles.folds, mapping.sweep
     is_banded_alike = (sweep.abreast, sweep.cuts, sweep.band) == (images.count, rows.count, rows.spacing)
     return (
         is_banded_alike and len(mapping.phases) == 1 and (gm >= mapping.row_groups or gm % columns.count == 0)
@@ -60,9 +72,13 @@ def _holds_folds(mapping: GemmMapping, gm: int, intake: Intake) -> bool:
 
 
 def takes_tile(intake: Intake, mapping: GemmMapping, gm: int, gn: int) -> bool:
-    """Whether the cores can finish its channels apart from the others, and have room for it."""
-    channels, rest = divmod(GROUP_ROWS * gn, mapping.stacked)
-    return not rest and channels in intake.channels and (mapping.history + 1) * gm * gn <= intake.room
+    """Whether the cores can finish it apart from the others, and have room for it."""
+    if (mapping.history + 1) * gm * gn > intake.room:
+        return False
+    if intake.images:
+        channels, rest = divmod(GROUP_ROWS * gn, mapping.stacked)
+        return not rest and channels in intake.images.channels
+    return keeps_units(mapping, intake.units, gm, gn)
 
 
 def _divisors(number: int) -> list[int]:
@@ -70,6 +86,8 @@ def _divisors(number: int) -> list[int]:
 
 
 def stream_fault(tiling: Tiling) -> str | None:
+    if not isinstance(tiling.mapping.problem, Convolution):
+        return None
     row, mapping = tiling.mapping.row_groups, tiling.mapping
     if mapping.stacks and (tiling.gm, tiling.resident, tiling.partition.parts[1]) != (row, "b", 1):
         return (
@@ -94,6 +112,8 @@ def streamed_tile(tiling: Tiling, shape: Shape) -> Shape:
 
 def each_tile(tiling: Tiling, shape: Shape, share: Share) -> Iterator[TileCuts]:
     """In the order in which the cluster finishes them."""
+    if not isinstance(tiling.mapping.problem, Convolution):
+        return each_matrix_tile(tiling, shape, share)
     return (_each_stack if tiling.mapping.stacks else _each_part)(tiling, shape, share)
 
 

@@ -71,3 +71,8 @@ def check_body(fusion: plan.Fusion) -> None:
             "a vector fusion holds one op of any kind, elementwise ops after it that keep its shape, "
             "and before a reduction elementwise ops too",
         )
+
+
+def is_from_a_matmul(argument: plan.Argument) -> bool:
+    producer = argument.given.value if isinstance(argument.given, plan.Stream) else argument.given
+    return isinstance(producer, plan.Fusion) and any(isinstance(op, tensor.Matmul) for op in producer.ops)

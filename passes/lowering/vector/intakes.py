@@ -11,76 +11,91 @@ from kohaku_ir.layouts.convolution import Strips
 from kohaku_ir.layouts.stacks import Stacks
 from kohaku_ir.machine import Machine
 from kohaku_ir.machine.registers import CHUNKS
-from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, Intake
-from kohaku_ir.passes.lowering.vector.bodies import anchor_op, anchors, feeding
+from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, ImageTiles, Intake
+from kohaku_ir.passes.lowering.vector.bodies import anchor_op, anchors, feeding, is_from_a_matmul, is_relayout
 from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.support.integers import ceil_div, round_up
 
 _LEAST_PAGE = 32
 """Words of L1 that are kept for one page of each large tensor. A broadcast one gets a quarter of it."""
+_LANE_CYCLES = (12, 25)
+"""For a word that is only reduced, and for one that is written."""
 _LARGEST_TILE = 1020
 """The most rows or channels that a cluster's tile can have."""
 
 
 def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
-    """Whether the fusion reads the argument in a way that tiles of whole rows of an image can serve."""
-    anchor = anchor_op(fusion)
+    """Whether the fusion reads the argument in a way that the tiles of its producer can serve."""
+    anchor, rank, is_matrix = anchor_op(fusion), len(argument.shape), is_from_a_matmul(argument)
     if isinstance(anchor, tensor.Pool):
-        plain = anchor.windows[:ROWS] == (tensor.Window(),) * ROWS and len(anchor.windows) == 4
+        plain = not is_matrix and anchor.windows[:ROWS] == (tensor.Window(),) * ROWS
         return plain and anchor.windows[ROWS].dilation == 1 and set(argument.users) == set(anchors(fusion))
     if isinstance(anchor, tensor.Reduction):
-        is_over_planes = len(argument.shape) == 4 and sorted(anchor.axes) == [ROWS, COLUMNS]
-        is_only_summed = argument not in feeding(fusion, [fusion.root], [anchor])
-        return is_over_planes and is_only_summed and argument.shape == anchor.value.shape
-    return (
-        isinstance(anchor, tensor.Elementwise) and argument.shape == fusion.shape and len(fusion.shape) == 4
-    )
+        is_within_a_tile = sorted(anchor.axes) == ([rank - 1] if is_matrix else [ROWS, COLUMNS])
+        is_only_reduced = argument not in feeding(fusion, [fusion.root], [anchor])
+        return is_within_a_tile and is_only_reduced and argument.shape == anchor.value.shape
+    return (isinstance(anchor, tensor.Elementwise) or is_relayout(fusion)) and argument.shape == fusion.shape
 
 
 def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> Intake:
     """The tiles that it could take are those that share no word of any of its other tensors."""
-    shape, window = vector_op.shape, window_of(vector_op, ROWS)
     others = [source for source in vector_op.sources if source.value is not streamed and not source.bits]
-    masks = [vector_op.layouts[vector_op.sources[number].value] for number in vector_op.further]
+    tables = [
+        [source.tables[axis][:, 0] for source in others] + [result]
+        for axis, result in enumerate(vector_op.result)
+    ]
+    reads, writes = (
+        sum(source.value.shape == vector_op.shape for source in others),
+        0 if vector_op.reduce else 1,
+    )
+    large = reads + writes
+    pages = _LEAST_PAGE * large + _LEAST_PAGE // 4 * (len(vector_op.sources) - large)
+    room, lane_cycles = machine.core_l1_words - MASK_WORDS - 2 * pages, _LANE_CYCLES[writes]
+    if not is_from_a_matmul(streamed):
+        return Intake(_image_tiles(vector_op, streamed, tables), (), room, reads, writes, lane_cycles)
+    reduced = vector_op.reduce.axes if vector_op.reduce else ()
+    is_folded = any(vector_op.sources[number].bits for number in vector_op.further)
+    units = tuple(
+        size
+        if axis in reduced or is_folded
+        else next((n for n in (1, 4, LANES) if _splits_no_word(tables[axis], n)), size)
+        for axis, size in enumerate(vector_op.shape)
+    )
+    return Intake(None, units, room, reads, writes, lane_cycles)
 
-    def splits_no_word(axis: int, size: int) -> bool:
-        tables = [source.tables[axis][:, 0] for source in others] + [vector_op.result[axis]]
-        return all(_keeps_words_whole(table, size) for table in tables)
 
+def _image_tiles(vector_op: VectorOp, streamed: plan.Argument, tables: list[list[np.ndarray]]) -> ImageTiles:
+    shape, window, anchor = vector_op.shape, window_of(vector_op, ROWS), anchor_op(vector_op.fusion)
+    is_apart = [_splits_no_word(each, 1) for each in tables]
     least = shape[ROWS] if vector_op.reduce else 1
     sizes = [size for size in range(least, min(shape[ROWS], _LARGEST_TILE) + 1) if shape[ROWS] % size == 0]
     across = window_of(vector_op, COLUMNS).stride
     sideways = shape[COLUMNS] % 4 == 0 and streamed.shape[COLUMNS] == across * shape[COLUMNS]
     heights: list[tuple[int, Strips | None]] = []
-    for rows in [size for size in sizes if splits_no_word(ROWS, size) and splits_no_word(IMAGES, 1)]:
+    for rows in [size for size in sizes if is_apart[IMAGES] and _splits_no_word(tables[ROWS], size)]:
         step, height = rows * window.stride, (rows - 1) * window.stride + window.size
         if (height, window.pad[0], shape[ROWS] * window.stride) == (step, 0, streamed.shape[ROWS]):
             heights.append((height, None))
-        elif isinstance(anchor_op(vector_op.fusion), tensor.MaxPool):
+        elif isinstance(anchor, tensor.MaxPool):
             heights.append((height, Strips(shape[ROWS] // rows, height, step, window.pad[0], sideways)))
-    reads = sum(source.value.shape == shape for source in others)
-    pages = _LEAST_PAGE * (1 + reads) + _LEAST_PAGE // 4 * (len(vector_op.sources) - 1 - reads)
-    room = machine.core_l1_words - MASK_WORDS - 2 * pages
-    is_pool = isinstance(anchor_op(vector_op.fusion), tensor.Pool)
-    is_loose = splits_no_word(IMAGES, 1) and splits_no_word(ROWS, 1)
-    scatters = not (is_pool or vector_op.reduce) and is_loose and splits_no_word(COLUMNS, 1)
-    is_pool_of_bands = is_pool and is_loose and heights[:1] == [(window.size, None)]
+    is_pool, is_loose = isinstance(anchor, tensor.Pool), is_apart[IMAGES] and is_apart[ROWS]
+    masks = [vector_op.layouts[vector_op.sources[number].value] for number in vector_op.further]
     widths = range(LANES, min(round_up(shape[CHANNELS], 2 * LANES), _LARGEST_TILE) + 1, LANES)
-    channels = tuple(width for width in widths if splits_no_word(CHANNELS, width))
-    return Intake(
-        tuple(heights),
-        _stacks(vector_op) if is_pool and is_loose and splits_no_word(COLUMNS, 1) else (),
-        scatters,
-        window.size if is_pool_of_bands else None,
-        vector_op.reduce is not None and bool(heights),
-        next((layout.folds for layout in masks if isinstance(layout, Bits)), ()),
-        channels,
-        room,
-        reads,
-        0 if vector_op.reduce else 1,
-        math.prod(shape[ROWS:]),
+    return ImageTiles(
+        heights=tuple(heights),
+        stacks=_stacks(vector_op) if is_pool and is_loose and is_apart[COLUMNS] else (),
+        scatters=not (is_pool or vector_op.reduce) and is_loose and is_apart[COLUMNS],
+        window=window.size if is_pool and is_loose and heights[:1] == [(window.size, None)] else None,
+        takes_images=vector_op.reduce is not None and bool(heights),
+        folds=next((layout.folds for layout in masks if isinstance(layout, Bits)), ()),
+        channels=tuple(width for width in widths if _splits_no_word(tables[CHANNELS], width)),
+        pixels=math.prod(shape[ROWS:]),
     )
+
+
+def _splits_no_word(tables: list[np.ndarray], size: int) -> bool:
+    return all(_keeps_words_whole(table, size) for table in tables)
 
 
 def _stacks(vector_op: VectorOp) -> tuple[Stacks, ...]:

@@ -20,7 +20,13 @@ from kohaku_ir.passes.analysis.layouts import (
     lanes_avoid,
 )
 from kohaku_ir.passes.lowering.interface import Setting
-from kohaku_ir.passes.lowering.vector.bodies import anchor_op, feeding, is_relayout, walked_shape
+from kohaku_ir.passes.lowering.vector.bodies import (
+    anchor_op,
+    feeding,
+    is_from_a_matmul,
+    is_relayout,
+    walked_shape,
+)
 from kohaku_ir.passes.lowering.vector.results import further_lanes, suits_further_results
 from kohaku_ir.passes.lowering.vector.schedule import VectorSchedule, reduced_layout
 
@@ -124,7 +130,7 @@ def _operands(fusion: plan.Fusion, lanes: LaneAxes, setting: Setting) -> Iterato
             needed.append(None)
         else:
             needed.append(beside(*((lanes, shape) if argument in before else after), argument.shape))
-    yield tuple(needed)
+    yield from _beside_the_main_operand(fusion, setting) or [tuple(needed)]
     if isinstance(anchor, tensor.Reduction) or (
         anchor.gathered_axes and not isinstance(anchor, tensor.Gather)
     ):
@@ -133,3 +139,24 @@ def _operands(fusion: plan.Fusion, lanes: LaneAxes, setting: Setting) -> Iterato
             needed[k] = Lanes(*broadcast_lanes(lanes, len(shape), arguments[k].shape))
         if staged:
             yield tuple(needed)
+
+
+def _beside_the_main_operand(fusion: plan.Fusion, setting: Setting) -> list[Operands]:
+    """If a matmul's result meets a computed number for each row, that is read in the lanes of the result.
+
+    A word then serves four rows, and the lanes move only once, at the end.
+    """
+    shape, arguments = fusion.shape, fusion.arguments
+    whole = [k for k, argument in enumerate(arguments) if argument.shape == shape]
+    has_row_term = any(
+        offered and argument.shape[-2:] == (*shape[-2:-1], 1) and k not in whole
+        for k, (argument, offered) in enumerate(zip(arguments, setting.offered, strict=True))
+    )
+    if not (has_row_term and len(whole) == 1 and is_from_a_matmul(arguments[whole[0]])):
+        return []
+    if not isinstance(anchor_op(fusion), tensor.Elementwise):
+        return []
+    tiled = len(shape) - 2, len(shape) - 1
+    return [
+        tuple(None if k in whole else beside(tiled, shape, each.shape) for k, each in enumerate(arguments))
+    ]

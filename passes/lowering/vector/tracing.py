@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -42,10 +42,15 @@ def vector_op_of(fusion: plan.Fusion, candidate: Candidate) -> VectorOp:
     vector_op = _in_layout(fusion, layouts, fusion.shape, candidate.layout)
     indices = _identity(fusion.shape)
     anchored = {} if isinstance(anchor, tensor.Elementwise) else _trace_anchors(vector_op, anchors(fusion))
-    formulas = _trace_formulas(vector_op, fusion.yielded, indices, anchored)
+    formulas = _Formulas(vector_op, fusion.yielded, indices, anchored)
 
     def trace(value: Op, word: Word) -> Term:
-        return formulas(word, {op: inner(word) for op, inner in anchored.items()})[value]
+        moved_last = None if anchored else formulas.in_place(word, value)
+        return (
+            moved_last
+            if moved_last is not None
+            else formulas(word, {op: inner(word) for op, inner in anchored.items()})[value]
+        )
 
     vector_op.trace = functools.partial(trace, fusion.root)
     for value in fusion.yielded[1:]:
@@ -77,30 +82,47 @@ def _unweighted(shape: Shape) -> list[np.ndarray]:
     return [np.ones((size, 1)) for size in shape]
 
 
-def _trace_formulas(
-    vector_op: VectorOp, values: Sequence[Op], indices: Indices, anchored: Collection[Op]
-) -> Callable[[Word, Terms], Terms]:
-    """The elementwise ops that lead to the values, given the terms of the anchors."""
-    needed = feeding(vector_op.fusion, values, anchored)
-    ops = [op for op in needed if isinstance(op, tensor.Elementwise)]
-    used = dict.fromkeys((*(each for op in ops for each in op.operands), *values))
-    sources = {each: vector_op.add_source(each, indices) for each in used if isinstance(each, plan.Argument)}
-    formulas = {op: with_masks_clamped(op.formula) for op in ops}
+class _Formulas:
+    """The elementwise ops that lead to some values. They start from sources, and from the anchors."""
 
-    def trace(word: Word, given: Terms) -> Terms:
-        terms = dict(given)
-        for argument, source in sources.items():
-            terms[argument] = or_zero(word.fetch(source))
-        for op, formula in formulas.items():
+    def __init__(
+        self, vector_op: VectorOp, values: Sequence[Op], indices: Indices, anchored: Collection[Op]
+    ) -> None:
+        ops = [op for op in feeding(vector_op.fusion, values, anchored) if isinstance(op, tensor.Elementwise)]
+        used = dict.fromkeys((*(each for op in ops for each in op.operands), *values))
+        self._sources: dict[Op, int] = {
+            each: vector_op.add_source(each, indices) for each in used if isinstance(each, plan.Argument)
+        }
+        self._formulas = {op: with_masks_clamped(op.formula) for op in ops}
+        self._values = values
+        self._whole = [each for each in self._sources if each.shape == vector_op.shape]
+
+    def __call__(self, word: Word, anchored: Terms) -> Terms:
+        return self._apply(
+            anchored | {each: or_zero(word.fetch(source)) for each, source in self._sources.items()}
+        )
+
+    def in_place(self, word: Word, value: Op) -> Term | None:
+        """The value, if it can be computed before its lanes move. They then move only once."""
+        if not self._whole or len(self._sources) == 1 or len(self._values) > 1:
+            return None
+        order = list(dict.fromkeys([self._whole[0], *self._sources]))
+        lead, *others = (self._sources[each] for each in order)
+        return word.computed_in_place(
+            lead, others, lambda read: self._apply(dict(zip(order, read, strict=True)))[value]
+        )
+
+    def _apply(self, terms: Terms) -> Terms:
+        for op, formula in self._formulas.items():
             (term,) = formula.apply(*(terms[used] for used in op.operands))
             # Storing a truth value would have made it 1 or 0.
             is_loose = (
-                op not in values and tensor.dtype_of(op) == "bool" and not isinstance(op, tensor.Compare)
+                op not in self._values
+                and tensor.dtype_of(op) == "bool"
+                and not isinstance(op, tensor.Compare)
             )
             terms[op] = term.select(1, 0) if is_loose else term
         return terms
-
-    return trace
 
 
 def _trace_anchors(vector_op: VectorOp, ops: Sequence[tensor.TensorOp]) -> dict[Op, Trace]:
@@ -152,13 +174,13 @@ def _reduction(
     tables = _reduction_frame(fusion, layouts, op, frame)
     vector_op = VectorOp(fusion, layouts, shape, tables, frame.repeats, result, _unweighted(shape))
     indices = _identity(shape)
-    element = _trace_formulas(vector_op, [op.value], indices, ())
+    element = _Formulas(vector_op, [op.value], indices, ())
     identity, combine = (-math.inf, Term.max) if isinstance(op, tensor.ReduceMax) else (0.0, operator.add)
     vector_op.trace = lambda word: word.padded(element(word, {})[op.value], identity)
     kept = [
         (a, np.zeros_like(i) if a in op.axes else i) for a, i in indices if op.keepdims or a not in op.axes
     ]
-    epilogue = _trace_formulas(vector_op, [fusion.root], kept, [op])
+    epilogue = _Formulas(vector_op, [fusion.root], kept, [op])
 
     def finish(word: Word, total: Term) -> Term:
         if frame.high in op.axes:

@@ -99,6 +99,34 @@ class Word:
             chosen = self.where(positions == position, bit_of(term, position, most), chosen)
         return chosen
 
+    def computed_in_place(
+        self, lead: int, others: Sequence[int], function: Callable[[list[Term]], Term]
+    ) -> Term | None:
+        """A function of the sources, worked out in the lanes of the first, and only then moved.
+
+        It is None unless each word of the first meets just one word of each other source, lane for lane.
+        """
+        places = self._places(lead, ())
+        if len(places) < len(self.lanes) or any(self._source_bits[source] for source in (lead, *others)):
+            return None
+        met: dict[tuple[int, ...], list[Load]] = {word: [(lead, word)] for _, word, _ in places}
+        for source in others:
+            own, free = self._places(source, ()), self._source_repeats[source]
+            pairs = {(word, other) for (_, word, _), (_, other, _) in zip(places, own, strict=False)}
+            is_aligned = all(
+                (at ^ lane) & ~free == 0 for (*_, at), (*_, lane) in zip(places, own, strict=False)
+            )
+            if len(own) < len(places) or len(pairs) > len(met) or not is_aligned:
+                return None
+            for word, other in pairs:
+                met[word].append((source, other))
+
+        @functools.cache
+        def computed(word: tuple[int, ...]) -> Term:
+            return function([argument(self._loads.setdefault(load, len(self._loads))) for load in met[word]])
+
+        return gather({lane: (word, at) for lane, word, at in places}, computed)
+
     def share_of(self, source: int, value: Term) -> tuple[Load, Term]:
         """The word of a further result that takes the value, and what that adds to it."""
         (_, word, _), *_ = self._places(source, ())

@@ -197,8 +197,10 @@ class _Draft:
 
     def _send(self, sends: list[Send]) -> None:
         by_unit = _by_unit(sends)
-        for unit, flits in by_unit.items():
-            if unit in self._restless and self._owed[unit] + len(flits) > _MOST_QUEUED:
+        coming = Counter({unit: len(flits) for unit, flits in by_unit.items()})
+        coming.update(dict(send.acknowledged for send in sends if send.acknowledged))
+        for unit, count in coming.items():
+            if unit in self._restless and self._owed[unit] + count > _MOST_QUEUED:
                 self._step(Await(unit))
         # A follower must have its FILL before its leader's data comes, and a leader has the lowest node byte.
         for unit in _kick_order(sends, by_unit):

@@ -1,0 +1,92 @@
+"""Folds an RMSNorm into the matrix products that read it, so that the normalised rows are never stored."""
+
+import numpy as np
+
+from kohaku_ir.dialects import tensor as t
+from kohaku_ir.dialects.tensor.editing import is_absorbable, is_pinned, replace_value, unplanned
+from kohaku_ir.dialects.tensor.patterns import match_normalization
+from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.rewriter import Rewriter
+from kohaku_ir.manager.context import Context
+from kohaku_ir.manager.registry import register_pass
+from kohaku_ir.module import Module
+
+_LEAST_SCALE = 2.0**-10
+"""Of a channel, beside that with the greatest gain. Less would lose bits of the sum in FP16."""
+
+
+@register_pass("fold-norms")
+def fold_norms(module: Module, ctx: Context) -> None:
+    """Store a residual sum times powers of two near its norm's gain, and multiply that by the weights.
+
+    The rest of the gain goes into the weights, and the division by each row's deviation comes after them.
+    """
+    unscaled: set[Op] = set()
+    for op in unplanned(module, t.Mul):
+        norm = match_normalization(op)
+        if norm is None or norm.axes != (len(op.shape) - 1,) or not _is_summed_by_the_cores(norm.value):
+            continue
+        scaled, gain = _followed_by(op, t.Mul, 1)
+        result, bias = _followed_by(scaled, t.Add, 0)
+        products = [user for user in result.users if isinstance(user, t.Matmul) and _has_weights(user)]
+        folds = len(products) == result.user_count and not is_pinned(result) and bool(gain.any())
+        # A last norm is stored like those before it, so that its block rolls with theirs.
+        if not folds and unscaled.isdisjoint(norm.value.operands):
+            continue
+        scale = _powers_of_two(gain) if folds else np.ones_like(gain)
+        stored = ctx.rewriter.insert(t.Mul(norm.value, t.constant(scale)), after=norm.value)
+        for product in products if folds else ():
+            _fold(product, stored, norm.root, gain / scale, bias, ctx.rewriter)
+        # Each user gets an op of its own, which then joins it.
+        for user in [user for user in norm.value.users if user is not stored]:
+            original = ctx.rewriter.insert(t.Mul(stored, t.constant(1 / scale)), before=user)
+            ctx.rewriter.replace_operand(user, norm.value, original)
+            unscaled.add(original)
+
+
+def _is_summed_by_the_cores(x: Op) -> bool:
+    """Then scaling it is free. A sum of inputs is left alone, since its size could be anything."""
+    terms = [x]
+    for term in terms:
+        if isinstance(term, t.Add) and not is_pinned(term) and (term is x or is_absorbable(term)):
+            terms += term.operands
+    is_learnt = any(isinstance(term, t.Matmul | t.Gather) or _is_a_table(term) for term in terms)
+    return isinstance(x, t.Add | t.Gather) and not is_pinned(x) and is_learnt
+
+
+def _is_a_table(term: Op) -> bool:
+    """Such as that of positions."""
+    return isinstance(term, t.Constant) and term.tensor_type.size > max(term.shape, default=1)
+
+
+def _followed_by(value: Op, kind: type[t.Add | t.Mul], neutral: float) -> tuple[Op, np.ndarray]:
+    """The value's only user and its constant row, if it is of that kind; or else the value itself."""
+    width = value.shape[-1]
+    if is_absorbable(value) and isinstance(user := value.users[0], kind) and user.shape == value.shape:
+        row = user.b if user.a is value else user.a
+        if isinstance(row, t.Constant) and row.shape[-1:] == (width,) and row.tensor_type.size == width:
+            return user, row.data.array.ravel()
+    return value, np.full(width, neutral, np.float32)
+
+
+def _has_weights(product: t.Matmul) -> bool:
+    return isinstance(product.b, t.Constant) and len(product.b.shape) == 2 and not is_pinned(product.b)
+
+
+def _powers_of_two(gain: np.ndarray) -> np.ndarray:
+    """They change no bit of the sum, and keep a channel that the gain shrinks from setting MXFP7's scale."""
+    relative = np.maximum(abs(gain) / abs(gain).max(), _LEAST_SCALE)
+    return np.asarray(np.exp2(np.round(np.log2(relative))), np.float32)
+
+
+def _fold(
+    product: t.Matmul, stored: Op, root: Op, rest: np.ndarray, bias: np.ndarray, rewriter: Rewriter
+) -> None:
+    assert isinstance(product.b, t.Constant)
+    weights = product.b.data.array
+    folded: Op = t.Mul(t.Matmul(stored, t.constant(weights * rest[:, None])), root)
+    replaced: Op = product
+    if bias.any():
+        replaced, own = _followed_by(product, t.Add, 0)
+        folded = t.Add(folded, t.constant(own + np.einsum("k,kn->n", bias, weights, dtype=np.float64)))
+    replace_value(rewriter, replaced, folded)

@@ -1,5 +1,6 @@
 """Where sites are on the mesh, and where their buffers are in L1."""
 
+import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,8 @@ from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.machine import Coord, Machine
 from kohaku_ir.support.errors import KohakuWarning
 from kohaku_ir.targets.tpu.codegen.actions import Action, Compute, inexpressible
+
+_MOST_ORDERS = 24
 
 Memory = tuple[str, str]
 """A site and a space."""
@@ -86,24 +89,32 @@ def place_buffers(
                     )
                 operands[buffer.alias or buffer][tile, groups * gemm.blocks] = action.op
     for buffers in _by_memory(depths).values():
-        top = 0
-        for buffer in buffers:
-            starts[buffer], top = top, top + depths[buffer] * buffer.page_tiles
-        ranges = {(starts[b] + tile, size): op for b in buffers for (tile, size), op in operands[b].items()}
-        if ranges:
-            shift = _bank_shift(ranges, top, machine)
-            starts |= {buffer: starts[buffer] + shift for buffer in buffers}
+        starts |= _within_banks(
+            {buffer: depths[buffer] * buffer.page_tiles for buffer in buffers}, operands, machine
+        )
     return starts | {buffer: starts[buffer.alias] for buffer in depths if buffer.alias is not None}
 
 
-def _bank_shift(ranges: Mapping[tuple[int, int], choreo.Compute], entries: int, machine: Machine) -> int:
-    bank = machine.bank_entries
-    firsts, sizes = np.array(list(ranges)).T
-    for shift in range(machine.l1_banks * bank - entries + 1):
-        straddling = (firsts + shift) % bank + sizes > bank
-        if not straddling.any():
-            return shift
-    op = list(ranges.values())[int(straddling.argmax())]
+def _within_banks(
+    sizes: Mapping[choreo.Fifo, int],
+    operands: Mapping[choreo.Fifo, Mapping[tuple[int, int], choreo.Compute]],
+    machine: Machine,
+) -> dict[choreo.Fifo, int]:
+    """The rings one after another, in the first order and from the first entry that splits no operand."""
+    bank, spare = machine.bank_entries, machine.l1_banks * machine.bank_entries - sum(sizes.values())
+    by_size = sorted(sizes, key=lambda buffer: -sizes[buffer])
+    for order in (tuple(sizes), *itertools.islice(itertools.permutations(by_size), _MOST_ORDERS)):
+        starts = dict(
+            zip(order, itertools.accumulate(map(sizes.__getitem__, order), initial=0), strict=False)
+        )
+        ranges = {(starts[b] + tile, size): op for b in order for (tile, size), op in operands[b].items()}
+        if not ranges:
+            return starts
+        firsts, lengths = np.array(list(ranges)).T
+        straddling = np.add.outer(np.arange(spare + 1), firsts) % bank + lengths > bank
+        for shift in np.flatnonzero(~straddling.any(1))[:1].tolist():
+            return {buffer: start + shift for buffer, start in starts.items()}
+    op = list(ranges.values())[int(straddling[-1].argmax())]
     raise inexpressible(
         op, f"its operand cannot be kept within one bank of {bank} entries", "use fewer or smaller pages"
     )

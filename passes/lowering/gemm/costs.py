@@ -198,7 +198,10 @@ class Estimate:
         alone = self.costs.fill_latency
         latency = np.where(self.grid.fetchers > 1, alone // _HIDDEN_LATENCY, alone)
         (first, later, by_port), further = self._factor_reads(latency), self._further_reads(latency)
-        return _Reads(first + further.max(0), later + further.max(0), by_port + further)
+        # In a ring of two, the small pages of further blocks keep the next large one from coming early.
+        is_held_up = (self._b_room.pages <= 2) & further.any(0) & (self.resident != "b")
+        added = further.max(0) + np.where(is_held_up, self._one_sweep, 0)
+        return _Reads(first + added, later + added, by_port + further)
 
     def _factor_reads(self, latency: np.ndarray) -> _Reads:
         grid, sweeps = self.grid, self._sweeps

@@ -1,5 +1,6 @@
 """Chooses how many groups one run of a core takes, and which core takes which."""
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -69,7 +70,8 @@ def _restricted(nest: LoopNest, ranges: Sequence[range]) -> LoopNest:
     return nest._replace(start=start, loops=loops)
 
 
-def _lane_cycles(formula: Formula, chunks: int, machine: Machine) -> int:
+@functools.lru_cache(maxsize=4096)
+def lane_cycles(formula: Formula, chunks: int, machine: Machine) -> int:
     """For one register of groups."""
     costs = {"const": 0, "arg": 5 + 4 * chunks, "lanes": 5 + 4 * chunks, "rotate": 5 + 3 * chunks}
     rotations = sum(step.kind == "rotate" for step in formula.steps)
@@ -185,7 +187,7 @@ class Batcher:
         )
         sharing = ceil_div(len(machine.cores), machine.core_ports)
         port = sharing * (read * machine.core_read_cycles + written * machine.burst_write_cycles(1))
-        lanes = passes * _lane_cycles(nest.formula, chunks, machine)
+        lanes = passes * lane_cycles(nest.formula, chunks, machine)
         each = (
             max(port, lanes)
             + min(port, lanes) / 5

@@ -12,15 +12,14 @@ from kohaku_ir.layouts.stacks import Stacks
 from kohaku_ir.machine import Machine
 from kohaku_ir.machine.registers import CHUNKS
 from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, ImageTiles, Intake
+from kohaku_ir.passes.lowering.vector.batches import lane_cycles
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, anchors, feeding, is_from_a_matmul, is_relayout
-from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS
+from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS, tasks_of
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.support.integers import ceil_div, round_up
 
 _LEAST_PAGE = 32
 """Words of L1 that are kept for one page of each large tensor. A broadcast one gets a quarter of it."""
-_LANE_CYCLES = (12, 25)
-"""For a word that is only reduced, and for one that is written."""
 _LARGEST_TILE = 1020
 """The most rows or channels that a cluster's tile can have."""
 
@@ -51,9 +50,9 @@ def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) ->
     )
     large = reads + writes
     pages = _LEAST_PAGE * large + _LEAST_PAGE // 4 * (len(vector_op.sources) - large)
-    room, lane_cycles = machine.core_l1_words - MASK_WORDS - 2 * pages, _LANE_CYCLES[writes]
+    room, lanes = machine.core_l1_words - MASK_WORDS - 2 * pages, _lane_cycles(vector_op, streamed, machine)
     if not is_from_a_matmul(streamed):
-        return Intake(_image_tiles(vector_op, streamed, tables), (), room, reads, writes, lane_cycles)
+        return Intake(_image_tiles(vector_op, streamed, tables), (), room, reads, writes, lanes)
     reduced = vector_op.reduce.axes if vector_op.reduce else ()
     is_folded = any(vector_op.sources[number].bits for number in vector_op.further)
     units = tuple(
@@ -62,7 +61,14 @@ def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) ->
         else next((n for n in (1, 4, LANES) if _splits_no_word(tables[axis], n)), size)
         for axis, size in enumerate(vector_op.shape)
     )
-    return Intake(None, units, room, reads, writes, lane_cycles)
+    return Intake(None, units, room, reads, writes, lanes)
+
+
+def _lane_cycles(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> int:
+    """For each word of the stream, if registers are full."""
+    nests = [nest for task in tasks_of(vector_op, machine) for nest in (task.nest, *task.accumulate)]
+    cycles = sum(nest.groups * lane_cycles(nest.formula, CHUNKS, machine) for nest in nests) / CHUNKS
+    return round(cycles * LANES / streamed.tensor_type.size)
 
 
 def _image_tiles(vector_op: VectorOp, streamed: plan.Argument, tables: list[list[np.ndarray]]) -> ImageTiles:

@@ -3,6 +3,7 @@
 A group is the few indices of an axis that share words. Groups differ at borders and ragged ends.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -65,6 +66,7 @@ class Task(NamedTuple):
     accumulate: tuple[LoopNest, ...] = ()
 
 
+@functools.lru_cache(maxsize=4096)
 def program_words(formula: Formula) -> int:
     """About how long the program for one register of groups is."""
     scalars = {(kind, numbers) for kind, _, numbers in formula.steps if kind in ("const", "rotate")}

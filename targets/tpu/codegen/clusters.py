@@ -33,6 +33,8 @@ _gemm, _fill = (functools.lru_cache(maxsize=4096)(form) for form in (cluster.GEM
 _BURST_WORDS = 8
 _SHIFTS = range(-32, cluster.TRUE_ANCHOR + 1)
 """A term's exponent wraps and does not saturate, so shifts are kept to about what has run on the RTL."""
+_SHORT_FILL = 32
+"""Where cores read too, a FILL has at most so many entries, since their reads wait for all of it."""
 _LEAST_PREFETCH = 150
 """Cycles of overlap that are worth one more FILL."""
 
@@ -51,6 +53,8 @@ class Clusters:
         self._early = early_pieces(actions, self._pieces, starts, self._may_move)
         self._feeders = {a.site for a in actions if isinstance(a, Drain) and isinstance(a.to, Place)}
         """Clusters that wait for a core after each tile, and so have time to spare."""
+        cores_read = any(isinstance(a, Load) and a.op.buffer.space == "local" for a in actions)
+        self._longest_fill = _SHORT_FILL if cores_read else self._machine.fill_entries
         self._source: dict[str, str] = {}
         self._sweeping: dict[str, list[range]] = {}
         self._idle: defaultdict[str, float] = defaultdict(float)
@@ -249,7 +253,7 @@ class Clusters:
                 self._end_sweep(site)
             while piece.count:
                 self._send_fill(
-                    piece.cut(min(piece.count, self._machine.fill_entries, bank - piece.entries[0] % bank))
+                    piece.cut(min(piece.count, self._longest_fill, bank - piece.entries[0] % bank))
                 )
 
     def _after_overwritten(self, pieces: list[Piece]) -> list[Piece]:

@@ -131,8 +131,9 @@ class Linearizer:
             if blocker:
                 self._waiters[blocker].append(engine)
                 return
-            # Giving way after each compute lets loads run ahead of it and keeps sites in step.
-            if engine.site == choreo.HOST or type(op) is choreo.Compute:
+            # Giving way after a compute keeps sites in step, and after a pop lets loads run ahead.
+            frees_a_core_page = type(op) is choreo.Pop and op.buffer.space == "local"
+            if engine.site == choreo.HOST or type(op) is choreo.Compute or frees_a_core_page:
                 self._schedule(engine)
                 return
             op = next(engine.ops, None)

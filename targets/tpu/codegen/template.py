@@ -1,7 +1,8 @@
 """One distinct section as rounds whose addresses are still to be filled in."""
 
+import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.machine import Coord, Machine
@@ -78,7 +79,11 @@ def template_of(
             move(stream, action)
         elif isinstance(action, Drain):
             if not isinstance(written, Words):
-                clusters.fetch_during_sweep(action.site)
+                # The host is about to wait for a core, so the clusters that hand over next fetch now too.
+                for handover in itertools.takewhile(
+                    _is_handover, map(actions.__getitem__, range(number, len(actions)))
+                ):
+                    clusters.fetch_during_sweep(handover.site)
                 cores.expect(action)
             if action is not emitted:
                 clusters.drain(action)
@@ -104,12 +109,16 @@ def _could_deadlock(actions: Sequence[Action]) -> bool:
     )
 
 
+def _is_handover(action: Action) -> TypeGuard[Drain]:
+    return isinstance(action, Drain) and isinstance(action.to, Place)
+
+
 def _handovers_last(actions: Sequence[Action]) -> list[Action]:
     """A drain to a core makes the host wait for that core, so other clusters' GEMMs should go first."""
     ordered: list[Action] = []
     held: list[Drain] = []
     for action in actions:
-        if isinstance(action, Drain) and isinstance(action.to, Place):
+        if _is_handover(action):
             held.append(action)
             continue
         if isinstance(action, Compute) and isinstance(action.op.function, choreo.Gemm):

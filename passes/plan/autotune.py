@@ -7,6 +7,7 @@ import attrs
 
 from kohaku_ir.dialects import choreo, plan
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
+from kohaku_ir.formula import LANES
 from kohaku_ir.ir.types import TensorType
 from kohaku_ir.layouts import Flat
 from kohaku_ir.layouts.views import Quantised
@@ -25,8 +26,8 @@ DEFAULT_EFFORT = 2
 _TRIALS_PER_EFFORT = 6
 _GEMMS_PER_EFFORT = 1250
 """Trials of one fusion stop once they have timed this many."""
-_STREAMED_TILE = 6
-"""GEMMs that take as long to generate as a core's work on one tile."""
+_STREAMED_WORDS = 24
+"""A core's work on so many words takes as long to generate as one GEMM."""
 _MOST_GEMMS = 20_000
 _FAST_MEMORY = 2
 WORTH_TIMING = 4000
@@ -118,7 +119,9 @@ def _timings(work: Hashable, machine: Machine, cost_model: CostModel) -> dict[Ca
 def _gemms(fusion: plan.Fusion, candidate: Candidate, streamed: bool) -> int:
     """What a trial costs."""
     tiles, each = _GEMM.gemm_count(fusion, candidate, streamed)
-    return tiles * (each + _STREAMED_TILE if streamed else each)
+    assert isinstance(candidate.schedule, GemmSchedule)
+    words = candidate.schedule.tile_m * candidate.schedule.tile_n // LANES
+    return tiles * (each + (words // _STREAMED_WORDS if streamed else 0))
 
 
 def _varied(candidates: list[Candidate]) -> list[Candidate]:

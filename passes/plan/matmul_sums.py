@@ -14,6 +14,7 @@ from kohaku_ir.passes.lowering.gemm.bodies import is_per_column
 from kohaku_ir.passes.plan.sums import sum_fusion
 from kohaku_ir.runtime.packing import is_masked
 
+_MOST_OPERANDS = 4
 _WEIGHT = 63 / 2048
 """MXFP7 holds it exactly, and a block of them adds up to about 1."""
 _SPREAD = (1 + (np.arange(BLOCK) - (BLOCK - 1) / 2) / 1920) / (BLOCK * _WEIGHT)
@@ -24,7 +25,7 @@ def extended_matmul(op: tensor.Elementwise) -> Op | None:
     """The op as a gemm, or as another op of one, if it starts by adding such terms to a matmul."""
     for product in op.operands:
         if isinstance(product, tensor.Matmul) and is_absorbable(product) and product.shape == op.shape:
-            return _final_sum(op, product) or _masked(op, product)
+            return _final_sum(op, product) or _first_sum(op, product)
     return None
 
 
@@ -47,8 +48,11 @@ def _is_a_bias(term: Op, product: tensor.Matmul) -> bool:
     return is_per_column(term.shape, product.shape) and not is_pinned(term)
 
 
-def _masked(op: tensor.Elementwise, product: tensor.Matmul) -> Op | None:
-    """A mask is 0 or hugely negative, which MXFP7 keeps. The cores would read it again for every head."""
+def _first_sum(op: tensor.Elementwise, product: tensor.Matmul) -> Op | None:
+    """What is added to the product first, if the cores are better off without it.
+
+    They would read a mask again for every head, and they have too few descriptors for many operands.
+    """
     steps = op.formula.steps
     operands = {
         number: op.operands[int(step.numbers[0])] for number, step in enumerate(steps) if step.kind == "arg"
@@ -58,21 +62,26 @@ def _masked(op: tensor.Elementwise, product: tensor.Matmul) -> Op | None:
         return [number for number, step in enumerate(steps) if value in map(operands.get, step.args)]
 
     (number, *more) = users(product) or [0]
-    mask = next((operands.get(use) for use in steps[number].args if operands.get(use) is not product), None)
-    if more or steps[number].kind != "add" or mask is None or users(mask) != [number] or not _is_a_mask(mask):
+    term = next((operands.get(use) for use in steps[number].args if operands.get(use) is not product), None)
+    if more or steps[number].kind != "add" or term is None or users(term) != [number]:
         return None
-    if _is_a_bias(mask, product):
-        total = sum_fusion(product, [], [mask])
-    elif mask.shape[-2:] == product.shape[-2:]:
-        total = sum_fusion(product, [mask], [])
+    is_crowded = (
+        len(op.operands) > _MOST_OPERANDS and isinstance(term, tensor.Constant) and _is_a_bias(term, product)
+    )
+    if not (is_crowded or _is_a_mask(term)):
+        return None
+    if _is_a_bias(term, product):
+        total = sum_fusion(product, [], [term])
+    elif term.shape[-2:] == product.shape[-2:]:
+        total = sum_fusion(product, [term], [])
     else:
         return None
     if op.formula.results == (number,):
         return total
-    inputs = [total if value is product else value for value in op.operands if value is not mask]
+    inputs = [total if value is product else value for value in op.operands if value is not term]
     terms: list[Term] = []
     for at, (kind, uses, numbers) in enumerate(steps):
-        if at == number or (at in operands and operands[at] in (product, mask)):
+        if at == number or (at in operands and operands[at] in (product, term)):
             terms.append(argument(inputs.index(total)))
         elif at in operands:
             terms.append(argument(inputs.index(operands[at])))
@@ -84,7 +93,10 @@ def _masked(op: tensor.Elementwise, product: tensor.Matmul) -> Op | None:
 
 
 def _is_a_mask(value: Op) -> bool:
-    """A constant, or what the host makes of integer inputs, that is 0 wherever it is not hugely negative."""
+    """A constant, or what the host makes of integer inputs, that is 0 wherever it is not hugely negative.
+
+    MXFP7 keeps both.
+    """
     while isinstance(value, tensor.Movement) and len(value.operands) == 1 and not is_pinned(value):
         value = value.operands[0]
     if is_pinned(value):

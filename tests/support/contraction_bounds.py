@@ -23,7 +23,7 @@ def sum_bounds(fusion, arrays):
     only FP22's roundings: a block's exact sum is rounded once, and once more for each block that is added."""
     main, addends, bias, shift = sum_of(fusion)
     given = dict(zip(fusion.arguments, arrays, strict=True))
-    terms = [_term(op, given) for op in (main, *addends)]
+    terms = [_term(op, given, -1 if isinstance(main, tensor.Matmul) else 1) for op in (main, *addends)]
     digits = 0
     if bias is not None:
         terms.append((given[bias], abs(given[bias]), 1))
@@ -35,11 +35,12 @@ def sum_bounds(fusion, arrays):
     return Interval(*(np.clip(end * 2.0**shift, -65504, 65504) for end in bounds))
 
 
-def _term(op, given):
-    """Its exact value, the sum of the magnitudes that make it, and its K blocks."""
+def _term(op, given, axis):
+    """Its exact value, the sum of the magnitudes that make it, and its K blocks. A value that is added as it is
+    has its blocks along `axis`."""
     if op in given:
-        rounded = _quantised(given[op], 1)
-        return rounded, abs(rounded), _blocks(op.shape[1])
+        rounded = _quantised(given[op], axis)
+        return rounded, abs(rounded), _blocks(op.shape[axis])
     a, b = (given[factor] for factor in op.factors)
     if isinstance(op, tensor.Matmul):
         return _sums(np.matmul, _quantised(a, -1), _quantised(b, -2), _blocks(a.shape[-1]))

@@ -41,7 +41,8 @@ class Batching(NamedTuple):
 
 def evenly_divisible(task: Task, reduced: Sequence[int]) -> Iterator[Task]:
     """Splits off the end of each loop whose count would leave registers mostly empty."""
-    alone = sum(loop.count > 1 for loop in task.nest.loops) == 1
+    counts = tuple(loop.count for loop in task.nest.loops)
+    alone = sum(count > 1 for count in counts) == 1 or math.prod(register_block(counts)) <= CHUNKS // 2
     cuts = [_cuts(loop.count, alone) for loop in task.nest.loops]
     for chosen in itertools.product(*cuts):
         steps = []

@@ -14,7 +14,7 @@ from kohaku_ir.machine.registers import CHUNKS
 from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS, ImageTiles, Intake
 from kohaku_ir.passes.lowering.vector.batches import lane_cycles
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, anchors, feeding, is_from_a_matmul, is_relayout
-from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS, tasks_of
+from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS, typical_nest
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.support.integers import ceil_div, round_up
 
@@ -66,9 +66,9 @@ def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) ->
 
 def _lane_cycles(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> int:
     """For each word of the stream, if registers are full."""
-    nests = [nest for task in tasks_of(vector_op, machine) for nest in (task.nest, *task.accumulate)]
-    cycles = sum(nest.groups * lane_cycles(nest.formula, CHUNKS, machine) for nest in nests) / CHUNKS
-    return round(cycles * LANES / streamed.tensor_type.size)
+    nest, elements = typical_nest(vector_op)
+    registers = math.prod(vector_op.shape) / (elements * CHUNKS)
+    return round(registers * lane_cycles(nest.formula, CHUNKS, machine) * LANES / streamed.tensor_type.size)
 
 
 def _image_tiles(vector_op: VectorOp, streamed: plan.Argument, tables: list[list[np.ndarray]]) -> ImageTiles:

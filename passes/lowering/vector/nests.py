@@ -106,6 +106,18 @@ def tasks_of(vector_op: VectorOp, machine: Machine, is_repeated: bool = False) -
     )
 
 
+def typical_nest(vector_op: VectorOp) -> tuple[LoopNest, int]:
+    """The one with the most groups, and the elements in a group. It is far quicker to find than all."""
+    axes = range(len(vector_op.shape))
+    merged = vector_op.reduce.axes if vector_op.reduce else axes
+    runs = [
+        max(axis_runs(vector_op, axis, axis in merged), key=lambda run: math.prod(run.starts.counts))
+        for axis in axes
+    ]
+    (task,) = _tasks(vector_op, [[run] for run in runs])
+    return (*task.accumulate, task.nest)[0], math.prod(len(run.group.frame) for run in runs)
+
+
 def word_by_word(vector_op: VectorOp) -> Iterator[LoopNest]:
     """The nests of groups of one result word, made one at a time."""
     runs = [axis_runs(vector_op, axis, merge=False) for axis in range(len(vector_op.shape))]

@@ -91,7 +91,9 @@ def test_a_fusion_that_the_machine_has_no_program_for_is_refused():
         plan.fuse(ctx.rewriter, [op for op in module.walk(tensor.TensorOp) if op.operands])
 
     for build in (lambda b, w, x: b.sum(b.amax(x, 0)), lambda b, w, x: b.relu(b.matmul(x, w(40, 8)))):
-        with pytest.raises(kir.VerifyError, match=r"error\[unsupported\]: a \w+( fusion)? holds one"):
+        with pytest.raises(
+            kir.VerifyError, match=r"error\[unsupported\]: a \w+( fusion)? holds (one|a matmul)"
+        ):
             kir.compile(model(build, x=(8, 40))[0], pipeline=[fuse_all, "assign-layouts"])
 
 

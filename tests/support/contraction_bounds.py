@@ -36,8 +36,10 @@ def sum_bounds(fusion, arrays):
 
 
 def _term(op, given, axis):
-    """Its exact value, the sum of the magnitudes that make it, and its K blocks. A value that is added as it is
-    has its blocks along `axis`."""
+    """Its exact value, the sum of the magnitudes that make it, and its K blocks.
+
+    A value that is added as it is has its blocks along `axis`.
+    """
     if op in given:
         rounded = _quantised(given[op], axis)
         return rounded, abs(rounded), _blocks(op.shape[axis])

@@ -1,5 +1,7 @@
 """The choreography is the program: what the back end makes of it, and what it refuses."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from support.lowered import error_of, exported_rounds, model, residual_block, runs_in_dirty_memory
@@ -116,8 +118,10 @@ def test_the_next_output_serves_as_the_fence(tmp_path):
         flits = [int(f, 16) for one in exported_rounds(executable, inputs, tmp_path) for f in one["flits"]]
         return sum(flit >> 252 == 3 and flit >> 202 & 0xFFFF == 192 and not flit >> 115 & 1 for flit in flits)
 
-    one = fences(lambda b, w, x: b.relu(b.matmul(x, w(64, 128))))
-    assert one == fences(lambda b, w, x: b.add(b.matmul(x, w(64, 128)), b.matmul(x, w(64, 128)))) > 0
+    def stored_products(count, b, weights, x):
+        return b.cat([b.matmul(x, weights(64, 128)) for _ in range(count)], 1)
+
+    assert fences(partial(stored_products, 2)) == fences(partial(stored_products, 3)) > 0
 
 
 def test_activations_reuse_memory():
@@ -130,7 +134,7 @@ def test_activations_reuse_memory():
     lowered = kir.compile(model(deep, x=(64, 64))[0], pipeline=pipeline).module
     activations = [op for op in lowered.walk("choreo.tensor") if op.role == "activation"]
     extent = max(op.address + op.words for op in activations) - min(op.address for op in activations)
-    assert len(activations) == 24 and extent <= 3 * max(op.words for op in activations)
+    assert len(activations) == 12 and extent <= 3 * max(op.words for op in activations)
 
 
 def test_producers_write_what_consumers_need():

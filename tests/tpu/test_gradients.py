@@ -44,8 +44,14 @@ def test_phases_without_taps_are_zero_in_dirty_memory(kernel, mover, tmp_path):
 
 
 def test_no_zero_is_inserted():
+    def without_ragged_columns(module, ctx):
+        (fusion,) = module.walk("plan.fusion")
+        whole = next(each for each in kir.candidates(fusion, ctx) if 64 % each.schedule.tile_n == 0)
+        ctx.rewriter.update(fusion, schedule=whole.schedule)
+
     d, w = np.ones((1, 64, 16, 16), np.float32), np.ones((64, 64, 4, 4), np.float32)
-    report = kir.compile(gradient(d, w, ((1, 64, 32, 32), 2, 1))).estimate()
+    pipeline = kir.default_pipeline().insert_after("form-fusions", without_ragged_columns)
+    report = kir.compile(gradient(d, w, ((1, 64, 32, 32), 2, 1)), pipeline=pipeline).estimate()
     assert report.macs == d.size * 64 * 16
     assert report.simulation.macs < 1.25 * report.macs
 

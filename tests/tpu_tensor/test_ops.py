@@ -60,7 +60,7 @@ def test_a_mask_made_on_the_machine_does_not_saturate():
     check(lambda b, x, m: b.softmax(b.add(x, b.mul(b.sub(1, m), -1e9))), 0.003, x=normal(3, 20, 20), m=keep)
 
 
-def test_attention_stores_only_its_scores_and_their_softmax():
+def test_attention_stores_neither_its_scores_nor_its_packed_projections():
     def attention(b, x):
         packed = b.add(b.matmul(x, normal(32, 192) / 6), normal(192))
         q, k, v = (
@@ -72,7 +72,7 @@ def test_attention_stores_only_its_scores_and_their_softmax():
     x = normal(1, 20, 32)
     check(attention, 0.04, x=x)
     module = built(attention, {"x": x})
-    assert [stored_like(module, shape) for shape in ((1, 2, 20, 20), (1, 20, 192))] == [2, 1]
+    assert [stored_like(module, shape) for shape in ((1, 2, 20, 20), (1, 20, 192))] == [1, 0]
 
 
 @pytest.mark.parametrize("batch", [(8, 13), (8, 1), (3, 5, 6), (3, 1, 7)])

@@ -27,7 +27,7 @@ def test_distilgpt2_on_128_tokens():
     exact = model(ids).logits[0].detach().numpy()
     kl, perplexity, agreement = language_scores(result["logits"][0], exact, ids[0].numpy())
     assert (ids.shape, result.report.saturated) == ((1, 128), 0)
-    assert kl <= 0.02 and abs(perplexity - 1) <= 0.03 and agreement >= 0.9
+    assert kl <= 0.01 and abs(perplexity - 1) <= 0.03 and agreement >= 0.9
 
 
 def test_minilm_with_padded_sentences():
@@ -41,7 +41,7 @@ def test_minilm_with_padded_sentences():
         for states in (result["last_hidden_state"], *run_onnxruntime(path, inputs))
     )
     assert not inputs["attention_mask"].all() and not result.report.saturated
-    assert (found * exact).sum(1).min() >= 0.99
+    assert (found * exact).sum(1).min() >= 0.995
 
 
 def test_the_generator_example_draws_what_pytorch_draws(tmp_path):

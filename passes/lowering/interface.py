@@ -179,7 +179,9 @@ class Kind:
         """Whether that operand, which a gemm gives, could come on a stream."""
         return False
 
-    def intake(self, fusion: plan.Fusion, candidate: Candidate, operand: int, machine: Machine) -> Intake:
+    def intake(
+        self, fusion: plan.Fusion, candidate: Candidate, operand: int, machine: Machine
+    ) -> Intake | None:
         raise NotImplementedError
 
     def receiver(

@@ -68,10 +68,10 @@ def pairs_of(
     machine: Machine,
 ) -> list[Pair]:
     """The ways to feed that operand of the consumer by a stream, the cheapest first."""
-    intake, before = (
-        KINDS[consumer.kind].intake(consumer, receiving, operand, machine),
-        receiving.operand_layouts,
-    )
+    intake = KINDS[consumer.kind].intake(consumer, receiving, operand, machine)
+    if intake is None:
+        return []
+    before = receiving.operand_layouts
     return [
         Pair(
             producer,

@@ -62,17 +62,21 @@ def _on_the_cores(
     kind, values = KINDS[fusion.kind], [outside(value) for value in fusion.inputs]
     likely = [None if is_host_packed(v) else (known or {}).get(v) or _likely_layout(v, ctx) for v in values]
     offered = tuple(() if layout is None else (layout,) for layout in likely)
-    found = []
+    candidates = []
     for candidate in kind.candidates(fusion, Setting(offered), ctx.machine):
-        layouts = tuple(
-            needed or given for needed, given in zip(candidate.operand_layouts, likely, strict=True)
-        )
-        if all(given in (None, layout) for given, layout in zip(likely, layouts, strict=True)):
-            candidate = attrs.evolve(candidate, operand_layouts=layouts)
-            try:
-                found.append(attrs.evolve(candidate, cycles=kind.cycles(fusion, candidate, ctx.machine)))
-            except KohakuError:
-                found.append(attrs.evolve(candidate, cycles=math.inf))
+        layouts = (needed or given for needed, given in zip(candidate.operand_layouts, likely, strict=True))
+        candidates.append(attrs.evolve(candidate, operand_layouts=tuple(layouts)))
+    without_copies = [
+        each
+        for each in candidates
+        if all(given in (None, layout) for given, layout in zip(likely, each.operand_layouts, strict=True))
+    ]
+    found = []
+    for candidate in without_copies or candidates:
+        try:
+            found.append(attrs.evolve(candidate, cycles=kind.cycles(fusion, candidate, ctx.machine)))
+        except KohakuError:
+            found.append(attrs.evolve(candidate, cycles=math.inf))
     return _distinct([each for each in found if math.isfinite(each.cycles)] or found)
 
 

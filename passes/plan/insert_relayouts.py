@@ -59,7 +59,10 @@ def _mismatches(op: Op) -> dict[int, Layout]:
 
 def is_packed_anew(value: Op, layout: Layout) -> bool:
     """A pinned input or constant is packed a second time if the machine could not make that layout."""
-    return is_host_packed(value) or (is_host_source(value) and not has_every_element(layout, value.shape))
+    source = value
+    while is_view(source):
+        source = source.operands[0]
+    return is_host_packed(value) or (is_host_source(source) and not has_every_element(layout, value.shape))
 
 
 def _feed(op: Op, copies: dict[tuple[Op, Layout], Op], rewriter: Rewriter) -> None:

@@ -34,11 +34,15 @@ def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
         is_within_a_tile = sorted(anchor.axes) == ([rank - 1] if is_matrix else [ROWS, COLUMNS])
         is_only_reduced = argument not in feeding(fusion, [fusion.root], [anchor])
         return is_within_a_tile and is_only_reduced and argument.shape == anchor.value.shape
-    return (isinstance(anchor, tensor.Elementwise) or is_relayout(fusion)) and argument.shape == fusion.shape
+    if is_relayout(fusion):
+        return is_matrix
+    return isinstance(anchor, tensor.Elementwise) and argument.shape == fusion.shape
 
 
-def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> Intake:
+def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> Intake | None:
     """The tiles that it could take are those that share no word of any of its other tensors."""
+    if is_relayout(vector_op.fusion) and vector_op.shape != streamed.shape:
+        return None  # A copy element by element knows no rows.
     others = [source for source in vector_op.sources if source.value is not streamed and not source.bits]
     tables = [
         [source.tables[axis][:, 0] for source in others] + [result]

@@ -81,7 +81,9 @@ class Vector(Kind):
     def can_receive(self, fusion: plan.Fusion, operand: int) -> bool:
         return takes_tiles(fusion, fusion.arguments[operand])
 
-    def intake(self, fusion: plan.Fusion, candidate: Candidate, operand: int, machine: Machine) -> Intake:
+    def intake(
+        self, fusion: plan.Fusion, candidate: Candidate, operand: int, machine: Machine
+    ) -> Intake | None:
         return intake_of(vector_op_of(fusion, candidate), fusion.arguments[operand], machine)
 
     def receiver(

@@ -1,7 +1,6 @@
 """One distinct section as rounds whose addresses are still to be filled in."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeGuard
 
 from kohaku_ir.dialects import choreo
@@ -80,9 +79,7 @@ def template_of(
         elif isinstance(action, Drain):
             if not isinstance(written, Words):
                 # The host is about to wait for a core, so the clusters that hand over next fetch now too.
-                for handover in itertools.takewhile(
-                    _is_handover, map(actions.__getitem__, range(number, len(actions)))
-                ):
+                for handover in _handovers_from(actions, number):
                     clusters.fetch_during_sweep(handover.site)
                 cores.expect(action)
             if action is not emitted:
@@ -111,6 +108,14 @@ def _could_deadlock(actions: Sequence[Action]) -> bool:
 
 def _is_handover(action: Action) -> TypeGuard[Drain]:
     return isinstance(action, Drain) and isinstance(action.to, Place)
+
+
+def _handovers_from(actions: Sequence[Action], start: int) -> Iterator[Drain]:
+    for number in range(start, len(actions)):
+        action = actions[number]
+        if not _is_handover(action):
+            return
+        yield action
 
 
 def _handovers_last(actions: Sequence[Action]) -> list[Action]:

@@ -29,6 +29,7 @@ from kohaku_ir.passes.tensor import (
     fuse_elementwise,
     hoist_max_pools,
     hoist_slices,
+    join_products,
     legalize,
     multiply_by_reciprocals,
     pair_halves,

@@ -1,6 +1,6 @@
 """The ops of each level: `tensor.*`, `phase.*`, `plan.*` and `choreo.*`, and the host's share in `host.*`."""
 
 from kohaku_ir import layouts as _layouts  # noqa: F401  (types name them, so the parser must know them)
-from kohaku_ir.dialects import choreo, gating, host, phase, plan, relayout, tensor
+from kohaku_ir.dialects import choreo, columns, gating, host, phase, plan, relayout, tensor
 
-__all__ = ["choreo", "gating", "host", "phase", "plan", "relayout", "tensor"]
+__all__ = ["choreo", "columns", "gating", "host", "phase", "plan", "relayout", "tensor"]

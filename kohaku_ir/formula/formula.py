@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,13 +96,21 @@ class Formula:
             terms.append(args[int(numbers[0])] if kind == "arg" else Term(kind, *used, numbers=numbers))
         return [terms[result] for result in self.results]
 
-    def expanded(self, keep: Container[str] = ()) -> "Formula":
-        """The same in `PRIMITIVES`, which every back end provides, and the functions in `keep` alone."""
+    def expanded(
+        self, keep: Container[str] = (), instead: Mapping[str, Callable[..., Term]] | None = None
+    ) -> "Formula":
+        """The same in `PRIMITIVES`, which every back end provides, and the functions in `keep` alone.
+
+        `instead` gives some functions another expansion.
+        """
+        expansions = {kind: each.expansion for kind, each in FUNCTIONS.items() if kind not in keep}
+        expansions |= instead or {}
         terms: list[Term] = []
         for kind, uses, numbers in self.steps:
             used = [terms[use] for use in uses]
-            function = None if kind in keep else FUNCTIONS.get(kind)
-            terms.append(function.expansion(*used) if function else Term(kind, *used, numbers=numbers))
+            terms.append(
+                expansions[kind](*used) if kind in expansions else Term(kind, *used, numbers=numbers)
+            )
         return Formula.of(*(terms[result] for result in self.results))
 
     def evaluate(self, *args: np.ndarray) -> list[Any]:

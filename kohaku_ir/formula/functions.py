@@ -5,7 +5,7 @@ floats with a 16-bit significand. They take `exp2` as exact or saturating for ev
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ _NORMAL_LOGIT = (
     -2.64527268e-7,
     3.51236171e-9,
 )
+# The same within 2e-5, which is the last place of a 16-bit significand. It holds only up to the reach.
+_SHORT_NORMAL_LOGIT, _SHORT_REACH = (1.59543566, 0.0735965241, -6.31616417e-4), 8
 
 
 class Function(NamedTuple):
@@ -35,14 +37,20 @@ class Function(NamedTuple):
     """The first version of the text form that has it."""
 
 
-def _normal_logit(x: Term, inner: float, outer: float) -> Term:
+def _normal_logit(x: Term, inner: float, outer: float, fit: Sequence[float] = _NORMAL_LOGIT) -> Term:
     """`outer` times the logit of the normal distribution function at `inner * x`."""
-    *rest, last = (outer * c * inner ** (2 * k + 1) for k, c in enumerate(_NORMAL_LOGIT))
+    *rest, last = (outer * c * inner ** (2 * k + 1) for k, c in enumerate(fit))
     square = x * x
     total = square * last
     for coefficient in rest[:0:-1]:
         total = (total + coefficient) * square
     return (total + rest[0]) * x
+
+
+def short_normal_cdf(x: Term) -> Term:
+    """An expansion for floats with a 16-bit significand, which would gain nothing from the long one."""
+    within = x.max(-_SHORT_REACH).min(_SHORT_REACH)
+    return 1 / (_normal_logit(within, 1, -LOG2_E, _SHORT_NORMAL_LOGIT).exp2() + 1)
 
 
 def _tanh(x: Term) -> Term:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Mapping
 
 from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.columns import FusedColumns
 from kohaku_ir.dialects.plan.editing import outside
 from kohaku_ir.formula import Formula
 from kohaku_ir.ir.op import Op
@@ -43,6 +44,8 @@ def _stays_linear(op: Op, flags: list[bool]) -> bool:
         return True
     if isinstance(op, tensor.Elementwise):
         return op.tensor_type.dtype == "float32" and _formula_is_linear(op.formula, flags)
+    if isinstance(op, FusedColumns):
+        return _formula_is_linear(op.formula, [flags[read.input] for read in op.reads])
     if not isinstance(op, tensor.TensorOp):
         return False
     # Zeros are the same at any scale, so they may count as scaled.

@@ -42,6 +42,10 @@ def _add_host(section: choreo.Section, rewriter: Rewriter) -> None:
                 )
                 paced[engine.site] = [(op, before[op]) for op in steps], total
     fed = {buffer.site for buffer in landings}
+    for in_step in (fed, {sender for sender, _, _ in feeds}):
+        # At one pace, so that their tiles change hands together. One with fewer tiles ends sooner.
+        most = max((total for site, (_, total) in paced.items() if site in in_step), default=0)
+        paced |= {site: (paced[site][0], most) for site in paced if site in in_step}
     ticks = max((total for site, (_, total) in paced.items() if site not in fed), default=1)
     lags = {
         buffer.site: ticks * before // paced[sender][1] for sender, before, buffer in feeds if sender in paced

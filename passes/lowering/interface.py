@@ -79,9 +79,12 @@ class Intake(NamedTuple):
     """The words of a core's L1 that a tile may take."""
     reads: int
     """Its other operands that are as large as the stream."""
-    writes: int
+    writes: float
+    """The words that it writes for each word of the stream."""
     lane_cycles: int
     """About what a core's lanes take for each word of a tile."""
+    margins: tuple[float, float] = (0, 0)
+    """For a matmul, the words of smaller operands that go with every four rows, and every four columns."""
 
 
 @attrs.frozen(eq=False)

@@ -63,11 +63,16 @@ class Tuner:
             trials, work, lambda section, each: _GEMM.emit(section, fusion, each, self.machine)
         )
 
-    def best_pair(self, pairs: Sequence[Pair]) -> Pair:
-        """The fastest of some ways to run the same two fusions, which come cheapest first."""
+    def best_pair(self, pairs: Sequence[Pair], favourite: plan.Schedule | None = None) -> Pair:
+        """The fastest of some ways to run the same two fusions, which come cheapest first.
+
+        A favourite was the fastest with other layouts, so it has only one rival.
+        """
         by_sender = {pair.sending: pair for pair in pairs}
         producer, _, consumer, receiving, operand, _ = pairs[0]
         trials = self._trials(list(by_sender), lambda each: _gemms(producer, each, streamed=True))
+        if any(trial.schedule == favourite for trial in trials):
+            trials = sorted(trials, key=lambda trial: trial.schedule != favourite)[:2]
         work = producer.signature(planned=False), consumer.signature(planned=False), receiving, operand
         best = self._fastest(
             trials, work, lambda section, each: emit_pair(section, by_sender[each], self.machine)

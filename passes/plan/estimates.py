@@ -35,6 +35,18 @@ class Feed(NamedTuple):
     sending: Candidate
 
 
+class _PairKey(NamedTuple):
+    work: Hashable
+    factors: Hashable
+    """The layouts that the producer reads."""
+    others: Hashable
+    """The layouts that the consumer reads and writes."""
+
+    @property
+    def sender(self) -> Hashable:
+        return self.work, self.factors
+
+
 class Estimates:
     """What the machine cannot do takes infinitely long."""
 
@@ -48,6 +60,7 @@ class Estimates:
         self._timed_alone: set[Hashable] = set()
         self._surprise: dict[Hashable, float] = {}
         """For two fusions, the cycles of their last trial over the estimate."""
+        self._fastest: dict[Hashable, plan.Schedule] = {}
 
     def fusion(self, fusion: plan.Fusion, candidate: Candidate) -> float:
         estimate = self._timed_if_small if isinstance(anchor_op(fusion), tensor.Pool) else self._estimate
@@ -79,10 +92,14 @@ class Estimates:
         return next(iter(self._pairs[key]), None)
 
     def pair_cycles(self, feed: Feed) -> float:
+        """Untimed, it is taken to be as far off as one that sends alike, or half as far as any other."""
         key, pair = self._pair_key(feed), self.pair(feed)
         if pair is None:
             return math.inf
-        return pair.sending.cycles * (1 if key in self._timed else self._surprise.get(key[0], 1))
+        if key in self._timed:
+            return pair.sending.cycles
+        half = math.sqrt(self._surprise.get(key.work, 1))
+        return pair.sending.cycles * self._surprise.get(key.sender, half)
 
     def time_pair(self, feed: Feed) -> bool:
         """Run the trials of a pair, and say whether that had not been done yet."""
@@ -90,10 +107,12 @@ class Estimates:
         if key in self._timed or hoped is None:
             return False
         try:
-            best = self._timed[key] = self._tuner.best_pair(self._pairs[key])
-            self._surprise[key[0]] = best.sending.cycles / hoped.sending.cycles
+            best = self._timed[key] = self._tuner.best_pair(self._pairs[key], self._fastest.get(key.sender))
         except KohakuError:
             self._timed[key] = None
+        else:
+            self._surprise[key.work] = self._surprise[key.sender] = best.sending.cycles / hoped.sending.cycles
+            self._fastest[key.sender] = best.sending.schedule
         return True
 
     def time_vector(self, fusion: plan.Fusion, candidate: Candidate, least: float) -> bool:
@@ -127,12 +146,12 @@ class Estimates:
             self._cycles[work, candidate] = math.inf
         return True
 
-    def _pair_key(self, feed: Feed) -> tuple[Hashable, ...]:
+    def _pair_key(self, feed: Feed) -> _PairKey:
         consumer, receiving, operand, sending = feed
         producer = consumer.inputs[operand]
         others = receiving.operand_layouts[:operand] + receiving.operand_layouts[operand + 1 :]
         work = self._work[producer], self._work[consumer], operand
-        return work, receiving.layout, others, stored_layouts(producer, sending)
+        return _PairKey(work, stored_layouts(producer, sending), (receiving.layout, *others))
 
     def _copy(self, value: Op) -> plan.Fusion:
         if value.shape not in self._copies:

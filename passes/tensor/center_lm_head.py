@@ -13,6 +13,7 @@ from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Pass, register_pass
 from kohaku_ir.module import Module
+from kohaku_ir.passes.tensor.affine import peeled
 
 
 @register_pass("center-lm-head")
@@ -43,17 +44,6 @@ def _last_products(module: Module) -> list[t.Matmul]:
     return last
 
 
-def _peel(value: Op, kind: type[t.Add | t.Mul], neutral: float) -> tuple[Op, np.ndarray]:
-    """`value` without a last step of that kind by a constant row, and the row."""
-    width = value.shape[-1]
-    if isinstance(value, kind):
-        for rest, row in ((value.a, value.b), (value.b, value.a)):
-            is_row = row.shape[-1:] == (width,) and row.tensor_type.size == width
-            if isinstance(row, t.Constant) and is_row and rest.shape == value.shape:
-                return rest, row.data.array.ravel()
-    return value, np.full(width, neutral, np.float32)
-
-
 def _keeps_rows(op: t.Reshape | t.Slice) -> bool:
     return op.value.shape[-1:] == op.shape[-1:] and (isinstance(op, t.Reshape) or op.starts[-1] == 0)
 
@@ -63,8 +53,8 @@ def _centred(head: t.Matmul, weights: np.ndarray) -> Op | None:
     while isinstance(value, t.Reshape | t.Slice) and _keeps_rows(value):
         views.append(value)
         value = value.value
-    value, bias = _peel(value, t.Add, 0)
-    value, gain = _peel(value, t.Mul, 1)
+    value, bias = peeled(value, t.Add, 0)
+    value, gain = peeled(value, t.Mul, 1)
     if match_normalization(value) is None or not np.isfinite(weights).all():
         return None
     for view in reversed(views):

@@ -10,6 +10,7 @@ from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
+from kohaku_ir.passes.tensor.affine import add_to_row_beside, followed_by, terms_beside, weights_of
 
 _LEAST_SCALE = 2.0**-10
 """Of a channel, beside that with the greatest gain. Less would lose bits of the sum in FP16."""
@@ -20,16 +21,31 @@ def fold_norms(module: Module, ctx: Context) -> None:
     """Store a residual sum times powers of two near its norm's gain, and multiply that by the weights.
 
     The rest of the gain goes into the weights, and the division by each row's deviation comes after them.
+    If the norm's result is also the next residual, the sum is stored as it is, and that normalises it.
     """
     unscaled: set[Op] = set()
     for op in unplanned(module, t.Mul):
         norm = match_normalization(op)
-        if norm is None or norm.axes != (len(op.shape) - 1,) or not _is_summed_by_the_cores(norm.value):
+        if norm is None or norm.axes != (len(op.shape) - 1,):
             continue
-        scaled, gain = _followed_by(op, t.Mul, 1)
-        result, bias = _followed_by(scaled, t.Add, 0)
-        products = [user for user in result.users if isinstance(user, t.Matmul) and _has_weights(user)]
-        folds = len(products) == result.user_count and not is_pinned(result) and bool(gain.any())
+        scaled, gain = followed_by(op, t.Mul, 1)
+        result, bias = followed_by(scaled, t.Add, 0)
+        products = [
+            user for user in result.users if isinstance(user, t.Matmul) and weights_of(user) is not None
+        ]
+        others = [user for user in result.users if user not in products]
+        is_free = bool(products) and not is_pinned(result)
+        if is_free and result.user_count == len(products) + 1 and _is_a_residual(result, *others):
+            if _is_summed_by_the_cores(norm.value.a if isinstance(norm.value, t.Sub) else norm.value):
+                for product in products:
+                    _fold(product, norm.value, norm.root, gain, bias, ctx.rewriter)
+                # In the product's own bias, it is no further operand for the cores.
+                if result is not scaled and add_to_row_beside(others[0], bias, ctx.rewriter, but=result):
+                    replace_value(ctx.rewriter, result, scaled)
+            continue
+        if not _is_summed_by_the_cores(norm.value):
+            continue
+        folds = is_free and not others and bool(gain.any())
         # A last norm is stored like those before it, so that its block rolls with theirs.
         if not folds and unscaled.isdisjoint(norm.value.operands):
             continue
@@ -54,23 +70,15 @@ def _is_summed_by_the_cores(x: Op) -> bool:
     return isinstance(x, t.Add | t.Gather) and not is_pinned(x) and is_learnt
 
 
+def _is_a_residual(value: Op, user: Op) -> bool:
+    """Whether the user adds it to a product, and so will be that product's epilogue."""
+    is_added = isinstance(user, t.Add) or (isinstance(user, t.Sub) and user.a is value)
+    return is_added and any(isinstance(term, t.Matmul) for _, term in terms_beside(user))
+
+
 def _is_a_table(term: Op) -> bool:
     """Such as that of positions."""
     return isinstance(term, t.Constant) and term.tensor_type.size > max(term.shape, default=1)
-
-
-def _followed_by(value: Op, kind: type[t.Add | t.Mul], neutral: float) -> tuple[Op, np.ndarray]:
-    """The value's only user and its constant row, if it is of that kind; or else the value itself."""
-    width = value.shape[-1]
-    if is_absorbable(value) and isinstance(user := value.users[0], kind) and user.shape == value.shape:
-        row = user.b if user.a is value else user.a
-        if isinstance(row, t.Constant) and row.shape[-1:] == (width,) and row.tensor_type.size == width:
-            return user, row.data.array.ravel()
-    return value, np.full(width, neutral, np.float32)
-
-
-def _has_weights(product: t.Matmul) -> bool:
-    return isinstance(product.b, t.Constant) and len(product.b.shape) == 2 and not is_pinned(product.b)
 
 
 def _powers_of_two(gain: np.ndarray) -> np.ndarray:
@@ -87,6 +95,6 @@ def _fold(
     folded: Op = t.Mul(t.Matmul(stored, t.constant(weights * rest[:, None])), root)
     replaced: Op = product
     if bias.any():
-        replaced, own = _followed_by(product, t.Add, 0)
+        replaced, own = followed_by(product, t.Add, 0)
         folded = t.Add(folded, t.constant(own + np.einsum("k,kn->n", bias, weights, dtype=np.float64)))
     replace_value(rewriter, replaced, folded)

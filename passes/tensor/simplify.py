@@ -180,9 +180,17 @@ def _unchanged_operand(op: t.Elementwise) -> Op | None:
         neutral = int(isinstance(op, t.Mul | t.Div))
         if scalar_of(op.b) == neutral:
             return op.a
+        if isinstance(op, t.Add) and _is_an_empty_mask(op.b):
+            return op.a
         if isinstance(op, t.Add | t.Mul) and scalar_of(op.a) == neutral:
             return op.b
     if isinstance(op, t.Where) and isinstance(op.test, t.Constant):
         test = op.test.data.array
         return op.a if test.all() else None if test.any() else op.b
     return None
+
+
+def _is_an_empty_mask(value: Op) -> bool:
+    """A bias of zeros stays, so that its layer is like the others."""
+    is_matrix = len(value.shape) >= 2 and min(value.shape[-2:]) > 1
+    return is_matrix and isinstance(value, t.Constant) and not value.data.array.any()

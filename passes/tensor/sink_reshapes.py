@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import Shape
-from kohaku_ir.dialects.tensor.editing import is_pinned, replace_value, reshaped_to, unplanned
+from kohaku_ir.dialects.tensor.editing import is_absorbable, is_pinned, replace_value, reshaped_to, unplanned
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
 from kohaku_ir.manager.context import Context
@@ -36,7 +36,10 @@ def sink_reshapes(module: Module, ctx: Context) -> None:
         if isinstance(op, tensor.Reshape) and _source(op) is not op.value:
             replace_value(ctx.rewriter, op, _reshaped(op, op.shape))
         elif isinstance(op, tensor.Elementwise | tensor.Reduction):
-            sunk = _sunk_reduction(op) if isinstance(op, tensor.Reduction) else _sunk_elementwise(op)
+            if isinstance(op, tensor.Reduction):
+                sunk = _sunk_reduction(op)
+            else:
+                sunk = _sunk_elementwise(op) or _sunk_activation(op)
             if sunk is not None:
                 replace_value(ctx.rewriter, op, reshaped_to(sunk, op.shape))
     if module.version != version:
@@ -77,6 +80,16 @@ def _sunk_elementwise(op: tensor.Elementwise) -> Op | None:
         else:
             return None  # its axes would have to be split
     return op.copy(operands, type=TensorType(sum(parts, ()), op.tensor_type.dtype))
+
+
+def _sunk_activation(op: tensor.Elementwise) -> Op | None:
+    """It joins the bias before any reshape, as of a convolution along one axis."""
+    view, *others = dict.fromkeys(op.operands)
+    if others or not (isinstance(view, tensor.Reshape) and view.users == [op] and view.shape == op.shape):
+        return None
+    if is_pinned(view) or not (isinstance(view.value, tensor.Elementwise) and is_absorbable(view.value)):
+        return None
+    return op.copy({view: view.value}, type=TensorType(view.value.shape, op.tensor_type.dtype))
 
 
 def _unmerged(value: Op) -> _Unmerged | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.dialects import tensor as t
+from kohaku_ir.dialects.columns import Columns, FusedColumns
 from kohaku_ir.dialects.tensor.editing import is_absorbable, is_pinned, replace_value, unplanned
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.formula import Formula, argument
@@ -23,6 +24,8 @@ _WIDEST, _PART = 256, 192
 """Longer rows are cut into parts, of which a core has room for a whole register."""
 _EXACT_ONE = 63 / 64
 """MXFP7 holds a block of these exactly."""
+_TILE_COLUMNS = 4
+"""Those in a word of a product."""
 _MOST_WEIGHT = 32
 """What the weights of a row may add up to. More could overflow FP16, and much less would flush small sums."""
 
@@ -51,11 +54,21 @@ def split_softmax(module: Module, ctx: Context) -> None:
             continue
         if op.shape[-1] > _MOST_WEIGHT:
             peak = t.Add(peak, t.constant(math.log(op.shape[-1] / _MOST_WEIGHT)))
-        weights = ctx.rewriter.insert(_exponentials(softmax, peak), before=op)
-        # The clusters add up just the rounded weights that they multiply by.
-        ones = t.constant(np.full((op.shape[-1], 1), _EXACT_ONE, np.float32))
-        share = ctx.rewriter.insert(t.Div(t.constant(_EXACT_ONE), t.Matmul(weights, ones)), before=op)
-        replace_value(ctx.rewriter, user, t.Mul(user.copy(a=weights, type=None), share))
+        replace_value(ctx.rewriter, user, _weighted_mean(user, _exponentials(softmax, peak)))
+
+
+def _weighted_mean(product: t.Matmul, weights: Op) -> Op:
+    """Beside the values stand columns of ones, so the clusters add up the very weights that they use."""
+    values, width = product.b, product.shape[-1]
+    ones = t.constant(np.full((*values.shape[:-1], _TILE_COLUMNS), _EXACT_ONE, np.float32))
+    widened = t.Concat((values, ones), len(values.shape) - 1)
+    words, ragged = divmod(width, _TILE_COLUMNS)
+    totals = ((width, 0),) if ragged else ((words, 0), (_TILE_COLUMNS, 1))
+    return FusedColumns(
+        (product.copy(a=weights, b=folded(widened) or widened, type=None),),
+        (Columns(0, 0, ((width, 1),)), Columns(0, width, totals)),
+        Formula.of(argument(0) * (_EXACT_ONE / argument(1))),
+    )
 
 
 def _match(op: t.Div) -> _Softmax | None:
@@ -84,17 +97,18 @@ def _reduces_rows(op: Op, kind: type[t.Reduction], value: Op) -> bool:
 def _with_scale_first(softmax: _Softmax, ctx: Context) -> _Softmax:
     """Move the scale of `product * scale + mask` to the queries, if the cores write those anyway."""
     product, scores = softmax
-    if not isinstance(scores, t.Fused) or len(scores.inputs) != 2 or scores.inputs[0] is not product:
+    if not isinstance(scores, t.Fused) or len(scores.inputs) > 2 or scores.inputs[0] is not product:
         return softmax
     scale = next((step.numbers[0] for step in scores.formula.steps if step.kind == "const"), 0)
     queries = product.a
     while is_view(queries) and is_absorbable(queries):
         queries = queries.operands[0]
-    is_plain = scores.formula == Formula.of(argument(0) * scale + argument(1)) and 0 < scale <= 1
+    scaled, masks = argument(0) * scale, scores.inputs[1:]
+    is_plain = scores.formula == Formula.of(scaled + argument(1) if masks else scaled) and 0 < scale <= 1
     if not (is_plain and isinstance(queries, t.Elementwise) and is_absorbable(queries)):
         return softmax
     ctx.rewriter.replace(queries, t.Mul(queries, t.constant(scale)))
-    return softmax._replace(scores=ctx.rewriter.replace(scores, t.Add(product, scores.inputs[1])))
+    return softmax._replace(scores=ctx.rewriter.replace(scores, t.Add(product, *masks) if masks else product))
 
 
 def _scores(softmax: _Softmax, columns: range | None = None) -> Op:

@@ -47,7 +47,7 @@ def test_the_page_steps_through_passes_and_shows_the_run():
     assert kohaku_ir("report model.kir").code == 0
     seen = browse("model.html")
     report = kir.compile(kir.load("model.kir")).estimate()
-    assert seen["steps"] == ["input", *kir.default_pipeline().names]
+    assert seen["steps"] == ["input", *map(str, kir.default_pipeline())]
     assert "tensor.add" in seen["input"]
     assert "tensor.add" not in seen["folded"]
     assert any("tensor.add" in line for line in seen["removed"])

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.machine import Machine
+from kohaku_ir.machine.registers import CHUNKS, register_cuts, registers_for
 from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, tap_pages
 from kohaku_ir.passes.lowering.gemm.partitions import Traffic
 from kohaku_ir.passes.lowering.gemm.room import Count, Room, room_on
@@ -30,10 +31,24 @@ _CORE_READ_DELAY = 1 / 3
 """A core's reads wait behind each whole FILL on their port, for this share of the lesser of the two."""
 _FILL_DELAY = 1 / 6
 """FILLs in turn wait behind the cores' words, for this share of their time."""
+_MATMUL_DELAY, _MATMUL_HANDOVER = 0.3, 0.1
+"""For a matmul's tiles: the share of the lesser of FILLs and cores that is not hidden, and of a handover."""
+_PROGRAM_DELAY = 0.2
+"""What each further program for a tile adds, as they crowd each other out of a core."""
+_WORD_GROUPS = 4
+_KEPT_WORDS = 16
 
 
 def ceiling(ratios: np.ndarray) -> np.ndarray:
     return np.ceil(ratios).astype(int)
+
+
+@np.vectorize(otypes=[float])
+def _lane_waste(rows: int, columns: int) -> float:
+    """How much longer a core takes for a tile of so many groups of words than with full registers."""
+    cuts = register_cuts((int(rows), int(columns)))
+    further_programs = math.prod(map(len, cuts)) - 1
+    return CHUNKS * registers_for(cuts) / (rows * columns) * (1 + _PROGRAM_DELAY * further_programs)
 
 
 class Grid:
@@ -144,11 +159,17 @@ class Estimate:
             shared, tail = self._cores(grid.intake, reads.by_port)
             busiest = np.maximum(shared, np.maximum(self._sweeps, tail))
             first, later = (
-                np.maximum(read, busiest) + read * _FILL_DELAY + self._drains * self.costs.tile_handover
-                for read in reads[:2]
+                np.maximum(read, busiest) + self._delay(grid.intake, read, busiest) for read in reads[:2]
             )
         tiles = (passes - 1) * first + passes * (each - 1) * later
         return np.asarray(opening + tiles + passes * each * self._dispatch(each) + tail)
+
+    def _delay(self, intake: Intake, read: np.ndarray, busiest: np.ndarray) -> np.ndarray:
+        """What a tile on a stream takes beyond the busiest resource."""
+        handover = self._drains * self.costs.tile_handover
+        if intake.images:
+            return np.asarray(read * _FILL_DELAY + handover)
+        return np.asarray(np.minimum(read, busiest) * _MATMUL_DELAY + handover * _MATMUL_HANDOVER)
 
     @functools.cached_property
     def _one_sweep(self) -> np.ndarray:
@@ -249,6 +270,12 @@ class Estimate:
         steady = np.maximum(self._sweeps + drains * stall, drains * drain)
         return np.asarray(np.maximum(read + drains * backlog * _EXPOSED_WRITES, steady))
 
+    def _margin_words(self, intake: Intake) -> np.ndarray:
+        """Of a tile. A few that the tile before it had too are still in the core."""
+        rows, columns = self.grid.gm * intake.margins[0], self.grid.gn * intake.margins[1]
+        kept, changing = (columns, rows) if self.resident == "b" else (rows, columns)
+        return np.asarray(changing + np.where(kept <= _KEPT_WORDS, 0, kept))
+
     def _cores(self, intake: Intake, fills: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For a tile on a stream: the time of the busiest reading port, and that of the cores."""
         grid, machine = self.grid, self.machine
@@ -264,5 +291,9 @@ class Estimate:
             words * intake.reads * machine.core_read_cycles,
             words * intake.writes * machine.burst_write_cycles(1),
         )
-        work = np.maximum((reading + writing).max(0), self._drains * grid.gm * grid.gn * intake.lane_cycles)
+        reading = reading + tiles * self._margin_words(intake) * machine.core_read_cycles
+        lanes = self._drains * grid.gm * grid.gn * intake.lane_cycles
+        if not intake.images:
+            lanes = lanes * _lane_waste(grid.gm, ceiling(grid.gn / _WORD_GROUPS))
+        work = np.maximum((reading + writing).max(0), lanes)
         return (reading + fills).max(0), work + np.minimum(reading, fills).max(0) * _CORE_READ_DELAY

@@ -220,7 +220,7 @@ def _free_sending_candidates(
 def _streamed_heights(mapping: GemmMapping, machine: Machine) -> list[int]:
     """Also whole words of a transposed result, and whole registers of a core."""
     sizes = tile_sizes(mapping.rows, len(machine.cores))
-    return sorted({round_up(gm, unit) for gm in sizes for unit in (1, _WORD_GROUPS, CHUNKS)} & _ANY_GROUPS)
+    return sorted({round_up(gm, unit) for gm in sizes for unit in (1, 2, _WORD_GROUPS, CHUNKS)} & _ANY_GROUPS)
 
 
 def _streamed_widths(mapping: GemmMapping, machine: Machine) -> list[int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kohaku_ir.formula import Formula
 from kohaku_ir.machine import WORD_BYTES, Machine
-from kohaku_ir.machine.registers import CHUNKS, register_block
+from kohaku_ir.machine.registers import even_cuts, register_block, register_cuts
 from kohaku_ir.passes.lowering.vector.nests import (
     MASK_WORDS,
     LoopNest,
@@ -23,6 +23,7 @@ from kohaku_ir.support.integers import ceil_div
 LONGEST_STRIDE = 131071 // WORD_BYTES
 _MOST_GROUPS = 64
 _MOST_TRIED = 200
+_LOADS_TOGETHER = 4
 
 
 class Batching(NamedTuple):
@@ -41,25 +42,13 @@ class Batching(NamedTuple):
 
 def evenly_divisible(task: Task, reduced: Sequence[int]) -> Iterator[Task]:
     """Splits off the end of each loop whose count would leave registers mostly empty."""
-    counts = tuple(loop.count for loop in task.nest.loops)
-    alone = sum(count > 1 for count in counts) == 1 or math.prod(register_block(counts)) <= CHUNKS // 2
-    cuts = [_cuts(loop.count, alone) for loop in task.nest.loops]
-    for chosen in itertools.product(*cuts):
+    for chosen in itertools.product(*register_cuts(tuple(loop.count for loop in task.nest.loops))):
         steps = []
         for nest in task.accumulate:
             kept = iter(chosen)
-            own = [_cuts(loop.count) if loop.axis in reduced else [next(kept)] for loop in nest.loops]
+            own = [even_cuts(loop.count) if loop.axis in reduced else [next(kept)] for loop in nest.loops]
             steps += [_restricted(nest, ranges) for ranges in itertools.product(*own)]
         yield Task(_restricted(task.nest, chosen), tuple(steps))
-
-
-def _cuts(count: int, alone: bool = False) -> list[range]:
-    """A short loop is left whole if another one can help to fill a register."""
-    if count <= (CHUNKS if alone else 2 * CHUNKS) or any(
-        count % size == 0 for size in range(CHUNKS // 2, CHUNKS + 1)
-    ):
-        return [range(count)]
-    return [range(count - count % CHUNKS), range(count - count % CHUNKS, count)]
 
 
 def _restricted(nest: LoopNest, ranges: Sequence[range]) -> LoopNest:
@@ -189,6 +178,11 @@ class Batcher:
         sharing = ceil_div(len(machine.cores), machine.core_ports)
         port = sharing * (read * machine.core_read_cycles + written * machine.burst_write_cycles(1))
         lanes = passes * lane_cycles(nest.formula, chunks, machine)
+        if not nest.stores:
+            # A sum stays in its register, and its loads come several at a time.
+            lanes -= (passes - ceil_div(passes, _LOADS_TOGETHER)) * machine.costs.lane_drain + passes * (
+                5 + 3 * chunks
+            )
         each = (
             max(port, lanes)
             + min(port, lanes) / 5

@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from kohaku_ir.dialects import plan, tensor
+from kohaku_ir.dialects.columns import FusedColumns
 from kohaku_ir.formula import LANES
+from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts.bits import Bits
 from kohaku_ir.layouts.convolution import Strips
 from kohaku_ir.layouts.stacks import Stacks
@@ -15,7 +17,7 @@ from kohaku_ir.passes.lowering.interface import CHANNELS, COLUMNS, IMAGES, ROWS,
 from kohaku_ir.passes.lowering.vector.batches import lane_cycles
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, anchors, feeding, is_from_a_matmul, is_relayout
 from kohaku_ir.passes.lowering.vector.nests import MASK_WORDS, typical_nest
-from kohaku_ir.passes.lowering.vector.ops import VectorOp
+from kohaku_ir.passes.lowering.vector.ops import Source, VectorOp
 from kohaku_ir.support.integers import ceil_div, round_up
 
 _LEAST_PAGE = 32
@@ -36,6 +38,8 @@ def takes_tiles(fusion: plan.Fusion, argument: plan.Argument) -> bool:
         return is_within_a_tile and is_only_reduced and argument.shape == anchor.value.shape
     if is_relayout(fusion):
         return is_matrix
+    if isinstance(anchor, FusedColumns):
+        return is_matrix and argument.users == [anchor] and argument.shape[:-1] == fusion.shape[:-1]
     return isinstance(anchor, tensor.Elementwise) and argument.shape == fusion.shape
 
 
@@ -65,7 +69,32 @@ def intake_of(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) ->
         else next((n for n in (1, 4, LANES) if _splits_no_word(tables[axis], n)), size)
         for axis, size in enumerate(vector_op.shape)
     )
-    return Intake(None, units, room, reads, writes, lanes)
+    intake = Intake(None, units, room, reads, writes, lanes, (_margin(others, -2), _margin(others, -1)))
+    if (columns := columns_read(vector_op, streamed)) is None:
+        return intake
+    width = streamed.shape[-1]
+    unit = next(
+        (n for n in range(LANES, width, LANES) if _serves_words(columns // n, vector_op.result[-1])), width
+    )
+    return intake._replace(units=(*units[:-1], unit), writes=writes * len(columns) / width)
+
+
+def _margin(sources: list[Source], axis: int) -> float:
+    """The words for four indices of one of the last two axes, in the sources that ignore the other."""
+    tables = (each.tables[axis][:, 0] for each in sources if not np.ptp(each.tables[-3 - axis]))
+    return sum(4 * len(np.unique(table // LANES)) / len(table) for table in tables if np.ptp(table))
+
+
+def columns_read(vector_op: VectorOp, streamed: Op) -> np.ndarray | None:
+    """[column of the result, tap], if they are not simply the same columns."""
+    anchor = anchor_op(vector_op.fusion)
+    return anchor.index_map(anchor.inputs.index(streamed))[-1] if isinstance(anchor, FusedColumns) else None
+
+
+def _serves_words(tiles: np.ndarray, result: np.ndarray) -> bool:
+    """Whether each word of the result reads one tile only."""
+    words = np.broadcast_to((result // LANES)[:, None], tiles.shape)
+    return len(np.unique(words * (tiles.max() + 1) + tiles)) == len(np.unique(words))
 
 
 def _lane_cycles(vector_op: VectorOp, streamed: plan.Argument, machine: Machine) -> int:

@@ -1,6 +1,5 @@
 """Gives the softmax masks in a formula the values that the host gives those in arrays."""
 
-import functools
 import math
 
 import numpy as np
@@ -11,7 +10,6 @@ from kohaku_ir.runtime.packing import MASKED, MINUS_INFINITY, clamped_masks, is_
 _MARGIN = (MASKED - MINUS_INFINITY) / 2
 
 
-@functools.lru_cache(maxsize=256)
 def with_masks_clamped(formula: Formula) -> Formula:
     """A mask such as -3.4e38 must survive a store in FP16. The bound of a maximum keeps its value."""
     terms: list[Term] = []
@@ -23,7 +21,7 @@ def with_masks_clamped(formula: Formula) -> Formula:
             terms.append(Term(kind, *map(_level, used)))
         else:
             terms.append(Term(kind, *used, numbers=numbers))
-    return Formula.of(*(terms[result] for result in formula.results)).expanded()
+    return Formula.of(*(terms[result] for result in formula.results))
 
 
 def _is_mask(term: Term) -> bool:

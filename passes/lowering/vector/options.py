@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from kohaku_ir.dialects import plan, tensor
+from kohaku_ir.dialects.columns import FusedColumns
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.layouts.matrices import Lanes
 from kohaku_ir.manager.steering import Candidate
@@ -146,15 +147,20 @@ def _beside_the_main_operand(fusion: plan.Fusion, setting: Setting) -> list[Oper
 
     A word then serves four rows, and the lanes move only once, at the end.
     """
-    shape, arguments = fusion.shape, fusion.arguments
-    whole = [k for k, argument in enumerate(arguments) if argument.shape == shape]
+    shape, arguments, anchor = fusion.shape, fusion.arguments, anchor_op(fusion)
+    is_joined = isinstance(anchor, FusedColumns)
+    whole = [
+        k
+        for k, argument in enumerate(arguments)
+        if (argument is anchor.operands[0] if is_joined else argument.shape == shape)
+    ]
     has_row_term = any(
         offered and argument.shape[-2:] == (*shape[-2:-1], 1) and k not in whole
         for k, (argument, offered) in enumerate(zip(arguments, setting.offered, strict=True))
     )
-    if not (has_row_term and len(whole) == 1 and is_from_a_matmul(arguments[whole[0]])):
+    if not ((has_row_term or is_joined) and len(whole) == 1 and is_from_a_matmul(arguments[whole[0]])):
         return []
-    if not isinstance(anchor_op(fusion), tensor.Elementwise):
+    if not (is_joined or isinstance(anchor, tensor.Elementwise)):
         return []
     tiled = len(shape) - 2, len(shape) - 1
     return [

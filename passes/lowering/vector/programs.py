@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.builder import Program, SectionBuilder
-from kohaku_ir.formula import Formula, argument
+from kohaku_ir.formula import Formula, argument, as_term
 from kohaku_ir.ir.affine import Index
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.machine import Machine
@@ -21,6 +21,7 @@ from kohaku_ir.support.integers import round_up
 
 _LONG_SUM = 4096
 """A sum of more elements would lose their low bits in one accumulator of 16 bits."""
+_WORTH_TWO_CHAINS = 8
 _OVERESTIMATE = 1.15
 """The estimates of batches are meant to rank them, and lie about this far above the cycle model's times."""
 _RECOMPUTING = 1.6
@@ -283,6 +284,12 @@ class VectorPrograms:
         total = argument(len(numbered))
         compensates = self._accumulators == 2 and not stores
         results = [argument(len(numbered) + 1) if compensates else total]
+        if len(rounds) >= _WORTH_TWO_CHAINS and not compensates:
+            # An instruction that needs the result of the one before it waits.
+            chains = [total, as_term(self.vector_op.reduce.identity)]
+            for at, numbers in enumerate(rounds):
+                (chains[at % 2],) = nest.formula.apply(*map(argument, numbers), chains[at % 2])
+            results, rounds = [self.vector_op.reduce.combine(*chains)], []
         for numbers in rounds:
             results = nest.formula.apply(*map(argument, numbers), results[0])
         if compensates:

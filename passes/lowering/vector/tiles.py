@@ -18,7 +18,7 @@ from kohaku_ir.passes.lowering.interface import COLUMNS, Cut, Sender, TileCuts
 from kohaku_ir.passes.lowering.progressions import Vector
 from kohaku_ir.passes.lowering.rolling import Piece, each_piece, rolled
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op
-from kohaku_ir.passes.lowering.vector.intakes import window_of
+from kohaku_ir.passes.lowering.vector.intakes import columns_read, window_of
 from kohaku_ir.passes.lowering.vector.nests import first_word
 from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.passes.lowering.vector.padding import add_padding
@@ -59,6 +59,7 @@ class TilePrograms:
         values = [source.value for source in vector_op.sources]
         self._section, self._vector_op, self._source = section, vector_op, values.index(streamed)
         self.reads = [value for value in values if value is not streamed]
+        self._columns = columns_read(vector_op, streamed)
         self._part = functools.cache(self._axis_part)
         self._kinds: dict[Hashable, int] = {}
         self._tiles: list[VectorOp] = []
@@ -116,7 +117,9 @@ class TilePrograms:
         vector_op, window = self._vector_op, window_of(self._vector_op, axis)
         results, landed = cut.indices, cut.offsets[:, None]
         weights = vector_op.weights[axis]
-        if window != tensor.Window() and axis == COLUMNS and not cut.repeats_edges:
+        if self._columns is not None and axis == len(vector_op.shape) - 1:
+            results, landed = _columns_in(cut, self._columns)
+        elif window != tensor.Window() and axis == COLUMNS and not cut.repeats_edges:
             results, landed = np.arange(vector_op.shape[axis]), vector_op.sources[self._source].tables[axis]
         elif window != tensor.Window():
             results, landed = _windows_in(cut, window, vector_op.shape[axis])
@@ -165,6 +168,12 @@ def _windows_in(cut: Cut, window: tensor.Window, count: int) -> tuple[np.ndarray
     is_whole = (read == np.add.outer(window.stride * numbers, np.arange(window.size))).all(1)
     kept = is_whole & (numbers >= 0) & (numbers < count)
     return numbers[kept], cut.offsets[taps[kept]]
+
+
+def _columns_in(cut: Cut, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The results that read only columns of the cut, and the offsets of those."""
+    results = np.flatnonzero(np.isin(columns, cut.indices).all(1))
+    return results, cut.offsets[np.searchsorted(cut.indices, columns[results])]
 
 
 def _words_of(tables: list[np.ndarray]) -> int:

@@ -8,9 +8,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from kohaku_ir.dialects import plan, tensor
+from kohaku_ir.dialects.columns import FusedColumns
 from kohaku_ir.dialects.tensor.base import identity_map
 from kohaku_ir.dialects.tensor.pooling import Windowed
-from kohaku_ir.formula import LANES, Term
+from kohaku_ir.formula import LANES, Formula, Term
+from kohaku_ir.formula.functions import short_normal_cdf
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Layout, Shape, row_major
 from kohaku_ir.ir.op import Op
@@ -82,6 +84,11 @@ def _unweighted(shape: Shape) -> list[np.ndarray]:
     return [np.ones((size, 1)) for size in shape]
 
 
+@functools.lru_cache(maxsize=256)
+def _for_the_lanes(formula: Formula) -> Formula:
+    return with_masks_clamped(formula).expanded(instead={"normal_cdf": short_normal_cdf})
+
+
 class _Formulas:
     """The elementwise ops that lead to some values. They start from sources, and from the anchors."""
 
@@ -93,7 +100,7 @@ class _Formulas:
         self._sources: dict[Op, int] = {
             each: vector_op.add_source(each, indices) for each in used if isinstance(each, plan.Argument)
         }
-        self._formulas = {op: with_masks_clamped(op.formula) for op in ops}
+        self._formulas = {op: _for_the_lanes(op.formula) for op in ops}
         self._values = values
         self._whole = [each for each in self._sources if each.shape == vector_op.shape]
 
@@ -107,9 +114,9 @@ class _Formulas:
         if not self._whole or len(self._sources) == 1 or len(self._values) > 1:
             return None
         order = list(dict.fromkeys([self._whole[0], *self._sources]))
-        lead, *others = (self._sources[each] for each in order)
         return word.computed_in_place(
-            lead, others, lambda read: self._apply(dict(zip(order, read, strict=True)))[value]
+            [(self._sources[each], ()) for each in order],
+            lambda read: self._apply(dict(zip(order, read, strict=True)))[value],
         )
 
     def _apply(self, terms: Terms) -> Terms:
@@ -134,6 +141,8 @@ def _trace_anchors(vector_op: VectorOp, ops: Sequence[tensor.TensorOp]) -> dict[
         vector_op.add_source(value, list(enumerate(op.index_map(number) or ())))
         for number, value in enumerate(op.operands)
     ]
+    if isinstance(op, FusedColumns):
+        return {op: _trace_columns(op, sources)}
     if isinstance(op, Windowed):
         vector_op.weights = op.tap_weights()
 
@@ -144,6 +153,20 @@ def _trace_anchors(vector_op: VectorOp, ops: Sequence[tensor.TensorOp]) -> dict[
         return total([term for term in map(word.fetch, sources) if term is not None])
 
     return {each: functools.partial(trace, each) for each in ops}
+
+
+def _trace_columns(op: FusedColumns, sources: Sequence[int]) -> Trace:
+    inputs, formula = [read.input for read in op.reads], _for_the_lanes(op.formula)
+    leading = (0,) * (len(op.shape) - 1)
+    reads = [(sources[number], (*leading, inputs[:at].count(number))) for at, number in enumerate(inputs)]
+
+    def trace(word: Word) -> Term:
+        moved_last = word.computed_in_place(reads, lambda terms: formula.apply(*terms)[0])
+        if moved_last is not None:
+            return moved_last
+        return formula.apply(*(or_zero(word.fetch(*read)) for read in reads))[0]
+
+    return trace
 
 
 def _trace_gather(vector_op: VectorOp, op: tensor.Gather) -> Trace:

@@ -100,18 +100,18 @@ class Word:
         return chosen
 
     def computed_in_place(
-        self, lead: int, others: Sequence[int], function: Callable[[list[Term]], Term]
+        self, reads: Sequence[tuple[int, Tap]], function: Callable[[list[Term]], Term]
     ) -> Term | None:
-        """A function of the sources, worked out in the lanes of the first, and only then moved.
+        """A function of taps of sources, worked out in the lanes of the first, and only then moved.
 
-        It is None unless each word of the first meets just one word of each other source, lane for lane.
+        It is None unless each word of the first meets just one word of each other, lane for lane.
         """
-        places = self._places(lead, ())
-        if len(places) < len(self.lanes) or any(self._source_bits[source] for source in (lead, *others)):
+        places = self._places(*reads[0])
+        if len(places) < len(self.lanes) or any(self._source_bits[source] for source, _ in reads):
             return None
-        met: dict[tuple[int, ...], list[Load]] = {word: [(lead, word)] for _, word, _ in places}
-        for source in others:
-            own, free = self._places(source, ()), self._source_repeats[source]
+        met: dict[tuple[int, ...], list[Load]] = {word: [(reads[0][0], word)] for _, word, _ in places}
+        for source, tap in reads[1:]:
+            own, free = self._places(source, tap), self._source_repeats[source]
             pairs = {(word, other) for (_, word, _), (_, other, _) in zip(places, own, strict=False)}
             is_aligned = all(
                 (at ^ lane) & ~free == 0 for (*_, at), (*_, lane) in zip(places, own, strict=False)

@@ -237,3 +237,9 @@ def reshaped(layout: Layout, inner_shape: Shape, shape: Shape) -> Layout:
     if isinstance(layout, Reshaped):
         inner_shape, layout = layout.shape, layout.inner
     return layout if shape == inner_shape else Reshaped(layout, inner_shape)
+
+
+def innermost(layout: Layout | None) -> Layout | None:
+    while isinstance(layout, Wrapper):
+        layout = layout.inner
+    return layout

@@ -106,6 +106,8 @@ class Sender(Protocol):
     """The programs of a fusion whose result goes on a stream. Its parameters are declared already."""
 
     reads: list[Source]
+    is_whole: bool
+    """In a trial it may leave out tiles."""
 
     @property
     def clusters(self) -> list[int]: ...
@@ -174,8 +176,14 @@ class Kind:
         return 1
 
     def sender(
-        self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
+        self,
+        section: SectionBuilder,
+        fusion: plan.Fusion,
+        candidate: Candidate,
+        machine: Machine,
+        part: float,
     ) -> Sender:
+        """With about that part of its tiles."""
         raise NotImplementedError
 
     def can_receive(self, fusion: plan.Fusion, operand: int) -> bool:

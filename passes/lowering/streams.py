@@ -28,10 +28,12 @@ class Pair(NamedTuple):
     depth: int
 
 
-def emit_pair(section: SectionBuilder, pair: Pair, machine: Machine, route: Route = ()) -> list[Source]:
+def emit_pair(
+    section: SectionBuilder, pair: Pair, machine: Machine, route: Route = (), part: float = 1
+) -> list[Source]:
     """The section's parameters are what is returned, and then the consumer's result."""
     producer, sending, consumer, receiving, operand, depth = pair
-    sender = KINDS[producer.kind].sender(section, producer, sending, machine)
+    sender = KINDS[producer.kind].sender(section, producer, sending, machine, part)
     receiver = KINDS[consumer.kind].receiver(section, consumer, receiving, operand, sender, depth, machine)
     cores = dict(route or default_route(sender.clusters, machine))
     if not cores.keys() >= set(sender.clusters):

@@ -17,7 +17,9 @@ from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.module import Module
 from kohaku_ir.passes.choreo.order_dispatch import order_dispatch
 from kohaku_ir.passes.lowering.gemm.kind import Gemm
-from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule
+from kohaku_ir.passes.lowering.gemm.problems import Matmul, problem_of
+from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, tiling_of
+from kohaku_ir.passes.lowering.gemm.shares import sampled_part
 from kohaku_ir.passes.lowering.interface import Setting
 from kohaku_ir.passes.lowering.streams import Pair, emit_pair
 from kohaku_ir.support.garbage import without_collections
@@ -26,6 +28,7 @@ DEFAULT_EFFORT = 2
 _TRIALS_PER_EFFORT = 6
 _GEMMS_PER_EFFORT = 1250
 """Trials of one fusion stop once they have timed this many."""
+_FEWEST_TRIALS = 7
 _STREAMED_WORDS = 24
 """A core's work on so many words takes as long to generate as one GEMM."""
 _MOST_GEMMS = 20_000
@@ -49,7 +52,7 @@ class Tuner:
     ) -> Candidate:
         """The fastest way for a gemm to write its result to memory."""
         candidates = list(filter(among, _GEMM.candidates(fusion, setting, self.machine)))
-        trials = self._trials(candidates, lambda each: _gemms(fusion, each, streamed=False))
+        trials, part = self._trials(fusion, candidates, streamed=False)
         if (
             self.effort
             and self.machine.dram_latency > _FAST_MEMORY
@@ -58,50 +61,64 @@ class Tuner:
             # The cost model is less exact for slow memory, so the choice for fast memory gets a trial too.
             fast = attrs.evolve(self, machine=resolve_machine(self.machine, _FAST_MEMORY))
             trials = list(dict.fromkeys([*trials, fast.best(fusion, setting, among)]))
-        work = fusion.signature(planned=False)
-        return self._fastest(
-            trials, work, lambda section, each: _GEMM.emit(section, fusion, each, self.machine)
-        )
+
+        def emit(section: SectionBuilder, trial: Candidate) -> float:
+            _GEMM.emit(section, fusion, trial, self.machine, part)
+            return sampled_part(tiling_of(fusion, trial, streamed=False), part)
+
+        work = fusion.signature(planned=False), part
+        return self._fastest(trials, work, emit) if len(trials) > 1 else trials[0]
 
     def best_pair(self, pairs: Sequence[Pair], favourite: plan.Schedule | None = None) -> Pair:
         """The fastest of some ways to run the same two fusions, which come cheapest first.
 
-        A favourite was the fastest with other layouts, so it has only one rival.
+        A favourite was the fastest with other layouts, so it alone is timed.
         """
         by_sender = {pair.sending: pair for pair in pairs}
         producer, _, consumer, receiving, operand, _ = pairs[0]
-        trials = self._trials(list(by_sender), lambda each: _gemms(producer, each, streamed=True))
-        if any(trial.schedule == favourite for trial in trials):
-            trials = sorted(trials, key=lambda trial: trial.schedule != favourite)[:2]
-        work = producer.signature(planned=False), consumer.signature(planned=False), receiving, operand
-        best = self._fastest(
-            trials, work, lambda section, each: emit_pair(section, by_sender[each], self.machine)
-        )
+        trials, part = self._trials(producer, list(by_sender), streamed=True)
+        is_contest = len(trials) > 1
+        trials = [trial for trial in by_sender if trial.schedule == favourite][:1] or trials
+
+        def emit(section: SectionBuilder, trial: Candidate) -> float:
+            emit_pair(section, by_sender[trial], self.machine, part=part)
+            return sampled_part(tiling_of(producer, trial, streamed=True), part)
+
+        work = producer.signature(planned=False), consumer.signature(planned=False), receiving, operand, part
+        best = self._fastest(trials, work, emit) if is_contest else trials[0]
         return by_sender[best]._replace(sending=best)
 
-    def _trials(self, candidates: Sequence[Candidate], gemms: Callable[[Candidate], int]) -> list[Candidate]:
-        best = candidates[0]
+    def _trials(
+        self, fusion: plan.Fusion, candidates: Sequence[Candidate], streamed: bool
+    ) -> tuple[list[Candidate], float]:
+        """And the part of their tiles that they take. A large matmul is timed on a sample."""
+        best, budget = candidates[0], _GEMMS_PER_EFFORT * self.effort
+        if best.cycles < WORTH_TIMING or not budget:
+            return [best], 1
+        part = 1.0
+        if isinstance(problem_of(fusion), Matmul):
+            part = min(part, budget / _FEWEST_TRIALS / _gemms(fusion, best, streamed))
         trials: list[Candidate] = []
-        spent = 0
-        promising = [each for each in candidates if each.cycles < _PROMISING * best.cycles]
-        for candidate in _varied(promising) if best.cycles >= WORTH_TIMING else ():
-            spent += gemms(candidate)
-            if len(trials) == _TRIALS_PER_EFFORT * self.effort or spent > _GEMMS_PER_EFFORT * self.effort:
+        spent = 0.0
+        for candidate in _varied([each for each in candidates if each.cycles < _PROMISING * best.cycles]):
+            spent += _gemms(fusion, candidate, streamed) * sampled_part(
+                tiling_of(fusion, candidate, streamed), part
+            )
+            if len(trials) == _TRIALS_PER_EFFORT * self.effort or spent > budget:
                 break
             trials.append(candidate)
-        return trials or [best]
+        return trials or [best], part
 
     def _fastest(
-        self, trials: list[Candidate], work: Hashable, emit: Callable[[SectionBuilder, Candidate], object]
+        self, trials: list[Candidate], work: Hashable, emit: Callable[[SectionBuilder, Candidate], float]
     ) -> Candidate:
-        if len(trials) == 1:
-            return trials[0]
+        """`emit` says which part of the work it wrote."""
         known = _timings(work, self.machine, self.cost_model)
         for trial in trials:
             if trial not in known:
                 section = SectionBuilder()
-                emit(section, trial)
-                known[trial] = self.time(section.finish())
+                part = emit(section, trial)
+                known[trial] = round(self.time(section.finish()) / part)
         best = min(trials, key=known.__getitem__)
         return attrs.evolve(best, cycles=known[best])
 

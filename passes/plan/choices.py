@@ -1,9 +1,9 @@
 """Lists what each class of twins could do. Wishes for layouts travel up the graph, and offers travel down."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from kohaku_ir.dialects import plan
+from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import Machine
@@ -52,19 +52,19 @@ def list_choices(
                     dict.fromkeys(_wishes(site.op, operand, choices[number], wishes[number]))
                 )
 
-    def offer(site: Site) -> None:
+    def offer(site: Site, most: int | None) -> None:
         number = twins.classes[site.op]
         if number not in fixed:
             offered = tuple(() if source is None else _layouts(choices[source]) for source in site.operands)
-            setting = Setting(offered, tuple(wishes[number])[:_MOST_WISHES], None, site.op.tensor_type.layout)
+            setting = Setting(offered, tuple(wishes[number])[:most], None, site.op.tensor_type.layout)
             choices[number].update(dict.fromkeys(_choices(site, setting, twins, machine)))
 
     for site in twins.sites:
-        offer(site)
+        offer(site, _MOST_WISHES)
     first_sites = {twins.classes[site.op]: site for site in reversed(twins.sites)}
     for rare, usual in twins.rivals:
         wishes[rare] = dict.fromkeys(_layouts(choices[usual]))
-        offer(first_sites[rare])
+        offer(first_sites[rare], None)
     return [list(found) for found in choices]
 
 
@@ -77,8 +77,16 @@ def _layouts(choices: Iterable[Choice]) -> tuple[Layout, ...]:
     return tuple(dict.fromkeys(choice.candidate.layout for choice in choices))
 
 
-def _wishes(op: Op, operand: int, choices: Iterable[Choice], wishes: Iterable[Layout]) -> list[Layout]:
+def _wishes(op: Op, operand: int, choices: Collection[Choice], wishes: Iterable[Layout]) -> list[Layout]:
     """The layouts in which the op would like that operand."""
+    if (
+        isinstance(op, plan.Fusion)
+        and op.kind == "copy"
+        and isinstance(op.root, tensor.Concat)
+        and not choices
+    ):
+        # In the result's own layout, the mover can copy it.
+        return [layout for layout in wishes if is_writable(layout, op.inputs[operand].shape)]
     if isinstance(op, plan.Fusion):
         needed = [choice.candidate.operand_layouts[operand] for choice in choices]
         return [layout for layout in needed if layout is not None] or KINDS[op.kind].preferred(op, operand)

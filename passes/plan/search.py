@@ -33,8 +33,8 @@ _INCONSISTENT = 1e16
 _JOINT_OPERANDS = 2
 _WORTH_A_TRIAL = 0.02
 """The share of all cycles from which a fusion on the cores is timed."""
-_ROLLING_CYCLES, _ROLLING_CYCLES_AN_ELEMENT = 300, 0.15
-"""About a tenth of one pass of the cores over a value."""
+_ROLLING_CYCLES, _ROLLING_CYCLES_AN_ELEMENT = 300, 0.4
+"""About a quarter of one pass of the cores over a value."""
 
 
 class Search:
@@ -213,7 +213,10 @@ class Search:
         worth = _ROLLING_CYCLES + _ROLLING_CYCLES_AN_ELEMENT * self._twins.first[rare].tensor_type.size
 
         def cost(first: Choice, second: Choice) -> float:
-            return 0 if first.candidate.layout == second.candidate.layout else worth
+            reads_alike = (
+                not first.sends or first.candidate.operand_layouts == second.candidate.operand_layouts
+            )
+            return 0 if first.candidate.layout == second.candidate.layout and reads_alike else worth
 
         return CostTable((rare, usual), _table(cost, self._choices[rare], self._choices[usual]), 1)
 

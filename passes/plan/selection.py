@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 _LARGEST_TABLE = 100_000
+_ROUNDING = 1e-9
 _MOST_AXES = 32  # as in numpy 1
 
 
@@ -42,6 +43,7 @@ def cheapest(sizes: Sequence[int], factors: Sequence[Factor]) -> list[int]:
     queue = [(graph.degree(node), node) for node in graph]
     heapq.heapify(queue)
     eliminated: list[tuple[int, tuple[int, ...], np.ndarray]] = []
+    is_exact = True
     while queue:
         degree, node = heapq.heappop(queue)
         if node not in graph or degree != graph.degree(node):
@@ -58,7 +60,7 @@ def cheapest(sizes: Sequence[int], factors: Sequence[Factor]) -> list[int]:
             eliminated.append((node, neighbours, table.argmin(0)))
             add(Factor(neighbours, table.min(0)))
         else:
-            choice = _hopeful_choice(node, list(own.values()), sizes)
+            choice, is_exact = _hopeful_choice(node, list(own.values()), sizes), False
             eliminated.append((node, (), np.array(choice)))
             for factor in own.values():
                 add(_given(factor, node, choice))
@@ -67,6 +69,27 @@ def cheapest(sizes: Sequence[int], factors: Sequence[Factor]) -> list[int]:
     picks = [0] * len(sizes)
     for node, neighbours, best in reversed(eliminated):
         picks[node] = int(best[tuple(picks[other] for other in neighbours)])
+    return picks if is_exact else _improved(picks, sizes, factors)
+
+
+def _improved(picks: list[int], sizes: Sequence[int], factors: Sequence[Factor]) -> list[int]:
+    """Change one choice at a time, for as long as that helps."""
+    around: list[list[Factor]] = [[] for _ in sizes]
+    for factor in factors:
+        for node in set(factor.nodes):
+            around[node].append(factor)
+    changed = True
+    while changed:
+        changed = False
+        for node, own in enumerate(around):
+            options = np.arange(sizes[node])
+            costs = np.zeros(sizes[node])
+            for factor in own:
+                costs += factor.costs[
+                    tuple(options if each == node else picks[each] for each in factor.nodes)
+                ]
+            if costs.min() < costs[picks[node]] - _ROUNDING * abs(costs[picks[node]]):
+                picks[node], changed = int(costs.argmin()), True
     return picks
 
 

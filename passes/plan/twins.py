@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from kohaku_ir.dialects import plan
@@ -79,16 +80,38 @@ class Twins:
         roles: dict[Hashable, dict[int, None]] = {}
         for site in self.sites:
             number = self.classes[site.op]
-            makers = tuple(self.work.get(value) for value in site.op.operands[:1])
-            roles.setdefault((self.work[site.op], makers), {})[number] = None
+            makers = [value for value in site.op.operands if value in self.senders] or site.op.operands[:1]
+            roles.setdefault((self.work[site.op], tuple(map(self.work.get, makers))), {})[number] = None
             for operand, source in enumerate(site.operands):
                 if source is not None:
                     roles.setdefault((number, operand), {})[source] = None
+        repeated = set(self._in_two_layers(members))
         pairs = []
         for classes in roles.values():
             usual = max(classes, key=members.__getitem__)
-            pairs += [(other, usual) for other in classes if members[other] == 1 < members[usual]]
+            if sum(members[each] > 1 for each in classes) > 1:
+                continue  # The role occurs more than once in a layer, so it tells nothing.
+            pairs += [
+                (other, usual)
+                for other in classes
+                if members[other] == 1
+                and other != usual
+                and (members[usual] > 1 or (other, usual) in repeated)
+            ]
         return list(dict.fromkeys(pairs))
+
+    def _in_two_layers(self, members: Counter[int]) -> Iterator[tuple[int, int]]:
+        """Pairs of classes with a neighbour that occurs just twice. Neither is then the more common."""
+        neighbours: dict[Hashable, list[int]] = {}
+        for site in self.sites:
+            number = self.classes[site.op]
+            for operand, source in enumerate(site.operands):
+                if source is not None and members[number] == 2:
+                    neighbours.setdefault((number, operand), []).append(source)
+                if source is not None and members[source] == 2:
+                    neighbours.setdefault((source, operand, self.work[site.op]), []).append(number)
+        for classes in neighbours.values():
+            yield from itertools.permutations(classes, 2)
 
     def _work(self, op: Op) -> Hashable:
         if isinstance(op, plan.Fusion):

@@ -43,10 +43,10 @@ def ceiling(ratios: np.ndarray) -> np.ndarray:
     return np.ceil(ratios).astype(int)
 
 
-@np.vectorize(otypes=[float])
+@functools.cache
 def _lane_waste(rows: int, columns: int) -> float:
     """How much longer a core takes for a tile of so many groups of words than with full registers."""
-    cuts = register_cuts((int(rows), int(columns)))
+    cuts = register_cuts((rows, columns))
     further_programs = math.prod(map(len, cuts)) - 1
     return CHUNKS * registers_for(cuts) / (rows * columns) * (1 + _PROGRAM_DELAY * further_programs)
 
@@ -294,6 +294,6 @@ class Estimate:
         reading = reading + tiles * self._margin_words(intake) * machine.core_read_cycles
         lanes = self._drains * grid.gm * grid.gn * intake.lane_cycles
         if not intake.images:
-            lanes = lanes * _lane_waste(grid.gm, ceiling(grid.gn / _WORD_GROUPS))
+            lanes = lanes * list(map(_lane_waste, grid.gm.tolist(), ceiling(grid.gn / _WORD_GROUPS).tolist()))
         work = np.maximum((reading + writing).max(0), lanes)
         return (reading + fills).max(0), work + np.minimum(reading, fills).max(0) * _CORE_READ_DELAY

@@ -11,7 +11,7 @@ from kohaku_ir.dialects.gating import Saturate
 from kohaku_ir.dialects.plan.editing import outside
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.layouts import Entry, Tile
-from kohaku_ir.layouts.views import Wrapper
+from kohaku_ir.layouts.views import innermost
 from kohaku_ir.machine import Machine
 from kohaku_ir.machine.registers import CHUNKS
 from kohaku_ir.manager.steering import Candidate
@@ -37,6 +37,8 @@ _WORD_GROUPS = 4
 """Groups of columns that make 16, the width of a word that the cores write."""
 _BLOCK_GROUPS = BLOCK_DEPTH // GROUP_ROWS
 _BURST_WORDS = 8
+_MANY_GROUPS, _EVEN_HEIGHTS = 256, (2, 4, 8, 16, 24, 32, 48, 64)
+"""Among so many rows a ragged last tile costs little, and layouts whose heights divide are quick to copy."""
 _ANY_GROUPS = set(range(MOST_GROUPS + 1))
 
 
@@ -53,7 +55,7 @@ class Gemm(Kind):
             found = _candidates(
                 estimated(t, machine) for t in tilings if not (t.shape_fault() or t.capacity_fault(machine))
             )
-        elif isinstance(tile := _innermost(pinned), Tile) and max(tile.gm, tile.gn) <= MOST_GROUPS:
+        elif isinstance(tile := innermost(pinned), Tile) and max(tile.gm, tile.gn) <= MOST_GROUPS:
             fitting = [m for m in mappings if (m.row_tiles is None or tile.gm in m.row_tiles) and not m.fused]
             found = _candidates(each for m in fitting for each in ranked(m, machine, [(tile.gm, tile.gn)]))
         else:
@@ -75,9 +77,14 @@ class Gemm(Kind):
         return [candidate for candidate in _candidates(found) if suits(candidate)]
 
     def emit(
-        self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
+        self,
+        section: SectionBuilder,
+        fusion: plan.Fusion,
+        candidate: Candidate,
+        machine: Machine,
+        part: float = 1,
     ) -> list[Source]:
-        programs = GemmPrograms(section, fusion, tiling_of(fusion, candidate, streamed=False), machine)
+        programs = GemmPrograms(section, fusion, tiling_of(fusion, candidate, streamed=False), machine, part)
         programs.write()
         return programs.reads
 
@@ -106,7 +113,7 @@ class Gemm(Kind):
         mappings, schedule = free_mappings(fusion), fusion.schedule
         if not isinstance(schedule, GemmSchedule):
             a, b = (
-                inner.groups if isinstance(inner := _innermost(each), Entry) else None
+                inner.groups if isinstance(inner := innermost(each), Entry) else None
                 for each in (*given, None, None)[:2]
             )
             return _free_sending_candidates(without_crossings(mappings), intake, a, b, machine)
@@ -126,9 +133,14 @@ class Gemm(Kind):
         return 2 if (tiling.mapping.history + 2) * tiling.gm * tiling.gn <= intake.room else 1
 
     def sender(
-        self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
+        self,
+        section: SectionBuilder,
+        fusion: plan.Fusion,
+        candidate: Candidate,
+        machine: Machine,
+        part: float,
     ) -> Sender:
-        return GemmPrograms(section, fusion, tiling_of(fusion, candidate, streamed=True), machine)
+        return GemmPrograms(section, fusion, tiling_of(fusion, candidate, streamed=True), machine, part)
 
     def gemm_count(self, fusion: plan.Fusion, candidate: Candidate, streamed: bool) -> tuple[int, int]:
         """Its tiles, and the GEMMs of each."""
@@ -137,12 +149,6 @@ class Gemm(Kind):
         own = mapping.blocks // tiling.nk * sum(map(len, mapping.phases))
         further = sum(addend.blocks for addend in tiling.places.addends) + mapping.constant_gemms
         return math.prod((*mapping.outer, *tiling.tiles)), own + further
-
-
-def _innermost(layout: Layout | None) -> Layout | None:
-    while isinstance(layout, Wrapper):
-        layout = layout.inner
-    return layout
 
 
 def _candidate(option: Ranked) -> Candidate:
@@ -219,6 +225,8 @@ def _free_sending_candidates(
 
 def _streamed_heights(mapping: GemmMapping, machine: Machine) -> list[int]:
     """Also whole words of a transposed result, and whole registers of a core."""
+    if mapping.rows >= _MANY_GROUPS:
+        return list(_EVEN_HEIGHTS)
     sizes = tile_sizes(mapping.rows, len(machine.cores))
     return sorted({round_up(gm, unit) for gm in sizes for unit in (1, 2, _WORD_GROUPS, CHUNKS)} & _ANY_GROUPS)
 

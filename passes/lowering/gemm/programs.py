@@ -16,7 +16,7 @@ from kohaku_ir.passes.lowering.gemm.mappings import Tap, TapPage, tap_pages
 from kohaku_ir.passes.lowering.gemm.placement import Addend, Side
 from kohaku_ir.passes.lowering.gemm.problems import Convolution
 from kohaku_ir.passes.lowering.gemm.room import FURTHER_PAGES
-from kohaku_ir.passes.lowering.gemm.shares import Share, shares_of
+from kohaku_ir.passes.lowering.gemm.shares import Share, sampled_shares
 from kohaku_ir.passes.lowering.gemm.signs import STEP_NUMBERS, step_shifts
 from kohaku_ir.passes.lowering.gemm.sliding import first_group, planes_of, sliding_pages, window_of
 from kohaku_ir.passes.lowering.gemm.streaming import each_tile
@@ -47,11 +47,13 @@ class GemmPrograms:
     """Declares the operands of a section, and writes every cluster's programs into it."""
 
     def __init__(
-        self, section: SectionBuilder, fusion: plan.Fusion, tiling: Tiling, machine: Machine
+        self, section: SectionBuilder, fusion: plan.Fusion, tiling: Tiling, machine: Machine, part: float = 1
     ) -> None:
+        """A trial may take only a `part` of the tiles."""
+        self.is_whole = part >= 1
         self.section, self.tiling, self.shape, self.machine = section, tiling, fusion.shape, machine
         self.mapping, self.gm, self.gn, self.nk = tiling.mapping, tiling.gm, tiling.gn, tiling.nk
-        self.places, self.shares = tiling.places, shares_of(tiling)
+        self.places, self.shares = tiling.places, sampled_shares(tiling, part)
         self.chunks = self.mapping.blocks // self.nk
         self.resident = {"a": A, "b": B}.get(tiling.resident)
         self.all_taps = sorted(itertools.chain(*self.mapping.phases), key=lambda tap: tap.slot)

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kohaku_ir.dialects import choreo
+from kohaku_ir.dialects import choreo, tensor
 from kohaku_ir.dialects.choreo.access import MAX_DIMS, Dims, simplest
 from kohaku_ir.dialects.choreo.builder import SectionBuilder, read
-from kohaku_ir.formula import Formula, argument
+from kohaku_ir.formula import LANES, Formula, Term, argument
+from kohaku_ir.layouts.matrices import Entry, Lanes
+from kohaku_ir.layouts.views import innermost
 from kohaku_ir.machine import Machine
 from kohaku_ir.passes.lowering.progressions import dot, progressions
 from kohaku_ir.passes.lowering.vector.nests import word_by_word
@@ -19,6 +21,8 @@ _MOST_WORDS = 65535
 _MOST_MOVES = 64
 _CORE_PAGE = 192
 
+Loops = tuple[tuple[int, int, int], ...]
+
 
 class Move(NamedTuple):
     """Words from a source, or zeros, to the result. Loops are (count, from stride, to stride)."""
@@ -26,14 +30,17 @@ class Move(NamedTuple):
     source: int | None
     start: int
     to: int
-    loops: tuple[tuple[int, int, int], ...]
+    loops: Loops
 
 
 def moves_of(vector_op: VectorOp) -> list[Move] | None:
     """The whole vector op as moves, if it never splits a word."""
     moves: list[Move] = []
     for nest in word_by_word(vector_op):
-        if len(moves) == _MOST_MOVES or nest.formula not in (Formula.of(argument(0)), Formula.of(0)):
+        is_whole = nest.formula in (Formula.of(argument(0)), Formula.of(0))
+        if len(moves) == _MOST_MOVES or not (
+            is_whole or (_only_pads(nest.formula) and _pads_alike(vector_op))
+        ):
             return None
         source, word = nest.loads[0] if nest.formula.arity else (None, ())
         start = 0 if source is None else nest.start[source] + sum(word)
@@ -41,10 +48,44 @@ def moves_of(vector_op: VectorOp) -> list[Move] | None:
             (loop.count, 0 if source is None else loop.strides[source], loop.strides[-1])
             for loop in nest.loops
         ]
-        # Scattered reads cost more than scattered writes, so it reads in address order.
-        loops.sort(key=lambda loop: (loop[1] != 0, -abs(loop[1]), -abs(loop[2])))
         moves.append(Move(source, start, nest.start[-1] + sum(nest.stores[0][1]), tuple(loops)))
-    return moves
+    return _joined(moves)
+
+
+def _joined(moves: list[Move]) -> list[Move]:
+    """Moves that differ only in where they start become one, whose bursts may be longer."""
+    starts: dict[tuple[int | None, Loops], list[tuple[int, int]]] = {}
+    for move in moves:
+        starts.setdefault((move.source, move.loops), []).append((move.start, move.to))
+    joined = []
+    for (source, loops), some in starts.items():
+        for (start, to), outer in progressions(sorted(some)):
+            whole = [*loops, *((count, read, written) for count, (read, written) in outer)]
+            # Scattered reads cost more than scattered writes, so it reads in address order.
+            whole.sort(key=lambda loop: (loop[1] != 0, -abs(loop[1]), -abs(loop[2])))
+            joined.append(Move(source, start, to, tuple(whole)))
+    return joined
+
+
+def _only_pads(formula: Formula) -> bool:
+    masks = [Term("lanes", numbers=step.numbers) for step in formula.steps if step.kind == "lanes"]
+    return len(masks) == 1 and formula == Formula.of(masks[0].select(argument(0), 0))
+
+
+def _pads_alike(vector_op: VectorOp) -> bool:
+    """Whether the sources have zeros in the lanes in which the result has. A cluster's results need not."""
+    in_lanes = [axis for axis, table in enumerate(vector_op.result) if (table % LANES).any()]
+    root = vector_op.fusion.root
+    assert isinstance(root, tensor.TensorOp)
+    for number, value in enumerate(root.operands):
+        indices = root.index_map(number)
+        if indices is None or not isinstance(innermost(vector_op.layouts[value]), Entry | Lanes):
+            return False
+        if len(value.shape) != len(indices) or not all(
+            np.array_equal(indices[axis].ravel(), np.arange(value.shape[axis])) for axis in in_lanes
+        ):
+            return False
+    return True
 
 
 def moves_over(words: np.ndarray, distance: int | None = None) -> list[Move]:

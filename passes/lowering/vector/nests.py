@@ -6,9 +6,10 @@ A group is the few indices of an axis that share words. Groups differ at borders
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from kohaku_ir.formula import LANES, Formula, Term, argument
@@ -124,12 +125,34 @@ def word_by_word(vector_op: VectorOp) -> Iterator[LoopNest]:
     return (task.nest for task in _tasks(vector_op, runs))
 
 
+def _contents(*tables: np.ndarray | None) -> Hashable:
+    return tuple(None if table is None else (table.shape, table.tobytes()) for table in tables)
+
+
+@attrs.frozen
+class _Axis:
+    """The tables of one axis of a vector op. The search meets the same ones in many ops."""
+
+    frame: np.ndarray = attrs.field(eq=_contents)
+    result: np.ndarray = attrs.field(eq=_contents)
+    weights: np.ndarray = attrs.field(eq=_contents)
+    tables: list[np.ndarray] = attrs.field(eq=lambda tables: _contents(*tables))
+    bits: list[np.ndarray | None] = attrs.field(eq=lambda tables: _contents(*tables))
+    further: tuple[int, ...]
+
+
 def axis_runs(vector_op: VectorOp, axis: int, merge: bool) -> list[AxisRun]:
-    frame, weights = vector_op.frame[axis], vector_op.weights[axis]
     tables = [source.tables[axis] for source in vector_op.sources]
     bits = [source.bits[axis] if source.bits else None for source in vector_op.sources]
+    own = vector_op.frame[axis], vector_op.result[axis], vector_op.weights[axis]
+    return _runs(_Axis(*own, tables, bits, tuple(vector_op.further)), merge)
+
+
+@functools.lru_cache(maxsize=512)
+def _runs(axis: _Axis, merge: bool) -> list[AxisRun]:
+    frame, weights, tables, bits = axis.frame, axis.weights, axis.tables, axis.bits
     labels = frame // LANES
-    for written in vector_op.further:
+    for written in axis.further:
         labels = _least_among(tables[written][:, 0] // LANES, labels)
     for table in tables if merge else ():
         labels = _merged(labels, table)
@@ -143,7 +166,7 @@ def axis_runs(vector_op: VectorOp, axis: int, merge: bool) -> list[AxisRun]:
         positions = tuple(None if table is None else table[members] for table in bits)
         group = WordGroup(places[:, 0], tuple(sources), weights[members], positions)
         key = b"".join(t.tobytes() for t in (places, *sources, group.weights, *positions) if t is not None)
-        starts[-1] = int(vector_op.result[axis][members].min()) // LANES
+        starts[-1] = int(axis.result[members].min()) // LANES
         by_shape.setdefault(key, (group, []))[1].append(tuple(starts))
     return [AxisRun(group, found) for group, vectors in by_shape.values() for found in progressions(vectors)]
 

@@ -131,7 +131,7 @@ def _operands(fusion: plan.Fusion, lanes: LaneAxes, setting: Setting) -> Iterato
             needed.append(None)
         else:
             needed.append(beside(*((lanes, shape) if argument in before else after), argument.shape))
-    yield from _beside_the_main_operand(fusion, setting) or [tuple(needed)]
+    yield _beside_a_product(fusion, lanes, setting) or tuple(needed)
     if isinstance(anchor, tensor.Reduction) or (
         anchor.gathered_axes and not isinstance(anchor, tensor.Gather)
     ):
@@ -142,27 +142,25 @@ def _operands(fusion: plan.Fusion, lanes: LaneAxes, setting: Setting) -> Iterato
             yield tuple(needed)
 
 
-def _beside_the_main_operand(fusion: plan.Fusion, setting: Setting) -> list[Operands]:
-    """If a matmul's result meets a computed number for each row, that is read in the lanes of the result.
+def _beside_a_product(fusion: plan.Fusion, lanes: LaneAxes, setting: Setting) -> Operands | None:
+    """If a matmul's result meets a computed number for each row, that is read in the lanes where they meet.
 
-    A word then serves four rows, and the lanes move only once, at the end.
+    Without other large operands those are the product's own. A word then serves four rows, and the lanes move
+    only once, at the end.
     """
     shape, arguments, anchor = fusion.shape, fusion.arguments, anchor_op(fusion)
     is_joined = isinstance(anchor, FusedColumns)
-    whole = [
-        k
-        for k, argument in enumerate(arguments)
-        if (argument is anchor.operands[0] if is_joined else argument.shape == shape)
-    ]
+    whole = [each for each in arguments if (each is anchor.operands[0] if is_joined else each.shape == shape)]
     has_row_term = any(
-        offered and argument.shape[-2:] == (*shape[-2:-1], 1) and k not in whole
-        for k, (argument, offered) in enumerate(zip(arguments, setting.offered, strict=True))
+        offered and argument.shape[-2:] == (*shape[-2:-1], 1) and argument not in whole
+        for argument, offered in zip(arguments, setting.offered, strict=True)
     )
-    if not ((has_row_term or is_joined) and len(whole) == 1 and is_from_a_matmul(arguments[whole[0]])):
-        return []
-    if not (is_joined or isinstance(anchor, tensor.Elementwise)):
-        return []
-    tiled = len(shape) - 2, len(shape) - 1
-    return [
-        tuple(None if k in whole else beside(tiled, shape, each.shape) for k, each in enumerate(arguments))
-    ]
+    if not (is_joined or (has_row_term and isinstance(anchor, tensor.Elementwise))):
+        return None
+    if not any(map(is_from_a_matmul, whole)):
+        return None
+    meeting = (len(shape) - 2, len(shape) - 1) if len(whole) == 1 else lanes
+    return tuple(
+        None if each in whole and offered else beside(meeting, shape, each.shape)
+        for each, offered in zip(arguments, setting.offered, strict=True)
+    )

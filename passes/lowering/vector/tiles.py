@@ -69,7 +69,7 @@ class TilePrograms:
         written = sum(
             self._words[kind] for some in pieces.values() for kind, _ in some if isinstance(kind, int)
         )
-        if written != _words_of(vector_op.result):
+        if sender.is_whole and written != _words_of(vector_op.result):
             raise refuse(vector_op.fusion, "unsupported", "the tiles of its stream split words of its result")
         self._history = sender.history
         self._pieces = {cluster: rolled(some[self._history :]) for cluster, some in pieces.items()}

@@ -40,3 +40,4 @@ from kohaku_ir.passes.tensor import (
     sink_reshapes,
     split_softmax,
 )
+from kohaku_ir.passes.tensor.rescale_channels import rescale_channels

@@ -30,6 +30,7 @@ MODULES = {
     ".frontends.onnx": ("register_converter",),
     ".frontends.torch": ("register_converter",),
     ".layouts": None,
+    ".passes": ("rescale_channels",),
     ".targets.tpu": None,
     ".targets.tpu.cases": ("disassemble", "load_case", "replay", "save_case"),
 }

@@ -82,7 +82,7 @@ def _wishes(op: Op, operand: int, choices: Collection[Choice], wishes: Iterable[
     if (
         isinstance(op, plan.Fusion)
         and op.kind == "copy"
-        and isinstance(op.root, tensor.Concat)
+        and isinstance(op.root, tensor.Concat | tensor.Slice)
         and not choices
     ):
         # In the result's own layout, the mover can copy it.

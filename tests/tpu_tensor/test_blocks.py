@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import kohaku_ir as kir
 from kohaku_ir.dialects.tensor import Reduction
+from kohaku_ir.passes import rescale_channels
 
 pytestmark = pytest.mark.filterwarnings("error::kohaku_ir.support.errors.KohakuWarning")
 
@@ -118,3 +119,156 @@ def test_an_mlp_stores_no_product():
         lambda x, up, down: x + down(functional.gelu(up(x))), nn.Linear(128, 512), nn.Linear(512, 128)
     )
     assert len(list(planned(model, torch.randn(128, 128)).walk("plan.stream"))) == 2
+
+
+def fusions_with(module, name):
+    return [fusion for fusion in module.walk("plan.fusion") if any(op.name == name for op in fusion.ops)]
+
+
+def takes_a_stream(fusion):
+    return any(value.name == "plan.stream" for value in fusion.inputs)
+
+
+def gated(activation, bias, width=96):
+    layers = nn.Linear(64, width, bias), nn.Linear(64, width, bias), nn.Linear(width, 40)
+    return Function(lambda x, gate, up, down: down(activation(gate(x)) * up(x)), *layers)
+
+
+@pytest.mark.parametrize(
+    ("activation", "bias", "width", "rows"),
+    [
+        (functional.silu, False, 96, (2, 9)),
+        (functional.gelu, True, 48, (37,)),
+        (torch.sigmoid, True, 40, (5,)),
+    ],
+)
+def test_gates(activation, bias, width, rows, tmp_path):
+    x = torch.randn(*rows, 64)
+    executable = checked(gated(activation, bias, width), x, 0.04)
+    assert runs_in_dirty_memory(executable, {"x": np.asarray(x)}, tmp_path)
+
+
+def test_a_gate_takes_both_its_products_from_one_stream():
+    (gate,) = fusions_with(
+        planned(gated(functional.silu, False), torch.randn(128, 64)), "tensor.fused_columns"
+    )
+    assert takes_a_stream(gate)
+
+
+def rotated(heads, size, bias):
+    def rotate(x, projection):
+        q = projection(x).unflatten(-1, (heads, size)).transpose(1, 2)
+        angles = torch.arange(x.shape[1])[:, None] * torch.linspace(0.1, 1, size // 2).repeat(2)
+        return q * angles.cos() + torch.cat([-q[..., size // 2 :], q[..., : size // 2]], -1) * angles.sin()
+
+    return Function(rotate, nn.Linear(48, heads * size, bias))
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "bias", "rows"),
+    [(3, 64, True, (2, 9)), (2, 32, False, (1, 64)), (2, 128, True, (1, 5))],
+)
+@pytest.mark.parametrize("direct", [True, False])
+def test_a_rotary_embedding_joins_its_projection(heads, size, bias, rows, direct):
+    model, x = rotated(heads, size, bias), torch.randn(*rows, 48)
+    assert len(fusions_with(planned(model, x), "tensor.fused_columns")) == 1
+    pipeline = str(kir.default_pipeline()).replace(
+        "assign-layouts", f"assign-layouts{{direct={str(direct).lower()}}}"
+    )
+    checked(model, x, 0.025, pipeline=pipeline)
+
+
+def post_norm(blocks=3):
+    def run(x, embed, *layers):
+        x = embed(x)
+        for branch, norm in zip(layers[::2], layers[1::2], strict=True):
+            x = norm(x + branch(x))
+        return x
+
+    layers = [each for _ in range(blocks) for each in (nn.Linear(64, 64), nn.LayerNorm(64))]
+    for norm in layers[1::2]:
+        nn.init.uniform_(norm.weight, 0.2, 2)
+        nn.init.normal_(norm.bias, 0.5)
+    return Function(run, nn.Linear(32, 64), *layers).requires_grad_(False)
+
+
+@pytest.mark.parametrize("case", ["plain", "large mean", "gains near zero", "outliers"])
+def test_norms_whose_result_is_the_residual(case):
+    model = post_norm()
+    for branch, norm in zip(model.layers[1::2], model.layers[2::2], strict=True):
+        if case == "large mean":
+            branch.bias += 300
+        if case == "gains near zero":
+            norm.weight[:4] = torch.tensor([0, 1e-8, -1e-4, 1e-2])
+        if case == "outliers":
+            norm.weight[3] = 6
+    checked(model, torch.randn(2, 9, 32), 0.04)
+
+
+def test_the_rewrites_of_norms_are_exact():
+    model, x = post_norm(4), torch.randn(2, 9, 32)
+    rewritten = kir.default_pipeline().until("fold-norms").run(kir.from_torch(model, (x,)))
+    # Only the first sum is of something other than a norm and a product, and so needs its mean taken.
+    assert len(list(rewritten.walk(Reduction))) == 4 + 1
+    assert error(kir.compile(rewritten, "reference").run({"x": x})["output"], model(x).numpy()) < 1e-5
+
+
+@pytest.mark.parametrize(("window", "least", "most"), [(None, 0.7, 0.8), (100, 0.6, 0.7), (1000, 1, 1)])
+def test_blocks_that_a_mask_hides_are_not_computed(window, least, most):
+    distance = torch.arange(260)[:, None] - torch.arange(260)
+    visible = distance >= 0 if window is None else distance.abs() < window
+    visible = visible & (distance >= 0) if window == 100 else visible
+
+    def attend(x):
+        return functional.scaled_dot_product_attention(x[:, :1] * 2, x[:, 1:2], x[:, 2:], visible)
+
+    model, x = Function(attend), torch.randn(1, 3, 260, 16)
+    split = kir.default_pipeline().until("split-softmax").run(kir.from_torch(model, (x,)))
+    weights = sum(op.inputs[0].a.type.size for op in split.walk("tensor.fused_columns"))
+    assert least <= weights / 260**2 <= most
+    assert error(kir.compile(split, "reference").run({"x": x})["output"], model(x).numpy()) < 1e-5
+
+
+def outlying():
+    def run(x, embed, norm, gate, up, down):
+        x = norm(embed(x))
+        return down(functional.silu(gate(x)) * up(x))
+
+    linears = nn.Linear(64, 96), nn.Linear(64, 96, False), nn.Linear(96, 40)
+    model = Function(run, nn.Linear(32, 64), nn.LayerNorm(64), *linears).requires_grad_(False)
+    _, norm, gate, up, down = model.layers
+    norm.weight[::16], up.weight[::16] = 30, up.weight[::16] * 30
+    for layer in (gate, up, down):
+        layer.weight[:, ::16] /= 30
+    return model
+
+
+def test_rescaling_channels_keeps_the_model_and_saves_its_outliers():
+    model, x = outlying(), torch.randn(24, 32)
+    module, exact = kir.from_torch(model, (x,)), model(x).numpy()
+    rescale = rescale_channels([{"x": torch.randn(24, 32)}])
+    assert (
+        error(kir.compile(kir.Pipeline([rescale]).run(module), "reference").run({"x": x})["output"], exact)
+        < 1e-5
+    )
+    plain, rescaled = (
+        error(kir.compile(module, pipeline=pipeline).run({"x": x})["output"], exact)
+        for pipeline in (None, kir.default_pipeline().insert_after("center-lm-head", rescale))
+    )
+    assert rescaled < 0.05 < plain / 3
+
+
+@pytest.mark.parametrize(
+    ("samples", "cause"),
+    [([], "at least one sample"), ([{"y": 0}], "'y'"), ([{"x": np.full((24, 32), np.inf)}], "not finite")],
+)
+def test_bad_samples_are_refused(samples, cause):
+    module = kir.from_torch(outlying(), (torch.randn(24, 32),))
+    with pytest.raises(kir.KohakuError, match=cause):
+        kir.Pipeline([rescale_channels(samples)]).run(module)
+
+
+def test_gelu_is_right_to_the_last_places_of_fp16():
+    x = torch.cat([torch.linspace(-10, 10, 2000), torch.tensor([-6e4, -100, 100, 6e4])]).half().float()
+    found = kir.compile(kir.from_torch(nn.GELU(), (x,))).run({"input": x})["output"]
+    np.testing.assert_allclose(found, functional.gelu(x.double()), rtol=6e-4, atol=1e-4)

@@ -46,6 +46,11 @@ def center_rows(module: Module, ctx: Context) -> None:
                     _centre_normalised(total, term, norm, ctx.rewriter)
             centred.update(sums)
             replace_value(ctx.rewriter, difference, x)
+        else:
+            # A large mean in a bias would still cost the stored sum its last bits.
+            for total, term in terms:
+                if isinstance(term, t.Constant) and _can_centre(term):
+                    _centre(total, term, ctx)
 
 
 def _subtracts_the_mean(op: Op) -> bool:

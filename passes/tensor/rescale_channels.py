@@ -4,7 +4,7 @@ The 32 elements of a block share a scale, so one outlying channel coarsens the o
 SmoothQuant (Xiao and others, 2023).
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ def _gated_product(value: Op) -> Op | None:
     return next((factor for factor in whole if weights_of(factor) is not None), None)
 
 
-def _channel_sizes(module: Module, values: list[Op], samples: list[Arrays]) -> dict[Op, np.ndarray]:
+def _channel_sizes(module: Module, values: Sequence[Op], samples: list[Arrays]) -> dict[Op, np.ndarray]:
     """Root mean squares. Each row counts alike, since a few can be a thousand times as large as the rest."""
     squares = {value: np.zeros(value.shape[-1]) for value in values}
     for sample in samples:

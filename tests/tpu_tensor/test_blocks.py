@@ -213,11 +213,12 @@ def test_the_rewrites_of_norms_are_exact():
     assert error(kir.compile(rewritten, "reference").run({"x": x})["output"], model(x).numpy()) < 1e-5
 
 
-@pytest.mark.parametrize(("window", "least", "most"), [(None, 0.7, 0.8), (100, 0.6, 0.7), (1000, 1, 1)])
-def test_blocks_that_a_mask_hides_are_not_computed(window, least, most):
-    distance = torch.arange(260)[:, None] - torch.arange(260)
-    visible = distance >= 0 if window is None else distance.abs() < window
-    visible = visible & (distance >= 0) if window == 100 else visible
+@pytest.mark.parametrize(
+    ("ahead", "behind", "computed"),
+    [(0, 260, 160 * 160 + 100 * 260), (0, 99, 160 * 160 + 100 * 228), (70, 260, 260 * 260)],
+)
+def test_blocks_that_a_mask_hides_are_not_computed(ahead, behind, computed):
+    visible = torch.ones(260, 260, dtype=torch.bool).tril(ahead).triu(-behind)
 
     def attend(x):
         return functional.scaled_dot_product_attention(x[:, :1] * 2, x[:, 1:2], x[:, 2:], visible)
@@ -225,7 +226,7 @@ def test_blocks_that_a_mask_hides_are_not_computed(window, least, most):
     model, x = Function(attend), torch.randn(1, 3, 260, 16)
     split = kir.default_pipeline().until("split-softmax").run(kir.from_torch(model, (x,)))
     weights = sum(op.inputs[0].a.type.size for op in split.walk("tensor.fused_columns"))
-    assert least <= weights / 260**2 <= most
+    assert weights == computed
     assert error(kir.compile(split, "reference").run({"x": x})["output"], model(x).numpy()) < 1e-5
 
 

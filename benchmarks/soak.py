@@ -2,9 +2,9 @@
 
     python benchmarks/soak.py [--kind built] [--first 0] [--count 2000] [--jobs 1]
 
-The kinds are models from the builder, convolutional networks, stems with their pools, models from torch, and
-models whose candidates, tiles or layouts a pass picks at random. Prints each seed that is slow, refused or
-fails, and then the counts. The exit status is 1 if any failed.
+The kinds are models from the builder, convolutional networks, stems with their pools, models and
+transformers from torch, and models whose candidates, tiles or layouts a pass picks at random. Prints each
+seed that is slow, refused or fails, and then the counts. The exit status is 1 if any failed.
 """
 
 import argparse
@@ -28,6 +28,7 @@ JUDGES = {
     "networks": soak.judge_network,
     "stems": soak.judge_stem,
     "torch": soak.judge_torch,
+    "transformers": soak.judge_transformer,
 } | {how: functools.partial(steering.judge, how=how) for how in steering.STEERINGS}
 
 

@@ -25,8 +25,8 @@ _NORMAL_LOGIT = (
     -2.64527268e-7,
     3.51236171e-9,
 )
-# The same within 2e-5, which is the last place of a 16-bit significand. It holds only up to the reach.
-_SHORT_NORMAL_LOGIT, _SHORT_REACH = (1.59543566, 0.0735965241, -6.31616417e-4), 8
+# A fit for results in FP16. Its relative error is about 2^-11, until the function is too small for them.
+_SHORT_NORMAL_LOGIT = (1.59396205, 0.0749801728, -8.68228117e-4, 4.618344e-6)
 
 
 class Function(NamedTuple):
@@ -48,9 +48,8 @@ def _normal_logit(x: Term, inner: float, outer: float, fit: Sequence[float] = _N
 
 
 def short_normal_cdf(x: Term) -> Term:
-    """An expansion for floats with a 16-bit significand, which would gain nothing from the long one."""
-    within = x.max(-_SHORT_REACH).min(_SHORT_REACH)
-    return 1 / (_normal_logit(within, 1, -LOG2_E, _SHORT_NORMAL_LOGIT).exp2() + 1)
+    """An expansion for results that are stored in FP16."""
+    return 1 / (_normal_logit(x, 1, -LOG2_E, _SHORT_NORMAL_LOGIT).exp2() + 1)
 
 
 def _tanh(x: Term) -> Term:

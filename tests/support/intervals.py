@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.columns import FusedColumns
 from kohaku_ir.dialects.tensor.pooling import Windowed
 from kohaku_ir.formula.functions import FUNCTIONS
 
@@ -51,6 +52,9 @@ def vector_bounds(op, *operands):
             result = _formula_bounds(op.formula, operands)
             result = _truth(result) if tensor.dtype_of(op) == "bool" else result
             return Interval(*(np.broadcast_to(end, op.shape) for end in result))
+        if isinstance(op, FusedColumns):
+            read = [Interval(*(end[..., each.indices] for end in operands[each.input])) for each in op.reads]
+            return Interval(*(np.broadcast_to(end, op.shape) for end in _formula_bounds(op.formula, read)))
         if isinstance(op, tensor.MaxPoolArgmax):
             return _possible_winners(op, *operands)
         # Every other op rises with each element that it reads.

@@ -49,7 +49,18 @@ def judge_torch(seed):
     """A model from torch, held to torch's results. So it finds the front end's mistakes too."""
     from support.torch_models import torch_case
 
-    module, inputs, expected = torch_case(seed, gradient=seed % 2 == 1)
+    return _judge_by_torch(seed, *torch_case(seed, gradient=seed % 2 == 1))
+
+
+def judge_transformer(seed):
+    """One in five takes the gradient, with which few of the rewrites apply."""
+    from support.torch_models import torch_case
+    from support.transformer_models import random_transformer
+
+    return _judge_by_torch(seed, *torch_case(seed, seed % 5 == 4, random_transformer))
+
+
+def _judge_by_torch(seed, module, inputs, expected):
     check_fp32(module, inputs, dict(kir.compile(module, "reference").run(inputs)), expected, "reference")
     return _judge(module, inputs, expected, _options(seed))
 

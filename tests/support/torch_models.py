@@ -84,13 +84,17 @@ def _random_model(rng, x):
     return Apply(lambda x, y: y, nn.Sequential(*layers)).eval()
 
 
-def torch_case(seed, gradient):
-    """A module, inputs that FP16 holds exactly, and the outputs that torch gives."""
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
+def random_layers(rng):
+    """A model and an input."""
     shape = [rng.randint(1, 2), *(rng.randint(2, 12) for _ in range(rng.choice([1, 2, 3, 3])))]
     x = torch.randn(shape).half().float()
-    model = _random_model(rng, x)
+    return _random_model(rng, x), x
+
+
+def torch_case(seed, gradient, draw=random_layers):
+    """A module, inputs that FP16 holds exactly, and the outputs that torch gives."""
+    torch.manual_seed(seed)
+    model, x = draw(random.Random(seed))
     module, exact_x = kir.from_torch(model, (x,)), x.double().requires_grad_()
     y = copy.deepcopy(model).double()(exact_x)
     inputs, expected = {"x": x}, {"output": y}

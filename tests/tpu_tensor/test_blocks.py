@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support.lowered import error, runs_in_dirty_memory
+from support.lowering_judge import check_lowering
 from torch import nn
 from torch.nn import functional
 
@@ -269,7 +270,8 @@ def test_bad_samples_are_refused(samples, cause):
         kir.Pipeline([rescale_channels(samples)]).run(module)
 
 
-def test_gelu_is_right_to_the_last_places_of_fp16():
-    x = torch.cat([torch.linspace(-10, 10, 2000), torch.tensor([-6e4, -100, 100, 6e4])]).half().float()
-    found = kir.compile(kir.from_torch(nn.GELU(), (x,))).run({"input": x})["output"]
-    np.testing.assert_allclose(found, functional.gelu(x.double()), rtol=6e-4, atol=1e-4)
+def test_gelu_is_right_for_every_fp16():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    x = torch.tensor(halves[np.isfinite(halves)].astype(np.float32))
+    found = check_lowering(kir.from_torch(Function(functional.gelu), (x,)), {"x": x.numpy()})["output"]
+    np.testing.assert_allclose(found, functional.gelu(x.double()), rtol=2e-3, atol=2e-6)

@@ -4,7 +4,6 @@ from collections import Counter
 from typing import NamedTuple
 
 from kohaku_ir.formula import Formula
-from kohaku_ir.formula.bounds import bounds_of
 from kohaku_ir.targets.tpu.isa import Format, vector
 
 _EXP2_LIMIT = 126.0
@@ -47,7 +46,6 @@ class _Lowering:
         self.nodes: dict[tuple[Node, tuple[type, ...]], int] = {}
         self.values: list[int | float] = []
         self.uses = Counter([*(use for step in formula.steps for use in step.args), *formula.results])
-        self.bounds = bounds_of(formula)
 
     def run(self) -> tuple[list[Node], list[int | float]]:
         stored = list(enumerate(self.formula.results[: self.stores]))
@@ -89,12 +87,8 @@ class _Lowering:
         if kind == "div":
             return self._add(vector.MUL, args[0], self._add(vector.INV, args[1]))
         if kind == "exp2":
-            (exponent,), (least, most) = args, self.bounds[uses[0]]
-            if least < -_EXP2_LIMIT:
-                exponent = self._add(vector.MAX, exponent, -_EXP2_LIMIT)
-            if most > _EXP2_LIMIT:
-                exponent = self._add(vector.MIN, exponent, _EXP2_LIMIT)
-            return self._add(vector.EXP2, exponent)
+            clamped = self._add(vector.MIN, self._add(vector.MAX, args[0], -_EXP2_LIMIT), _EXP2_LIMIT)
+            return self._add(vector.EXP2, clamped)
         if kind in ("lt", "eq"):
             return self._select(number, 1.0, 0.0)
         if kind == "select":

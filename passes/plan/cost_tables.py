@@ -11,7 +11,7 @@ _IMPOSSIBLE = 1e12
 """In place of infinity. A module that cannot run still gets a plan, and lowering says what is wrong."""
 _HOPE_SHARE, _HOPE_CYCLES = 0.15, 1500
 """A guess is taken to be as far off as the best one beside it was, up to this share plus these cycles."""
-_PATIENCE = 6
+_PATIENCE = 4
 """That limit doubles with each so many estimates in one table, so that a hopeless table is given up."""
 
 Index = tuple[int, ...]

@@ -15,7 +15,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/kohaku-ir demo
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -q
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -q
 
 test-floors: $(FLOORS)/.floors
 	OMP_NUM_THREADS=1 $(FLOORS)/bin/python -m pytest -q $(FLOORS_TESTS)

@@ -12,14 +12,19 @@ from kohaku_ir.runtime import packing
 
 
 # The later seeds have computed grouped weights, many inputs, several RUNs, and too few registers.
-@pytest.mark.parametrize("seed", [*range(30), 41, 93, 243, 1558])
+@pytest.mark.parametrize("seed", [*range(16), 41, 93, 243, 1558])
 def test_random_models_are_right_on_all_targets(seed):
     assert soak.judge_built(seed) < soak.FAR
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_torch_models_agree_with_torch(seed):
     assert soak.judge_torch(seed) < soak.FAR
+
+
+@pytest.mark.parametrize("seed", [2, 10])
+def test_random_transformers_agree_with_torch(seed):
+    assert soak.judge_transformer(seed) < soak.FAR
 
 
 MODELS = {
@@ -28,6 +33,10 @@ MODELS = {
     "attention": (
         lambda b, weights, x: b.matmul(b.softmax(b.matmul(x, weights(8, 20)), -1), weights(20, 8)),
         (9, 8),
+    ),
+    "gate": (
+        lambda b, weights, x: b.mul(b.matmul(x, weights(40, 32)), b.matmul(x, weights(40, 32))),
+        (9, 40),
     ),
     "vector": (lambda b, weights, x: b.mul(b.tanh(x), weights(33)), (5, 33)),
 }

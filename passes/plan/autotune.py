@@ -101,9 +101,8 @@ class Tuner:
         trials: list[Candidate] = []
         spent = 0.0
         for candidate in _varied([each for each in candidates if each.cycles < _PROMISING * best.cycles]):
-            spent += _gemms(fusion, candidate, streamed) * sampled_part(
-                tiling_of(fusion, candidate, streamed), part
-            )
+            sampled = sampled_part(tiling_of(fusion, candidate, streamed), part)
+            spent += sampled * _gemms(fusion, candidate, streamed)
             if len(trials) == _TRIALS_PER_EFFORT * self.effort or spent > budget:
                 break
             trials.append(candidate)

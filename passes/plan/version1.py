@@ -7,6 +7,7 @@ import attrs
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.plan.regions import Region
 from kohaku_ir.dialects.relayout import Relayout
+from kohaku_ir.formula.functions import FUNCTIONS
 from kohaku_ir.ir.layout import Layout, Shape
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import record
@@ -96,7 +97,9 @@ def upgrade(module: Module) -> None:
             )
         return
     check_form(module)
-    rewriter, derived = Rewriter(module), derived_from_integers(module)
+    rewriter = Rewriter(module)
+    values = [_with_long_fit(rewriter, op) for op in values]
+    derived = derived_from_integers(module)
     packed: dict[Op, None] = {}
     for op in values:
         is_repacked = (is_view(op) or isinstance(op, Relayout)) and op.operands[0] in packed
@@ -120,6 +123,14 @@ def upgrade(module: Module) -> None:
         join_by_stream(rewriter, fusion, streamed_tile(tiling_of(fusion, chosen(fusion), True), fusion.shape))
     # Version 1 let the host do any arithmetic on integer inputs. What is now the machine's needs a plan.
     AssignLayouts(effort=0).run(module, Context(module, resolve_machine("6+4")))
+
+
+def _with_long_fit(rewriter: Rewriter, op: Op) -> Op:
+    """The cores now have a shorter GELU. Spelled out, that of version 1 keeps its bits."""
+    if not isinstance(op, tensor.Elementwise) or all(step.kind != "normal_cdf" for step in op.formula.steps):
+        return op
+    formula = op.formula.expanded(keep=FUNCTIONS.keys() - {"normal_cdf"})
+    return rewriter.replace(op, tensor.Fused(tuple(op.operands), formula, type=op.type))
 
 
 def _fusion(rewriter: Rewriter, ops: list[Op]) -> plan.Fusion:

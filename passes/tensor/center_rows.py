@@ -39,6 +39,7 @@ def center_rows(module: Module, ctx: Context) -> None:
         # A term that is centred by arithmetic costs one mean, so that pays only if later norms share it.
         is_shared = any(isinstance(user, t.Add) for user in x.users)
         if x in centred or (sums and len(unknown) <= (1 if is_shared else 0)):
+            # Norms last, since they add to a bias that must be centred by then.
             for (total, term), norm in sorted(norms_in.items(), key=lambda item: item[1] is not None):
                 if norm is None:
                     _centre(total, term, ctx)
@@ -82,7 +83,7 @@ def _sums_and_terms(x: Op, free: set[Op], centred: set[Op]) -> tuple[list[Op], l
     return sums, terms
 
 
-def _weights_of(term: Op) -> Op:
+def _array_of(term: Op) -> Op:
     """The array whose last axis is that of the term."""
     if isinstance(term, t.Matmul) and is_absorbable(term):
         return term.b
@@ -92,7 +93,7 @@ def _weights_of(term: Op) -> Op:
 
 
 def _can_centre(term: Op) -> bool:
-    weights = _weights_of(term)
+    weights = _array_of(term)
     return (
         isinstance(weights, t.Constant)
         and not is_pinned(weights)
@@ -139,7 +140,7 @@ def _centre_normalised(total: Op, term: Op, norm: _Normalised, rewriter: Rewrite
 
 
 def _centre(total: Op, term: Op, ctx: Context) -> None:
-    weights = _weights_of(term)
+    weights = _array_of(term)
     if not (isinstance(weights, t.Constant) and _can_centre(term)):
         ctx.rewriter.replace_operand(
             total, term, t.Sub(term, t.ReduceMean(term, (len(term.shape) - 1,), True))

@@ -1,12 +1,11 @@
 """Models from layers: they roll, stay small, and run and report as they would unrolled."""
 
 from importlib import resources
-from pathlib import Path
 
 import attrs
 import numpy as np
 import pytest
-from support.hub import hub_file, resnets
+from support.hub import resnets
 from support.random_graphs import relative_error
 from support.stacks import Stack, apply, arrays_for, bits, outline, residual_mlp, unrolled
 
@@ -134,18 +133,6 @@ def test_the_blocks_of_the_demo_roll():
     module = kir.compile(kir.load(resources.files("kohaku_ir.demo") / "digits.onnx")).module
     origins = {name for call in module.walk(choreo.Call) for name in call.origins}
     assert len({name.partition(".")[0] for name in origins if name.startswith("block")}) >= 2
-
-
-def test_the_blocks_of_distilgpt2_make_one_loop():
-    import torch
-    import transformers
-
-    hub_file("distilbert/distilgpt2", "config.json")
-    folder = Path(hub_file("distilbert/distilgpt2", "model.safetensors")).parent
-    model = transformers.AutoModel.from_pretrained(folder).eval()
-    module = quick_pipeline().run(kir.from_torch(model, (torch.zeros(1, 16, dtype=torch.long),)))
-    (count,) = (op.count for op in module.body if isinstance(op, choreo.Repeat) and len(outline(op)) > 10)
-    assert count >= 5
 
 
 def test_resnet50_rolls_and_runs():

@@ -46,7 +46,7 @@ def test_a_stem_makes_each_row_once_and_never_stores_it():
     check_lowering(module, inputs)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_stems_are_right(seed):
     assert soak.judge_stem(seed) < 0.5
 

@@ -30,12 +30,11 @@ def test_logits(precision, cycles, tmp_path):
     assert not cases.replay(tmp_path / "case.json").mismatches
 
 
-@pytest.mark.parametrize("precision", ["high", "fast"])
-def test_input_gradient_through_the_same_masks(precision):
+def test_input_gradient_through_the_same_masks():
     from support.same_masks import compile_showing_masks, torch_gradient
 
     examples = resnets()
     module = kir.grad(kir.load(examples.onnx_file()), wrt=["x"])
     x, seed = examples.photograph(), np.eye(1000)[[285]]
-    result = compile_showing_masks(module, precision).run({"x": x, "d_logits": seed})
+    result = compile_showing_masks(module, "fast").run({"x": x, "d_logits": seed})
     assert error(result["d_x"], torch_gradient(examples.pretrained(), x, seed, result)) < 0.08

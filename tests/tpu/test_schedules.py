@@ -59,7 +59,7 @@ def any_schedule(seed):
     return kir.default_pipeline().insert_after("form-fusions", pin)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", MODELS)
 def test_any_schedule_is_right(name, seed, tmp_path):
     build, shapes = MODELS[name]

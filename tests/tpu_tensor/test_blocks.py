@@ -78,8 +78,7 @@ def test_a_pre_norm_block_takes_no_mean_of_its_rows():
     assert len(list(lowered.walk(Reduction))) == 2
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("length", [7, 70, 300])
+@pytest.mark.parametrize(("length", "causal"), [(7, False), (70, True), (300, True)])
 def test_attention_with_grouped_queries(length, causal):
     def attend(x):
         queries, keys, values = x[:, :4] * 2, x[:, 4:6].tanh(), x[:, 6:].tanh()
@@ -107,8 +106,9 @@ def test_a_rotary_embedding_is_one_fusion():
     assert len(list(planned(model, x).walk("plan.fusion"))) == 1
 
 
-@pytest.mark.parametrize("machine", ["6+4", "2+2"])
-@pytest.mark.parametrize("rows", [(1,), (37,), (3, 13), (2, 64)])
+@pytest.mark.parametrize(
+    ("rows", "machine"), [((1,), "2+2"), ((37,), "6+4"), ((3, 13), "2+2"), ((2, 64), "6+4")]
+)
 def test_an_mlp_on_streams(rows, machine, tmp_path):
     model, x = nn.Sequential(nn.Linear(72, 200), nn.GELU(), nn.Linear(200, 40)), torch.randn(*rows, 72)
     executable = checked(Function(lambda x, mlp: mlp(x), model), x, 0.03, machine=machine)

@@ -27,6 +27,7 @@ def test_distilgpt2_on_128_tokens():
     exact = model(ids).logits[0].detach().numpy()
     kl, perplexity, agreement = language_scores(result["logits"][0], exact, ids[0].numpy())
     assert (ids.shape, result.report.saturated) == ((1, 128), 0)
+    assert result.report.total_cycles <= 15_000_000
     assert kl <= 0.01 and abs(perplexity - 1) <= 0.03 and agreement >= 0.9
 
 

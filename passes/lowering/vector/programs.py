@@ -284,8 +284,8 @@ class VectorPrograms:
         total = argument(len(numbered))
         compensates = self._accumulators == 2 and not stores
         results = [argument(len(numbered) + 1) if compensates else total]
-        if len(rounds) >= _WORTH_TWO_CHAINS and not compensates:
-            # An instruction that needs the result of the one before it waits.
+        if len(rounds) >= _WORTH_TWO_CHAINS and self.vector_op.reduce.identity != 0:
+            # An instruction that needs the result of the one before it waits. A maximum has no order.
             chains = [total, as_term(self.vector_op.reduce.identity)]
             for at, numbers in enumerate(rounds):
                 (chains[at % 2],) = nest.formula.apply(*map(argument, numbers), chains[at % 2])

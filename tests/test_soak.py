@@ -35,7 +35,7 @@ MODELS = {
         (9, 8),
     ),
     "gate": (
-        lambda b, weights, x: b.mul(b.matmul(x, weights(40, 32)), b.matmul(x, weights(40, 32))),
+        lambda b, weights, x: b.mul(b.sigmoid(b.matmul(x, weights(40, 32))), b.matmul(x, weights(40, 32))),
         (9, 40),
     ),
     "vector": (lambda b, weights, x: b.mul(b.tanh(x), weights(33)), (5, 33)),

@@ -33,8 +33,8 @@ _INCONSISTENT = 1e16
 _JOINT_OPERANDS = 2
 _WORTH_A_TRIAL = 0.02
 """The share of all cycles from which a fusion on the cores is timed."""
-_ROLLING_CYCLES, _ROLLING_CYCLES_AN_ELEMENT = 300, 0.4
-"""About a quarter of one pass of the cores over a value."""
+_ROLLING_CYCLES, _ROLLING_CYCLES_AN_ELEMENT = 300, 0.15
+"""About a tenth of one pass of the cores over a value."""
 
 
 class Search:

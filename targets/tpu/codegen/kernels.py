@@ -25,6 +25,8 @@ _BUILT_IN = {0.0: 0, 1.0: 1, -1.0: 2}
 
 Walk = tuple[tuple[int, int], ...]
 """Pairs (bound, stride), the fastest first."""
+Corner = tuple[int, ...]
+"""The first point of a pass, which does a register's worth of the kernel's points."""
 
 
 class Body(NamedTuple):
@@ -36,8 +38,10 @@ class Body(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _scheduled(formula: Formula, loads: int, stores: int, registers: int, pinned: int) -> list[Operation]:
-    return schedule(*lower(formula, loads, stores), registers, pinned)
+def _scheduled(
+    formula: Formula, loads: int, stores: int, registers: int, pinned: int, passes: int
+) -> list[list[Operation]]:
+    return schedule(*lower(formula, loads, stores), registers, pinned, passes)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -48,23 +52,30 @@ def assemble(kernel: choreo.Kernel, pinned: int, machine: Machine) -> Body:
         raise KohakuError(f"accumulators are registers, which hold {CHUNKS} points and not {kernel.points}")
     if _stores_twice(kernel):
         raise KohakuError("a core reorders a kernel's stores, so no two of them may reach the same tile")
-    operations = _scheduled(
-        kernel.formula, len(kernel.loads), len(kernel.stores), machine.core_registers, pinned
+    starts = (range(0, count, size) for count, size in zip(kernel.space, block, strict=True))
+    corners = list(itertools.product(*starts))
+    copies = _scheduled(
+        kernel.formula, len(kernel.loads), len(kernel.stores), machine.core_registers, pinned, len(corners)
     )
     assembler = _Assembler(kernel, block)
     room = machine.core_program_words - 3 * FRAME_WORDS - 1
-    parts: list[list[int]] = [[]]
-    for corner in itertools.product(
-        *(range(0, count, size) for count, size in zip(kernel.space, block, strict=True))
-    ):
+    parts = [assembler.set_length()]
+    for operation, corner in _interleaved(copies, corners):
+        words = assembler.encode(operation, corner)
         # Registers of both kinds outlive a RUN, so a program can be cut between any two instructions.
-        for words in assembler.one_pass(operations, corner):
-            if len(parts[-1]) + len(words) > room:
-                parts.append([])
-            parts[-1] += words
+        if len(parts[-1]) + len(words) > room:
+            parts.append([])
+        parts[-1] += words
     if len(assembler.descriptors) > machine.core_descriptors:
         raise KohakuError(f"its views and strides need more than the {machine.core_descriptors} descriptors")
     return Body(tuple(map(tuple, parts)), tuple(assembler.descriptors), tuple(assembler.constants))
+
+
+def _interleaved(copies: list[list[Operation]], corners: list[Corner]) -> Iterator[tuple[Operation, Corner]]:
+    """Passes take turns, so that none waits for its last result, and the lanes empty once for all."""
+    for first in range(0, len(corners), len(copies)):
+        for alike in zip(*copies, strict=True):
+            yield from zip(alike, corners[first : first + len(copies)], strict=False)
 
 
 def _stores_twice(kernel: choreo.Kernel) -> bool:
@@ -90,27 +101,28 @@ class _Assembler:
         self._scalars: dict[int, int] = {}
         self._settings: list[int] = []
 
-    def one_pass(self, operations: list[Operation], corner: tuple[int, ...]) -> Iterator[list[int]]:
-        """The words of each instruction, after those that set its scalars."""
-        if not any(corner):
-            yield self._settled(vector.SETVL(va=self._scalar(LANES * math.prod(self.block))))
-        for (form, operands, detail), register in operations:
-            if form is vector.LD:
-                word = form(reg=register, type=vector.FP16, **self._address("in", detail, corner))
-            elif form is vector.ST:
-                word = form(reg=int(operands[0]), type=vector.FP16, **self._address("out", detail, corner))
-            elif form is vector.SHUF:
-                assert isinstance(detail, int)
-                word = form(vd=register, va=int(operands[0]), vb=self._scalar(detail))
-            else:
-                assert form is not None
-                # The core waits for the register in every slot, used or not, so name one that it reads.
-                read = next((operand for operand in operands if type(operand) is int), register)
-                fields = {"vd": register, "va": read, "vb": read, "vc": read}
-                for slot, operand in zip(vector.ALU_OPERANDS[form], operands, strict=True):
-                    fields["s" + slot], fields["v" + slot] = self._operand(operand)
-                word = form(**fields)
-            yield self._settled(word)
+    def set_length(self) -> list[int]:
+        return self._settled(vector.SETVL(va=self._scalar(LANES * math.prod(self.block))))
+
+    def encode(self, operation: Operation, corner: Corner) -> list[int]:
+        """The word of the instruction, after those that set its scalars."""
+        (form, operands, detail), register = operation
+        if form is vector.LD:
+            word = form(reg=register, type=vector.FP16, **self._address("in", detail, corner))
+        elif form is vector.ST:
+            word = form(reg=int(operands[0]), type=vector.FP16, **self._address("out", detail, corner))
+        elif form is vector.SHUF:
+            assert isinstance(detail, int)
+            word = form(vd=register, va=int(operands[0]), vb=self._scalar(detail))
+        else:
+            assert form is not None
+            # The core waits for the register in every slot, used or not, so name one that it reads.
+            read = next((operand for operand in operands if type(operand) is int), register)
+            fields = {"vd": register, "va": read, "vb": read, "vc": read}
+            for slot, operand in zip(vector.ALU_OPERANDS[form], operands, strict=True):
+                fields["s" + slot], fields["v" + slot] = self._operand(operand)
+            word = form(**fields)
+        return self._settled(word)
 
     def _settled(self, word: int) -> list[int]:
         words, self._settings = [*self._settings, word], []
@@ -133,7 +145,7 @@ class _Assembler:
         self._scalars[bits] = register
         return register
 
-    def _address(self, kind: str, detail: int | tuple[float, ...], corner: tuple[int, ...]) -> dict[str, int]:
+    def _address(self, kind: str, detail: int | tuple[float, ...], corner: Corner) -> dict[str, int]:
         key: tuple[str, int, Walk] = ("constants", 0, ((CHUNKS, 0),))
         if isinstance(detail, tuple):
             offset = self.constants.setdefault(detail, len(self.constants))

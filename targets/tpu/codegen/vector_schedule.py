@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.tpu.codegen.vector_select import Node
 from kohaku_ir.targets.tpu.isa import vector
 
@@ -25,9 +26,12 @@ class Operation(NamedTuple):
 
 
 def schedule(
-    nodes: Sequence[Node], carried: Sequence[int | float], registers: int, pinned: int
-) -> list[Operation]:
-    """Accumulator `j` lives in register `j`, below the `pinned` ones; it ends with the value `carried[j]`."""
+    nodes: Sequence[Node], carried: Sequence[int | float], registers: int, pinned: int, passes: int
+) -> list[list[Operation]]:
+    """The operations once for each of the `passes` that can run interleaved, in registers of its own.
+
+    Accumulator `j` lives in register `j`, below the `pinned` ones; it ends with the value `carried[j]`.
+    """
     # Through copies, so that no accumulator is overwritten before all have been read.
     nodes = [*nodes, *(Node(vector.MOV, (value,)) for value in carried if len(carried) > 1)]
     finals = range(len(nodes) - len(carried), len(nodes)) if len(carried) > 1 else carried
@@ -36,8 +40,13 @@ def schedule(
         for j, value in enumerate(finals)
         if not (type(value) is int and nodes[value] == Node(None, (), j))
     ]
-    sequence = _grouped(_within_registers([*nodes, *ends], registers - pinned), registers - pinned)
-    return _allocated(sequence, range(pinned, registers))
+    room = registers - pinned
+    sequence = _grouped(_within_registers([*nodes, *ends], room), room)
+    uses = Counter(value for node in sequence for value in set(node.values))
+    needed = max([1, *_pressures(sequence, list(range(len(sequence))), uses, {})])
+    rounds = ceil_div(passes, max(1, room // needed))
+    copies = ceil_div(passes, rounds)
+    return [_allocated(sequence, range(pinned + copy, registers, copies)) for copy in range(copies)]
 
 
 def _defines(node: Node) -> bool:

@@ -275,3 +275,11 @@ def test_gelu_is_right_for_every_fp16():
     x = torch.tensor(halves[np.isfinite(halves)].astype(np.float32))
     found = check_lowering(kir.from_torch(Function(functional.gelu), (x,)), {"x": x.numpy()})["output"]
     np.testing.assert_allclose(found, functional.gelu(x.double()), rtol=2e-3, atol=2e-6)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_keeps_a_core_under_50_cycles_a_word(approximate):
+    model, x = nn.Sequential(nn.Linear(64, 1024), nn.GELU(approximate)), torch.randn(128, 64)
+    busy = kir.compile(kir.from_torch(model, (x,)), machine="2+2").estimate().simulation.busy
+    words = 128 * 1024 / 16
+    assert 20 < sum(cycles for name, cycles in busy.items() if name.startswith("core")) / words < 50

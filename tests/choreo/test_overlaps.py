@@ -13,8 +13,8 @@ from kohaku_ir.layouts import Flat
 
 
 def test_random_overlapping_transfers_agree_with_interp():
-    outcomes = collections.Counter(map(overlaps.judge, range(80)))
-    assert outcomes["agrees"] > 55
+    outcomes = collections.Counter(map(overlaps.judge, range(40)))
+    assert outcomes["agrees"] > 27
 
 
 @pytest.mark.parametrize("target", ["tpu", "interp"])

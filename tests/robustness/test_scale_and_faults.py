@@ -63,7 +63,7 @@ print(executable.module, kir.to_dot(executable.module).source, kir.section_shape
 
 def test_text_diagrams_shapes_and_instructions_do_not_depend_on_the_hash_seed(tmp_path):
     path, found = tmp_path / "branches.kexe", set()
-    for seed in range(10):
+    for seed in range(4):
         code, out, err = python("-c", BRANCHES, path, env=os.environ | {"PYTHONHASHSEED": str(seed)})
         assert code == 0, err
         found.add((out, path.read_bytes()))

@@ -14,8 +14,8 @@ from kohaku_ir.formula import LANES, Formula
 from kohaku_ir.machine import Machine
 from kohaku_ir.machine.registers import CHUNKS, register_block
 from kohaku_ir.support.errors import KohakuError
-from kohaku_ir.targets.tpu.codegen.vector_schedule import Operation, schedule
-from kohaku_ir.targets.tpu.codegen.vector_select import lower
+from kohaku_ir.targets.tpu.codegen.vector_schedule import Operation, allocate, schedule
+from kohaku_ir.targets.tpu.codegen.vector_select import Node, lower
 from kohaku_ir.targets.tpu.isa import vector
 
 FRAME_WORDS = 9
@@ -38,10 +38,8 @@ class Body(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _scheduled(
-    formula: Formula, loads: int, stores: int, registers: int, pinned: int, passes: int
-) -> list[list[Operation]]:
-    return schedule(*lower(formula, loads, stores), registers, pinned, passes)
+def _scheduled(formula: Formula, loads: int, stores: int, room: int) -> list[Node]:
+    return schedule(*lower(formula, loads, stores), room)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,9 +52,9 @@ def assemble(kernel: choreo.Kernel, pinned: int, machine: Machine) -> Body:
         raise KohakuError("a core reorders a kernel's stores, so no two of them may reach the same tile")
     starts = (range(0, count, size) for count, size in zip(kernel.space, block, strict=True))
     corners = list(itertools.product(*starts))
-    copies = _scheduled(
-        kernel.formula, len(kernel.loads), len(kernel.stores), machine.core_registers, pinned, len(corners)
-    )
+    free = range(pinned, machine.core_registers)
+    sequence = _scheduled(kernel.formula, len(kernel.loads), len(kernel.stores), len(free))
+    copies = allocate(sequence, free, len(corners))
     assembler = _Assembler(kernel, block)
     room = machine.core_program_words - 3 * FRAME_WORDS - 1
     parts = [assembler.set_length()]

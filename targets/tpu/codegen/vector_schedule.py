@@ -25,13 +25,8 @@ class Operation(NamedTuple):
     register: int
 
 
-def schedule(
-    nodes: Sequence[Node], carried: Sequence[int | float], registers: int, pinned: int, passes: int
-) -> list[list[Operation]]:
-    """The operations once for each of the `passes` that can run interleaved, in registers of its own.
-
-    Accumulator `j` lives in register `j`, below the `pinned` ones; it ends with the value `carried[j]`.
-    """
+def schedule(nodes: Sequence[Node], carried: Sequence[int | float], room: int) -> list[Node]:
+    """An order that needs at most `room` registers. Accumulator `j` ends with the value `carried[j]`."""
     # Through copies, so that no accumulator is overwritten before all have been read.
     nodes = [*nodes, *(Node(vector.MOV, (value,)) for value in carried if len(carried) > 1)]
     finals = range(len(nodes) - len(carried), len(nodes)) if len(carried) > 1 else carried
@@ -40,13 +35,22 @@ def schedule(
         for j, value in enumerate(finals)
         if not (type(value) is int and nodes[value] == Node(None, (), j))
     ]
-    room = registers - pinned
-    sequence = _grouped(_within_registers([*nodes, *ends], room), room)
-    uses = Counter(value for node in sequence for value in set(node.values))
-    needed = max([1, *_pressures(sequence, list(range(len(sequence))), uses, {})])
-    rounds = ceil_div(passes, max(1, room // needed))
+    return _grouped(_within_registers([*nodes, *ends], room), room)
+
+
+def allocate(sequence: list[Node], free: range, passes: int) -> list[list[Operation]]:
+    """The operations once for each of the `passes` that can run interleaved, in registers of its own.
+
+    Accumulator `j` lives in register `j`, below the `free` ones.
+    """
+    needed = max([1, *_pressures(sequence, list(range(len(sequence))), _uses(sequence), {})])
+    rounds = ceil_div(passes, max(1, len(free) // needed))
     copies = ceil_div(passes, rounds)
-    return [_allocated(sequence, range(pinned + copy, registers, copies)) for copy in range(copies)]
+    return [_allocated(sequence, free[copy::copies]) for copy in range(copies)]
+
+
+def _uses(sequence: list[Node]) -> Counter[int]:
+    return Counter(value for node in sequence for value in set(node.values))
 
 
 def _defines(node: Node) -> bool:
@@ -118,7 +122,7 @@ def _grouped(sequence: list[Node], room: int) -> list[Node]:
     """Pulls moves together and arithmetic together, since a move after arithmetic waits for the lanes."""
     remaining = list(range(len(sequence)))
     order: dict[int, int] = {}
-    uses = Counter(value for node in sequence for value in set(node.values))
+    uses = _uses(sequence)
     last: int | None = None
     while remaining:
         pressures = _pressures(sequence, remaining[:_LOOK_AHEAD], uses, order)

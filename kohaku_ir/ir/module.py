@@ -41,11 +41,13 @@ class BaseModule:
 
     @property
     def inputs(self) -> dict[str, TensorType]:
-        return {op.key: op.tensor_type for op in self.body if isinstance(op, ModuleInput)}
+        return {op.key: op.tensor_type for op in self.body if isinstance(op, ModuleInput) and not op.is_state}
 
     @property
     def outputs(self) -> dict[str, TensorType]:
-        return {op.key: op.tensor_type for op in self.body if isinstance(op, ModuleOutput)}
+        return {
+            op.key: op.tensor_type for op in self.body if isinstance(op, ModuleOutput) and not op.is_state
+        }
 
     @property
     def graph(self) -> nx.MultiDiGraph:

@@ -77,7 +77,7 @@ def _check_signature(module: BaseModule) -> None:
     seen: set[tuple[str, str]] = set()
     for op in module.body:
         if isinstance(op, Boundary):
-            side = "input" if isinstance(op, ModuleInput) else "output"
+            side = "input" if isinstance(op, ModuleInput) else "assignment" if op.is_state else "output"
             if (side, op.key) in seen:
                 raise refuse(op, "duplicate-name", f"there are two {side}s named {op.key!r}")
             seen.add((side, op.key))

@@ -2,17 +2,21 @@
 
 from typing import Literal
 
+import attrs
+
+from kohaku_ir.dialects.encodings import Encoding, Part
 from kohaku_ir.ir.data import Data
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.signature import ModuleInput, ModuleOutput
+from kohaku_ir.ir.types import TensorType
 from kohaku_ir.machine import WORD_BYTES
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.integers import ceil_div
 
 
 def is_choreography(op: Op) -> bool:
-    return op.name.startswith("choreo.") or isinstance(op, Input | Output)
+    return op.name.startswith("choreo.") or isinstance(op, Input | Output | Assign)
 
 
 @op("host.input")
@@ -21,6 +25,31 @@ class Input(ModuleInput):
 
     gradient: bool = False
     """The outputs that depend on it are linear in it, so the host may scale it by a power of two."""
+
+
+@op("host.state")
+class State(Input):
+    """A state that the machine never writes. The host keeps it, and gives it to each run like an input."""
+
+    since = 2
+    is_state = True
+
+    data: Data = attrs.field(kw_only=True)
+    encoding: Encoding = "plain"
+    part: Part = "whole"
+
+
+@op("host.assign")
+class Assign(ModuleOutput):
+    """The host gives the state of that key a value that it has computed, once the run has ended."""
+
+    since = 2
+    is_state = True
+
+    value: Op = operand()
+
+    def infer(self) -> TensorType:
+        return self.value.tensor_type
 
 
 @op("choreo.tensor")
@@ -41,6 +70,15 @@ class Tensor(Op):
     """In words. `plan-memory` sets it."""
     masks: bool = False
     """It may hold softmax masks, such as -3.4e38, and the host gives those a value that FP16 can hold."""
+    key: str | None = None
+    """For a state, the name under which users read and set it. By default that is its origin."""
+    encoding: Encoding = "plain"
+    part: Part = "whole"
+    """What it holds of the state whose first value is its data."""
+
+    @property
+    def since(self) -> int:  # type: ignore[override]
+        return 1 if self.key is None else 2
 
     @property
     def is_index(self) -> bool:

@@ -1,4 +1,4 @@
-"""Inputs, constants, outputs, and the record of where each op came from."""
+"""Inputs, constants, states, outputs, and the record of where each op came from."""
 
 import contextlib
 import operator
@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from kohaku_ir.dialects.tensor import Input, Output, Shape, constant
+from kohaku_ir.dialects.tensor import Input, Output, Shape, constant, dtype_of
 from kohaku_ir.dialects.tensor.base import ints
+from kohaku_ir.dialects.tensor.state import State, assign
 from kohaku_ir.ir.diagnostics import caller_location
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
@@ -57,34 +58,54 @@ def axes_of(dims: Axes | None, rank: int) -> Shape:
     return tuple(axes)
 
 
+def _numbers(values: Any, dtype: Any, what: str) -> tuple[np.ndarray, str]:
+    """The array, and its dtype in the IR."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = (values.float() if values.is_floating_point() else values).numpy()
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise KohakuError(f"{what} must be an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise KohakuError(f"{what} must be an array of numbers, not {values!r:.80}")
+    if dtype is None:
+        dtype = "int64" if array.dtype.kind in "iu" and array.dtype.name != "int32" else array.dtype.name
+    return array, dtype_name(dtype)
+
+
 class CoreBuilder:
     def __init__(self) -> None:
         self._ops: dict[Op, None] = {}
         self._input_names: set[str] = set()
+        self._assigned: dict[State, Op] = {}
         self._origin = ""
         self._first: tuple[Module, int] | None = None
 
     def input(self, name: str, shape: Sequence[int], dtype: Any = "float32") -> Op:
-        if not isinstance(name, str) or name in self._input_names:
-            raise KohakuError(f"an input needs a name of its own, not {name!r}")
-        value = self.emit(Input(name, type=TensorType(ints(shape), dtype_name(dtype))))
-        self._input_names.add(name)
-        return value
+        return self._declare(Input(name, type=TensorType(ints(shape), dtype_name(dtype))), "an input")
 
     def constant(self, values: Any, dtype: Any = None) -> Op:
         """A copy of the values. Floats become float32, and narrow integers int64."""
-        if hasattr(values, "detach"):
-            values = values.detach().cpu()
-            values = (values.float() if values.is_floating_point() else values).numpy()
-        try:
-            array = np.asarray(values)
-        except ValueError as error:
-            raise KohakuError(f"a constant must be an array of numbers: {error}") from None
-        if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-            raise KohakuError(f"a constant must be an array of numbers, not {values!r:.80}")
-        if dtype is None:
-            dtype = "int64" if array.dtype.kind in "iu" and array.dtype.name != "int32" else array.dtype.name
-        return self.emit(constant(array, dtype_name(dtype)))
+        return self.emit(constant(*_numbers(values, dtype, "a constant")))
+
+    def state(self, name: str, values: Any, dtype: Any = None, *, frozen: bool = False) -> Op:
+        """An array that lasts between runs, as it is when a run starts. At first it holds the values.
+
+        `training_step` trains each state of floats that is neither frozen nor assigned.
+        """
+        data = constant(*_numbers(values, dtype, "a state")).data
+        return self._declare(State(name, data=data, frozen=bool(frozen)), "a state")
+
+    def assign(self, state: Op, value: Operand) -> None:
+        """Have a state hold the value once the run has ended. The last call for a state counts."""
+        if not isinstance(state, State):
+            raise KohakuError(f"assign takes what `state` gave, not {state!r:.80}")
+        value = self._own(value) if isinstance(value, Op) else self.constant(value, dtype_of(state))
+        if (value.shape, dtype_of(value)) != (state.shape, dtype_of(state)):
+            raise KohakuError(f"the state {state.key!r} is {state.type}, and cannot take {value.type}")
+        self._own(state)
+        self._assigned[state] = value
 
     def emit(self, op: Op) -> Op:
         """Add any op, such as one of your own, whose operands came from this builder."""
@@ -112,6 +133,7 @@ class CoreBuilder:
         ends = [
             Output(name, self._value(value), location=self._location()) for name, value in outputs.items()
         ]
+        ends += [assign(state, value, origin=value.origin) for state, value in self._assigned.items()]
         ops = [*self._kept(ends), *ends]
         if self._first is None:
             module = Module(ops)
@@ -126,6 +148,12 @@ class CoreBuilder:
             module = Module(copies.values())
         verify(module)
         return module
+
+    def _declare(self, value: Input, what: str) -> Op:
+        if not isinstance(value.key, str) or value.key in self._input_names:
+            raise KohakuError(f"{what} needs a name of its own, not {value.key!r}")
+        self._input_names.add(value.key)
+        return self.emit(value)
 
     def _kept(self, outputs: Sequence[Op]) -> Iterable[Op]:
         return self._ops

@@ -11,7 +11,7 @@ import numpy as np
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import span
 from kohaku_ir.dialects.choreo.control import extremes
-from kohaku_ir.dialects.choreo.memory import is_choreography
+from kohaku_ir.dialects.choreo.memory import Assign, is_choreography
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.dialects.tensor import TensorOp
 from kohaku_ir.ir.diagnostics import refuse
@@ -121,7 +121,7 @@ def _end_of(op: Op) -> int:
             raise refuse(op, "unplaced", "this tensor has no address", "run plan-memory")
         return op.address + op.words
     on_host = isinstance(op, TensorOp) and all(
-        isinstance(user, TensorOp | choreo.Tensor) for user in op.users
+        isinstance(user, TensorOp | choreo.Tensor | Assign) for user in op.users
     )
     if not (on_host or is_choreography(op)):
         raise refuse(

@@ -10,6 +10,7 @@ import typer
 
 from kohaku_ir.cli.compile import compile
 from kohaku_ir.cli.demo import demo
+from kohaku_ir.cli.diff import diff
 from kohaku_ir.cli.dot import dot
 from kohaku_ir.cli.opt import opt
 from kohaku_ir.cli.options import spread_groups
@@ -24,7 +25,7 @@ from kohaku_ir.manager.running import PassError
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.overwriting import guarding_inputs
 
-COMMANDS: list[Callable[..., None]] = [demo, run, compile, opt, dot, report, replay, sweep, passes]
+COMMANDS: list[Callable[..., None]] = [demo, run, compile, opt, dot, report, diff, replay, sweep, passes]
 
 _EXIT_CODES = {NumbersChanged: 4, ExpectationError: 4, VerifyError: 3, PassError: 3, KohakuError: 1}
 

@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 import kohaku_ir as kir
-from kohaku_ir.cli.console import print_json, printable
+from kohaku_ir.cli.console import print_json
 from kohaku_ir.cli.options import Json, Lowering, Model
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.runtime import summary
 from kohaku_ir.runtime.kexe import SUFFIX, kexe_path
 from kohaku_ir.support.files import reserve_outputs
+from kohaku_ir.support.tables import printable
 
 
 def compile(

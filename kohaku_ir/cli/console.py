@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,12 +10,9 @@ from typing import Any, TextIO
 
 from kohaku_ir.runtime import summary
 from kohaku_ir.runtime.executable import Progress
+from kohaku_ir.support.tables import Table
 
 _QUIET_SECONDS = 0.5
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in text)
 
 
 def print_json(value: Any) -> None:
@@ -24,29 +22,16 @@ def print_json(value: Any) -> None:
 def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], align: str, file: TextIO | None = None
 ) -> None:
-    """`align` has "<" or ">" for each column. Cells are plain text, whatever characters they hold."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading, side in zip(headings, align, strict=True):
-        table.add_column(
-            heading, justify="left" if side == "<" else "right", overflow="fold", no_wrap=side == ">"
-        )
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+    """`align` has "<" or ">" for each column. On a terminal, text folds to fit."""
     file = file or sys.stdout
-    console = Console(file=file, width=None if file.isatty() else 160)
-    with console.capture() as captured:
-        console.print(table)
-    print(*map(str.rstrip, captured.get().splitlines()), sep="\n", file=file)
+    width = shutil.get_terminal_size().columns if file.isatty() else None
+    print(Table(headings, list(rows), align).text(width), file=file)
 
 
-def print_report(report: Any) -> None:
-    print_table(summary.HEADINGS, summary.layer_rows(report), summary.ALIGN)
-    print(f"\n{summary.headline(report)}")
+def print_report(report: Any, *, fusions: bool = False) -> None:
+    by_fusion = fusions and summary.has_fusions(report)
+    print_table(*(summary.fusion_table(report) if by_fusion else summary.layer_table(report)))
+    print(f"\n{summary.headline(report)}", *summary.shares(report), sep="\n")
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import typer
 import kohaku_ir as kir
 from kohaku_ir.debug.numbers import sample_inputs
 from kohaku_ir.runtime.compiler import Target, make_target
+from kohaku_ir.runtime.kexe import SUFFIX
 from kohaku_ir.support.archives import read_npy, read_npz
 from kohaku_ir.support.errors import KohakuError, unknown
 from kohaku_ir.support.plugins import load_file
@@ -118,6 +119,24 @@ class Model:
     def read(self) -> kir.Module:
         module = kir.load(self.path, self.shapes())
         return kir.grad(module, wrt=self.grad) if self.grad else module
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.path.suffix.lower() == SUFFIX
+
+    def executable(self, lowering: "Lowering") -> kir.Executable | None:
+        """What a .kexe file holds, or None for any other file."""
+        if not self.is_compiled:
+            return None
+        self.refuse_options(lowering)
+        return kir.load_executable(self.path)
+
+    def refuse_options(self, lowering: "Lowering") -> None:
+        if self.shape or self.grad or lowering != Lowering():
+            raise KohakuError(
+                f"{self.path} is compiled already, so its shapes, gradients, target and passes are fixed; "
+                "give those options to `kohaku-ir compile`"
+            )
 
 
 @attrs.frozen

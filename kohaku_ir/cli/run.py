@@ -14,9 +14,7 @@ from kohaku_ir.debug import LayerError, compare_layers
 from kohaku_ir.dialects.choreo.memory import is_choreography
 from kohaku_ir.module import Module
 from kohaku_ir.runtime import summary
-from kohaku_ir.runtime.compiler import load_executable
-from kohaku_ir.runtime.executable import Arrays, Executable, check_inputs
-from kohaku_ir.runtime.kexe import SUFFIX
+from kohaku_ir.runtime.executable import Arrays, check_inputs
 from kohaku_ir.support.archives import json_and_npz, npy_bytes, npz_bytes
 from kohaku_ir.support.errors import KohakuError, KohakuWarning
 from kohaku_ir.support.files import reserve_outputs, write_files
@@ -45,6 +43,9 @@ def run(
     compare: Annotated[
         bool, typer.Option("--compare", help="Also run the reference, and print each layer's error.")
     ] = False,
+    fusions: Annotated[
+        bool, typer.Option("--fusions", help="Print each layer's fusions, with their schedules.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run a model or a .kexe file, write its outputs and print its cycles by layer.
@@ -56,8 +57,9 @@ def run(
       kohaku-ir run model.onnx --grad x --input x=image.npy --input d_logits=seed.npy -o out.npz
       kohaku-ir run model.onnx --shape x=1,3,224,224 --random --machine 2+2 --json
       kohaku-ir run model.onnx --input x=image.npy --compare
+      kohaku-ir run model.onnx --random --fusions
     """
-    saved = _saved(model, lowering)
+    saved = model.executable(lowering)
     module = saved.module if saved else model.read()
     # Everything that can be refused is, before the long part.
     arrays = check_inputs(module, inputs.read(module, fill=random))
@@ -85,7 +87,7 @@ def run(
         print_json({"file": str(output), "outputs": outputs} | figures)
         return
     if timed:
-        print_report(result.report)
+        print_report(result.report, fusions=fusions)
     if errors is not None:
         _print_errors(errors)
     print(f"wrote {output}: {', '.join(f'{name} {kind}' for name, kind in module.outputs.items())}")
@@ -128,14 +130,3 @@ def _print_errors(errors: list[LayerError]) -> None:
     print_table(("layer", "error", "its own", "peak", "saturated", "flushed"), rows, "<>>>>>")
     if errors:
         print(f"\nthe most is lost in {max(errors, key=lambda layer: layer.own_error).name!r}")
-
-
-def _saved(model: Model, lowering: Lowering) -> Executable | None:
-    if model.path.suffix.lower() != SUFFIX:
-        return None
-    if model.shape or model.grad or lowering != Lowering():
-        raise KohakuError(
-            f"{model.path} is compiled already, so its shapes, gradients, target and passes are fixed; "
-            "give those options to `kohaku-ir compile`"
-        )
-    return load_executable(model.path)

@@ -8,6 +8,8 @@ from importlib import resources
 from itertools import compress
 from typing import Any
 
+import attrs
+
 from kohaku_ir.debug.watching import PassStatistics, text_diff
 from kohaku_ir.draw import rendering, to_dot
 from kohaku_ir.module import Module
@@ -78,16 +80,17 @@ def _picture(module: Module) -> dict[str, str]:
 
 def _run(report: Any) -> dict[str, Any]:
     lanes = timeline.lanes_of(report.simulation.timeline, report.simulation.busy)
-    rows = zip(summary.layer_rows(report), timeline.layer_windows(report), strict=True)
+    table = summary.layer_table(attrs.evolve(report, layers=report.calls))
+    rows = zip(table.rows, timeline.layer_windows(report), strict=True)
     # An estimate computes no numbers, so it cannot tell whether any would saturate or be flushed.
-    known = [heading not in ("saturated", "flushed") for heading in summary.HEADINGS]
+    known = [heading not in ("saturated", "flushed") for heading in table.headings]
     layers = [
         {"cells": [*compress(cells, known)], "start": start, "end": end} for cells, (start, end) in rows
     ]
     return {
         "headline": summary.headline(report),
         "total": report.total_cycles,
-        "headings": [*compress(summary.HEADINGS, known)],
+        "headings": [*compress(table.headings, known)],
         "layers": layers,
         "lanes": [
             {"resource": resource, "kind": kind, "spans": timeline.thinned(rows, report.total_cycles)}

@@ -40,16 +40,12 @@ def thinned(rows: np.ndarray, total: int) -> list[int]:
 
 
 def layer_windows(report: Any) -> list[tuple[int, int]]:
-    return list(
-        itertools.pairwise(itertools.accumulate((layer.cycles for layer in report.layers), initial=0))
-    )
+    return list(itertools.pairwise(itertools.accumulate((layer.cycles for layer in report.calls), initial=0)))
 
 
 def chrome_trace(report: Any) -> str:
     """The timeline in the Trace Event Format, which Perfetto opens. One microsecond there is one cycle."""
-    named = [
-        (layer.name, *window) for layer, window in zip(report.layers, layer_windows(report), strict=True)
-    ]
+    named = [(layer.name, *window) for layer, window in zip(report.calls, layer_windows(report), strict=True)]
     tracks = {"layers": named}
     for (resource, kind), rows in lanes_of(report.simulation.timeline, report.simulation.busy).items():
         tracks[f"{resource} {kind}"] = [(kind, start, end) for start, end in rows.tolist()]

@@ -53,7 +53,7 @@ def test_the_page_steps_through_passes_and_shows_the_run():
     assert any("tensor.add" in line for line in seen["removed"])
     assert seen["picture"] > 100 or not shutil.which("dot")
     assert [row[:2] for row in seen["rows"]] == [
-        [layer.name or "(unnamed)", f"{layer.cycles:,}"] for layer in report.layers
+        [layer.name or "(unnamed)", f"{layer.cycles:,}"] for layer in report.calls
     ]
     assert "[bold]dense</script>" in [row[0] for row in seen["rows"]]
     whole, zoomed, again = seen["windows"]

@@ -1,7 +1,7 @@
 """Convolutions, matrix products, pools, normalisations and attention."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -9,11 +9,11 @@ from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import Shape, Window, dtype_of
 from kohaku_ir.dialects.tensor.base import ints
 from kohaku_ir.frontends.builder.core import Operand, whole
-from kohaku_ir.frontends.builder.max_pools import max_pool
+from kohaku_ir.frontends.builder.max_pools import adaptive_bins, adaptive_max_pool, max_pool
 from kohaku_ir.frontends.builder.shapes import ShapeBuilder
+from kohaku_ir.frontends.builder.volumes import convolve_volume, convolve_volume_transposed
 from kohaku_ir.ir.op import Op
 from kohaku_ir.support.errors import KohakuError, unknown
-from kohaku_ir.support.integers import ceil_div
 
 Sizes = int | Sequence[int]
 """One number for all spatial axes, or one each. Padding may also be all befores, then all afters."""
@@ -30,6 +30,73 @@ def _pads(padding: Sizes, rank: int) -> Shape:
     if isinstance(padding, Sequence | np.ndarray) and len(padding) == 2 * rank:
         return ints(padding)
     return _each(padding, rank, "padding") * 2
+
+
+def _named_pads(padding: Sizes | str, kernel: Shape, stride: Shape, dilation: Shape) -> Shape:
+    if not isinstance(padding, str):
+        return _pads(padding, len(stride))
+    if padding not in ("same", "valid"):
+        raise unknown("padding", padding, ("same", "valid"))
+    if padding == "same" and set(stride) != {1}:
+        raise KohakuError('padding="same" needs stride 1; give (top, left, bottom, right) instead')
+    totals = [e * (k - 1) if padding == "same" else 0 for e, k in zip(dilation, kernel, strict=False)]
+    return _pads([total // 2 for total in totals] + [total - total // 2 for total in totals], len(stride))
+
+
+def _max_pool(rank: int) -> Callable[..., Op]:
+    def method(
+        self: "LayerBuilder",
+        x: Operand,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        ceil_mode: bool = False,
+    ) -> Op:
+        x = self._float(x)
+        return max_pool(self, x, pool_windows(x, rank, kernel_size, stride, padding, dilation, ceil_mode))
+
+    return method
+
+
+def _avg_pool(rank: int) -> Callable[..., Op]:
+    def method(
+        self: "LayerBuilder",
+        x: Operand,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Op:
+        x = self._float(x)
+        windows = pool_windows(x, rank, kernel_size, stride, padding, 1, ceil_mode)
+        return self.emit(tensor.AvgPool(x, windows, bool(count_include_pad)))
+
+    return method
+
+
+def _adaptive_pool(rank: int, pool: Callable[[ShapeBuilder, Op, Shape], Op]) -> Callable[..., Op]:
+    def method(self: "LayerBuilder", x: Operand, output_size: Sizes) -> Op:
+        x, counts = self._float(x), _each(output_size, rank, "output_size")
+        if len(x.shape) < rank or min(counts) < 1:
+            raise KohakuError(f"cannot pool {x.shape} to {counts}")
+        return pool(self, x, counts)
+
+    return method
+
+
+def _adaptive_avg_pool(b: ShapeBuilder, x: Op, counts: Shape) -> Op:
+    axes = dict(enumerate(counts, -len(counts)))
+    if set(counts) == {1}:
+        return b.mean(x, list(axes), True)
+    if not any(x.shape[axis] % count for axis, count in axes.items()):
+        sizes = [x.shape[axis] // count for axis, count in axes.items()]
+        return b.emit(tensor.AvgPool(x, pool_windows(x, len(counts), sizes, None, 0, 1, False)))
+    for axis, count in axes.items():
+        bins = [b.slice(x, axis, each.start, each.stop) for each in adaptive_bins(x.shape[axis], count)]
+        x = b.cat([b.mean(part, axis, True) for part in bins], axis)
+    return x
 
 
 class LayerBuilder(ShapeBuilder):
@@ -58,17 +125,8 @@ class LayerBuilder(ShapeBuilder):
         """Padding may also be (top, left, bottom, right), "same" or "valid"."""
         x, weight = self._float(x), self._float(weight)
         stride, dilation = _each(stride, 2, "stride"), _each(dilation, 2, "dilation")
-        if isinstance(padding, str):
-            if padding not in ("same", "valid"):
-                raise unknown("padding", padding, ("same", "valid"))
-            if padding == "same" and stride != (1, 1):
-                raise KohakuError('padding="same" needs stride 1; give (top, left, bottom, right) instead')
-            totals = [
-                e * (k - 1) if padding == "same" else 0
-                for e, k in zip(dilation, weight.shape[2:], strict=False)
-            ]
-            padding = [total // 2 for total in totals] + [total - total // 2 for total in totals]
-        conv = tensor.Conv2d(x, weight, stride, _pads(padding, 2), dilation, whole(groups, "groups"))
+        pads = _named_pads(padding, weight.shape[2:], stride, dilation)
+        conv = tensor.Conv2d(x, weight, stride, pads, dilation, whole(groups, "groups"))
         return self._biased(self.emit(conv), bias)
 
     def conv1d(
@@ -86,6 +144,25 @@ class LayerBuilder(ShapeBuilder):
         return self.squeeze(
             self.conv2d(self._row(x), self._row(weight), bias, stride, padding, dilation, groups), 2
         )
+
+    def conv3d(
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Operand = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Op:
+        x, weight, groups = self._float(x), self._float(weight), whole(groups, "groups")
+        strides, dilations = _each(stride, 3, "stride"), _each(dilation, 3, "dilation")
+        pads = _named_pads(padding, weight.shape[2:], strides, dilations)
+
+        def planes(images: Op, kernel: Op) -> Op:
+            return self.conv2d(images, kernel, bias, strides[1:], pads[1:3] + pads[4:], dilations[1:], groups)
+
+        return convolve_volume(self, x, weight, strides[0], pads[::3], dilations[0], groups, planes)
 
     def conv2d_input_grad(
         self,
@@ -156,47 +233,38 @@ class LayerBuilder(ShapeBuilder):
         )
         return self.squeeze(y, 2)
 
-    def max_pool2d(
+    def conv_transpose3d(
         self,
         x: Operand,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
+        weight: Operand,
+        bias: Operand = None,
+        stride: Sizes = 1,
         padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
         dilation: Sizes = 1,
-        ceil_mode: bool = False,
     ) -> Op:
-        x = self._float(x)
-        return max_pool(self, x, pool_windows(x, 2, kernel_size, stride, padding, dilation, ceil_mode))
+        x, weight, groups = self._float(x), self._float(weight), whole(groups, "groups")
+        strides, dilations = _each(stride, 3, "stride"), _each(dilation, 3, "dilation")
+        pads, extras = _pads(padding, 3), _each(output_padding, 3, "output_padding")
+        if min(extras) < 0:
+            raise KohakuError(f"output_padding {extras} cannot be negative")
 
-    def avg_pool2d(
-        self,
-        x: Operand,
-        kernel_size: Sizes,
-        stride: Sizes | None = None,
-        padding: Sizes = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-    ) -> Op:
-        x = self._float(x)
-        windows = pool_windows(x, 2, kernel_size, stride, padding, 1, ceil_mode)
-        return self.emit(tensor.AvgPool(x, windows, bool(count_include_pad)))
+        def planes(images: Op, kernel: Op) -> Op:
+            geometry = (strides[1:], pads[1:3] + pads[4:], extras[1:], groups, dilations[1:])
+            return self.conv_transpose2d(images, kernel, bias, *geometry)
 
-    def adaptive_avg_pool2d(self, x: Operand, output_size: Sizes) -> Op:
-        x, counts = self._float(x), _each(output_size, 2, "output_size")
-        if len(x.shape) < 2 or min(counts) < 1:
-            raise KohakuError(f"cannot pool {x.shape} to {counts}")
-        if counts == (1, 1):
-            return self.mean(x, (-2, -1), True)
-        if x.shape[-2] % counts[0] == 0 and x.shape[-1] % counts[1] == 0:
-            return self.avg_pool2d(x, (x.shape[-2] // counts[0], x.shape[-1] // counts[1]))
-        for axis, count in zip((-2, -1), counts, strict=True):
-            extent = x.shape[axis]
-            bins = [
-                self.slice(x, axis, i * extent // count, ceil_div((i + 1) * extent, count))
-                for i in range(count)
-            ]
-            x = self.cat([self.mean(part, axis, True) for part in bins], axis)
-        return x
+        crops = (pads[0], pads[3] - extras[0])
+        return convolve_volume_transposed(self, x, weight, strides[0], crops, dilations[0], groups, planes)
+
+    max_pool1d, max_pool2d, max_pool3d = _max_pool(1), _max_pool(2), _max_pool(3)
+    avg_pool1d, avg_pool2d, avg_pool3d = _avg_pool(1), _avg_pool(2), _avg_pool(3)
+    adaptive_max_pool1d = _adaptive_pool(1, adaptive_max_pool)
+    adaptive_max_pool2d = _adaptive_pool(2, adaptive_max_pool)
+    adaptive_max_pool3d = _adaptive_pool(3, adaptive_max_pool)
+    adaptive_avg_pool1d = _adaptive_pool(1, _adaptive_avg_pool)
+    adaptive_avg_pool2d = _adaptive_pool(2, _adaptive_avg_pool)
+    adaptive_avg_pool3d = _adaptive_pool(3, _adaptive_avg_pool)
 
     def batch_norm(
         self,
@@ -289,6 +357,18 @@ class LayerBuilder(ShapeBuilder):
 
     def _biased(self, x: Op, bias: Operand) -> Op:
         return x if bias is None else self.add(x, self._by_channel(bias, x))
+
+
+def convolutions(b: LayerBuilder, x: Op) -> tuple[Callable[..., Op], Callable[..., Op]]:
+    """The builder's convolution and transposed convolution for the rank of x."""
+    pairs = {
+        3: (b.conv1d, b.conv_transpose1d),
+        4: (b.conv2d, b.conv_transpose2d),
+        5: (b.conv3d, b.conv_transpose3d),
+    }
+    if len(x.shape) not in pairs:
+        raise KohakuError(f"a convolution takes one to three spatial axes, not those of {x.shape}")
+    return pairs[len(x.shape)]
 
 
 def masked_softmax(b: LayerBuilder, scores: Operand, bias: Operand) -> tuple[Op, Op]:

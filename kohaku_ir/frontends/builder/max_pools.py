@@ -1,15 +1,19 @@
 """Builds max-pools."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
 from kohaku_ir.dialects import tensor
-from kohaku_ir.dialects.tensor import dtype_of
+from kohaku_ir.dialects.tensor import Shape, Window, dtype_of
 from kohaku_ir.dialects.tensor.pooling import Windows, pooled_axes, pooled_shape
 from kohaku_ir.frontends.builder.shapes import ShapeBuilder
 from kohaku_ir.ir.op import Op
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.integers import ceil_div
 
 
 def max_pool(b: ShapeBuilder, x: Op, windows: Windows) -> Op:
@@ -27,6 +31,52 @@ def max_pool(b: ShapeBuilder, x: Op, windows: Windows) -> Op:
             break
         x, windows = inner, (*windows[:axis], wider, *windows[axis + 1 :])
     return b.emit(tensor.MaxPool(x, windows))
+
+
+def max_pool_indices(b: ShapeBuilder, x: Op, windows: Windows, steps: Sequence[int]) -> Op:
+    """Where each window's first maximum lies in x: the sum of its coordinates, each times its axis's step."""
+    winners = b.cast(b.emit(tensor.MaxPoolArgmax(b.cast(x, float), windows)), "int64")
+    taps = [np.arange(w.size) * w.dilation * step for w, step in zip(windows, steps, strict=True)]
+    indices = b.index_select(functools.reduce(np.add.outer, taps).ravel(), 0, winners)
+    for axis, (window, step) in enumerate(zip(windows, steps, strict=True)):
+        if step:
+            starts = window.positions(x.shape[axis])[:, 0] * step
+            indices = b.add(indices, starts.reshape(-1, *(1,) * (len(x.shape) - 1 - axis)))
+    return indices
+
+
+def row_major_steps(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def adaptive_bins(extent: int, count: int) -> list[range]:
+    return [range(i * extent // count, ceil_div((i + 1) * extent, count)) for i in range(count)]
+
+
+def adaptive_max_pool(b: ShapeBuilder, x: Op, counts: Shape) -> Op:
+    return max_pool(b, *_in_even_bins(b, x, counts))
+
+
+def adaptive_max_pool_indices(b: ShapeBuilder, x: Op, counts: Shape) -> Op:
+    """Where each bin's first maximum lies among the pooled axes of x, in row-major order."""
+    pooled = x.shape[-len(counts) :]
+    places, _ = _in_even_bins(b, b.constant(np.arange(math.prod(pooled)).reshape(pooled)), counts)
+    steps = (0,) * (len(x.shape) - len(counts)) + row_major_steps(places.shape)
+    return b.index_select(b.flatten(places), 0, max_pool_indices(b, *_in_even_bins(b, x, counts), steps))
+
+
+def _in_even_bins(b: ShapeBuilder, x: Op, counts: Shape) -> tuple[Op, Windows]:
+    """x with its bins one after another, where a short one repeats its last element; and their windows."""
+    windows = [Window()] * len(x.shape)
+    for axis, count in enumerate(counts, -len(counts)):
+        if not x.shape[axis]:
+            raise KohakuError(f"cannot pool {x.shape} to {counts}")
+        bins = adaptive_bins(x.shape[axis], count)
+        size = max(map(len, bins))
+        if x.shape[axis] % count:
+            x = b.index_select(x, axis, [min(each.start + i, each[-1]) for each in bins for i in range(size)])
+        windows[axis] = Window(size, size)
+    return x, tuple(windows)
 
 
 def _of_integers(b: ShapeBuilder, x: Op, windows: Windows) -> Op:

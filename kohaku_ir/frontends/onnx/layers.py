@@ -7,8 +7,8 @@ import numpy as np
 
 from kohaku_ir.dialects import tensor
 from kohaku_ir.frontends.builder.core import axis_of
-from kohaku_ir.frontends.builder.layers import pool_windows
-from kohaku_ir.frontends.builder.max_pools import max_pool
+from kohaku_ir.frontends.builder.layers import convolutions, pool_windows
+from kohaku_ir.frontends.builder.max_pools import max_pool, max_pool_indices, row_major_steps
 from kohaku_ir.frontends.onnx.registry import OnnxBuilder as B
 from kohaku_ir.frontends.onnx.registry import register_converter
 from kohaku_ir.ir.op import Op
@@ -60,9 +60,7 @@ class _Sliding:
         return self.split(totals) if self.is_same else self.pads
 
 
-def _kernel(x: Op, w: Op, kernel_shape: Ints) -> Sequence[int]:
-    if len(x.shape) not in (3, 4):
-        raise KohakuError(f"only convolutions over one or two spatial axes are supported, not over {x.shape}")
+def _kernel(w: Op, kernel_shape: Ints) -> Sequence[int]:
     if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
         raise KohakuError(f"kernel_shape {kernel_shape} is not that of the weights {w.shape}")
     return w.shape[2:]
@@ -82,8 +80,8 @@ def _conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Op:
-    s = _Sliding(x, _kernel(x, w, kernel_shape), strides, dilations, pads, auto_pad)
-    conv = b.conv2d if len(x.shape) == 4 else b.conv1d
+    s = _Sliding(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
+    conv, _ = convolutions(b, x)
     return conv(x, w, bias, s.strides, s.forward_pads(), s.dilations, group)
 
 
@@ -103,7 +101,7 @@ def _conv_transpose(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Op:
-    s = _Sliding(x, _kernel(x, w, kernel_shape), strides, dilations, pads, auto_pad)
+    s = _Sliding(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
     rank = len(s.plane)
     extra, padding = output_padding or [0] * rank, s.pads
     if output_shape or s.is_same:
@@ -115,7 +113,7 @@ def _conv_transpose(
         # An output larger than the kernel reaches grows at its end.
         padding = s.split([max(total, 0) for total in totals])
         extra = [more - min(total, 0) for more, total in zip(extra, totals, strict=True)]
-    conv = b.conv_transpose2d if rank == 2 else b.conv_transpose1d
+    _, conv = convolutions(b, x)
     return conv(x, w, bias, s.strides, padding, extra, group, s.dilations)
 
 
@@ -138,9 +136,14 @@ def _max_pool(
     pads: Ints = None,
     strides: Ints = None,
     storage_order: int = 0,
-) -> Op:
-    # storage_order concerns the output of indices alone, which is refused if it is used.
-    return max_pool(b, x, _windows(x, kernel_shape, ceil_mode, strides, dilations, pads, auto_pad))
+) -> list[Op]:
+    windows = _windows(x, kernel_shape, ceil_mode, strides, dilations, pads, auto_pad)
+    if b.output_count < 2:
+        return [max_pool(b, x, windows)]
+    steps = row_major_steps(x.shape)
+    if storage_order:
+        steps = steps[:2] + row_major_steps(x.shape[:1:-1])[::-1]
+    return [max_pool(b, x, windows), max_pool_indices(b, x, windows, steps)]
 
 
 @register_converter("AveragePool")

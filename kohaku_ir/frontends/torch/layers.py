@@ -5,8 +5,14 @@ from typing import Any
 
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor.pooling import pool_divisors
-from kohaku_ir.frontends.builder.layers import pool_windows
-from kohaku_ir.frontends.builder.max_pools import max_pool
+from kohaku_ir.frontends.builder.layers import convolutions, pool_windows
+from kohaku_ir.frontends.builder.max_pools import (
+    adaptive_max_pool,
+    adaptive_max_pool_indices,
+    max_pool,
+    max_pool_indices,
+    row_major_steps,
+)
 from kohaku_ir.frontends.importing import ImportBuilder as B
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
@@ -29,12 +35,10 @@ def _convolution(
     output_padding: Ints,
     groups: int,
 ) -> Op:
-    if len(x.shape) not in (3, 4):
-        raise KohakuError(f"only convolutions over one or two spatial axes are supported, not over {x.shape}")
+    convolve, transpose = convolutions(b, x)
     if transposed:
-        transpose = b.conv_transpose2d if len(x.shape) == 4 else b.conv_transpose1d
         return transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
-    return (b.conv2d if len(x.shape) == 4 else b.conv1d)(x, weight, bias, stride, padding, dilation, groups)
+    return convolve(x, weight, bias, stride, padding, dilation, groups)
 
 
 def _addmm(b: B, bias: Op, x: Op, y: Op, *, beta: float = 1, alpha: float = 1) -> Op:
@@ -47,9 +51,14 @@ def _max_pool(rank: int) -> Callable[..., list[Op]]:
         b: B, x: Op, kernel: Ints, stride: Ints = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
     ) -> list[Op]:
         windows = pool_windows(x, rank, kernel, stride or None, padding, dilation, ceil)
-        return [max_pool(b, x, windows)]
+        steps = (0,) * (len(x.shape) - rank) + row_major_steps(x.shape[-rank:])
+        return [max_pool(b, x, windows), max_pool_indices(b, x, windows, steps)]
 
     return convert
+
+
+def _adaptive_max_pool(b: B, x: Op, counts: Ints) -> list[Op]:
+    return [adaptive_max_pool(b, x, tuple(counts)), adaptive_max_pool_indices(b, x, tuple(counts))]
 
 
 def _avg_pool(rank: int) -> Callable[..., Op]:
@@ -122,6 +131,8 @@ register_aten(
         "avg_pool2d": _avg_pool(2),
         "avg_pool3d": _avg_pool(3),
         "_adaptive_avg_pool2d": B.adaptive_avg_pool2d,
+        "_adaptive_avg_pool3d": B.adaptive_avg_pool3d,
+        "adaptive_max_pool2d adaptive_max_pool3d": _adaptive_max_pool,
         "_native_batch_norm_legit_no_training": _batch_norm,
         "_native_batch_norm_legit.no_stats": _batch_norm_without_statistics,
         "native_layer_norm": lambda b, *args: [b.layer_norm(*args)],

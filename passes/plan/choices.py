@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from kohaku_ir.dialects import plan, tensor
+from kohaku_ir.dialects.tensor.state import is_written_by_machine
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import Machine
@@ -119,6 +120,9 @@ def _choices(site: Site, setting: Setting, twins: Twins, machine: Machine) -> li
         ]
     if is_first_result(op):
         return [Choice(Candidate(_UNSCHEDULED, each, (each,))) for each in setting.offered[0]]
+    if is_written_by_machine(op) and setting.layout is None:
+        layouts = [*(each for each in setting.wanted if is_writable(each, op.shape)), compact(op.shape)]
+        return [Choice(Candidate(_UNSCHEDULED, each, ())) for each in layouts]
     assert setting.layout is not None
     return [Choice(Candidate(_UNSCHEDULED, setting.layout, (None,) * len(op.operands)))]
 

@@ -22,6 +22,13 @@ def _power(d: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term | None]:
     return by_base, d * a.select(1, b < 0).select(y * a.log(), 0)
 
 
+def _angle(d: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
+    # At the origin it counts as flat, as in PyTorch.
+    square = a * a + b * b
+    scale = square.select(1 / square, 0)
+    return d * (b * scale), d * (-a * scale)
+
+
 # For each step, what each argument receives, given the gradient d of the step's result y and its arguments.
 # Rules use y where they can: it is stored anyway, and a ReLU's mask is then that of its stored output.
 _RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
@@ -50,6 +57,19 @@ _RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
     "tanh": lambda d, y, a: (d * (1 - y * y),),
     "erf": lambda d, y, a: (d * (-(a * a)).exp() * (2 / math.sqrt(math.pi)),),
     "normal_cdf": lambda d, y, a: (d * (a * a * -0.5).exp() * (1 / math.sqrt(2 * math.pi)),),
+    **dict.fromkeys(("round", "floor", "ceil", "trunc"), lambda d, y, a: (None,)),
+    "sin": lambda d, y, a: (d * a.cos(),),
+    "cos": lambda d, y, a: (d * -a.sin(),),
+    "tan": lambda d, y, a: (d * (y * y + 1),),
+    "asin": lambda d, y, a: (d * ((1 - a) * (1 + a)).rsqrt(),),
+    "acos": lambda d, y, a: (d * -((1 - a) * (1 + a)).rsqrt(),),
+    "atan": lambda d, y, a: (d / (a * a + 1),),
+    "atan2": _angle,
+    "sinh": lambda d, y, a: (d * a.cosh(),),
+    "cosh": lambda d, y, a: (d * a.sinh(),),
+    "asinh": lambda d, y, a: (d * (a * a + 1).rsqrt(),),
+    "acosh": lambda d, y, a: (d * ((a - 1) * (a + 1)).rsqrt(),),
+    "atanh": lambda d, y, a: (d / ((1 - a) * (1 + a)),),
 }
 
 

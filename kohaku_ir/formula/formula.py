@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kohaku_ir.formula.functions import FUNCTIONS
+from kohaku_ir.formula.functions import FUNCTIONS, in_steps
 from kohaku_ir.formula.terms import LANES, Term, as_term
 from kohaku_ir.ir.records import record
 from kohaku_ir.support.errors import KohakuError
@@ -30,6 +30,7 @@ PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
     "exp2": (1, np.exp2),
     "log2": (1, np.log2),
     "rsqrt": (1, lambda a: 1 / np.sqrt(a)),
+    "round": (1, in_steps(np.rint)),
 }
 # A formula may also use `FUNCTIONS`, which `Formula.expanded` spells out in primitives.
 _MEANINGS = PRIMITIVES | {name: (function.arity, function.meaning) for name, function in FUNCTIONS.items()}
@@ -87,6 +88,14 @@ class Formula:
     @property
     def is_elementwise(self) -> bool:
         return not any(step.kind in ("lanes", "rotate") for step in self.steps)
+
+    @property
+    def since(self) -> int:
+        """The first version of the text form that has all its steps."""
+        kinds = {step.kind for step in self.steps}
+        return max(
+            [2 if "round" in kinds else 1, *(FUNCTIONS[kind].since for kind in kinds & FUNCTIONS.keys())]
+        )
 
     def apply(self, *args: Term) -> list[Term]:
         """Trace the formula into a larger one."""

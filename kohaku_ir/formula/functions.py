@@ -1,7 +1,8 @@
 """The functions that a formula may use beyond the machine's primitives: their meanings and expansions.
 
-Each expansion is good to a few units in the last place of float32, and stays finite and accurate in
-floats with a 16-bit significand. They take `exp2` as exact or saturating for every argument.
+Each expansion stays finite and accurate in floats with a 16-bit significand, and those that the `cpu` target
+uses are good to a few units in the last place of float32. They take `exp2` as exact or saturating for every
+argument.
 """
 
 import math
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kohaku_ir.formula.terms import Term
+from kohaku_ir.formula.terms import Term, as_term
+from kohaku_ir.formula.trigonometry import arctangent, cosine, other_leg, sine
 
 LOG2_E = 1 / math.log(2)
 
@@ -84,6 +86,44 @@ def _power(base: Term, exponent: Term) -> Term:
     return ((base < 0) * distance).select(-size, size)
 
 
+def _floor(x: Term) -> Term:
+    return x.round() - (x < x.round())
+
+
+def _with_sign_of(x: Term, size: Term) -> Term:
+    return (x < 0).select(-size, size)
+
+
+def _half_exp(x: Term) -> Term:
+    return (x * LOG2_E - 1).exp2()
+
+
+def _sinh(x: Term) -> Term:
+    square = x * x
+    series = x * (square * (square * (1 / 120) + 1 / 6) + 1)
+    return (square < 1 / 16).select(series, _half_exp(x) - _half_exp(-x))
+
+
+def _asinh(x: Term) -> Term:
+    square = x * x
+    return _with_sign_of(x, _log1p(abs(x) + square / (1 / (square + 1).rsqrt() + 1)))
+
+
+def _acosh(x: Term) -> Term:
+    # Below -1 the product of the two would be positive again.
+    return _log1p((x - 1) + 1 / ((x - 1).rsqrt() * (x + 1).rsqrt()))
+
+
+def in_steps(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A function with steps, of the value that float32 holds: a step would magnify any further bits."""
+
+    def apply(x: Any) -> Any:
+        x = np.asarray(x)
+        return function(x.astype(np.float32)).astype(x.dtype) if x.dtype.kind == "f" else x
+
+    return apply
+
+
 def _each(function: Callable[[float], float]) -> Callable[[Any], Any]:
     def apply(x: Any) -> Any:
         x = np.asarray(x)
@@ -110,4 +150,19 @@ FUNCTIONS: dict[str, Function] = {
     "normal_cdf": Function(
         1, lambda x: _erfc(x / -math.sqrt(2)) / 2, lambda x: 1 / (_normal_logit(x, 1, -LOG2_E).exp2() + 1)
     ),
+    "floor": Function(1, in_steps(np.floor), _floor, since=2),
+    "ceil": Function(1, in_steps(np.ceil), lambda x: x.round() + (x > x.round()), since=2),
+    "trunc": Function(1, in_steps(np.trunc), lambda x: _with_sign_of(x, _floor(abs(x))), since=2),
+    "sin": Function(1, np.sin, sine, since=2),
+    "cos": Function(1, np.cos, cosine, since=2),
+    "tan": Function(1, np.tan, lambda x: sine(x) / cosine(x), since=2),
+    "asin": Function(1, np.arcsin, lambda x: arctangent(x, other_leg(x)), since=2),
+    "acos": Function(1, np.arccos, lambda x: arctangent(other_leg(x), x), since=2),
+    "atan": Function(1, np.arctan, lambda x: arctangent(x, as_term(1)), since=2),
+    "atan2": Function(2, np.arctan2, arctangent, since=2),
+    "sinh": Function(1, np.sinh, _sinh, since=2),
+    "cosh": Function(1, np.cosh, lambda x: _half_exp(x) + _half_exp(-x), since=2),
+    "asinh": Function(1, np.arcsinh, _asinh, since=2),
+    "acosh": Function(1, np.arccosh, _acosh, since=2),
+    "atanh": Function(1, np.arctanh, lambda x: (_log1p(x) - _log1p(-x)) * 0.5, since=2),
 }

@@ -111,6 +111,65 @@ class Term:
     def normal_cdf(self) -> "Term":
         return Term("normal_cdf", self)
 
+    def expm1(self) -> "Term":
+        return Term("expm1", self)
+
+    def log1p(self) -> "Term":
+        return Term("log1p", self)
+
+    def floor(self) -> "Term":
+        return Term("floor", self)
+
+    def ceil(self) -> "Term":
+        return Term("ceil", self)
+
+    def trunc(self) -> "Term":
+        return Term("trunc", self)
+
+    def sin(self) -> "Term":
+        return Term("sin", self)
+
+    def cos(self) -> "Term":
+        return Term("cos", self)
+
+    def tan(self) -> "Term":
+        return Term("tan", self)
+
+    def asin(self) -> "Term":
+        return Term("asin", self)
+
+    def acos(self) -> "Term":
+        return Term("acos", self)
+
+    def atan(self) -> "Term":
+        return Term("atan", self)
+
+    def sinh(self) -> "Term":
+        return Term("sinh", self)
+
+    def cosh(self) -> "Term":
+        return Term("cosh", self)
+
+    def asinh(self) -> "Term":
+        return Term("asinh", self)
+
+    def acosh(self) -> "Term":
+        return Term("acosh", self)
+
+    def atanh(self) -> "Term":
+        return Term("atanh", self)
+
+    def round(self) -> "Term":
+        """To the nearest whole number; halves go to the even one."""
+        return Term("round", self)
+
+    def log10(self) -> "Term":
+        return self.log2() * math.log10(2)
+
+    def atan2(self, x: "Term | float") -> "Term":
+        """The angle of the point (x, self)."""
+        return Term("atan2", self, x)
+
     def rotate(self, by: int) -> "Term":
         """Lane `i` takes the value of lane `(i + by) % 16`."""
         return Term("rotate", self, numbers=[by % LANES]) if by % LANES else self

@@ -10,12 +10,13 @@ import numpy as np
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import Shape, dtype_of
 from kohaku_ir.dialects.tensor.base import ints
-from kohaku_ir.dialects.tensor.discrete import Bitwise, FloorDivide, Remainder
+from kohaku_ir.dialects.tensor.discrete import Bitwise
 from kohaku_ir.dialects.tensor.elementwise import ClampMax, ClampMin
 from kohaku_ir.dialects.tensor.gradient_marks import ScaledGradient, SurrogateGradient, UnknownGradient
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.frontends.builder import Builder
 from kohaku_ir.frontends.builder.core import Operand, axis_of
+from kohaku_ir.frontends.builder.indexing import IndexBuilder
 from kohaku_ir.ir.op import Op
 from kohaku_ir.support.errors import KohakuError
 
@@ -23,7 +24,7 @@ MALFORMED = (KohakuError, ValueError, TypeError, LookupError, ArithmeticError, A
 """What a converter may raise when a file gives it nonsense."""
 
 
-class ImportBuilder(Builder):
+class ImportBuilder(Builder, IndexBuilder):
     """Folds each op of constants at once, so that shape arithmetic never enters the module."""
 
     def emit(self, op: Op) -> Op:
@@ -78,29 +79,8 @@ class ImportBuilder(Builder):
         # The machine compares by subtracting, so there a NaN equals itself.
         return self.cast(self.elementwise(lambda x: abs(x).min(0), x), bool)
 
-    def floor(self, x: Op) -> Op:
-        if dtype_of(x) != "float32":
-            return x
-        whole_part = self.trunc(x)
-        return self.sub(whole_part, self.lt(x, whole_part))
-
-    def trunc(self, x: Op) -> Op:
-        if dtype_of(x) != "float32":
-            return x
-        whole_part = self.cast(self.cast(x, "int64"), "float32")
-        return self.where(self.lt(self.abs(x), 2.0**52), whole_part, self.detach(x))
-
     def trunc_divide(self, a: Operand, b: Operand) -> Op:
         return self.trunc(self.emit(tensor.Div(*self._promoted(a, b))))
-
-    def floor_divide(self, a: Operand, b: Operand) -> Op:
-        return self.emit(FloorDivide(*self._promoted(a, b)))
-
-    def fmod(self, a: Operand, b: Operand) -> Op:
-        return self.emit(Remainder(*self._promoted(a, b), "dividend"))
-
-    def remainder(self, a: Operand, b: Operand) -> Op:
-        return self.emit(Remainder(*self._promoted(a, b)))
 
     def bitwise(self, a: Operand, b: Operand, function: Literal["and", "or", "xor"]) -> Op:
         a, b = self._promoted(a, b)
@@ -113,14 +93,9 @@ class ImportBuilder(Builder):
         surrogate = self.elementwise(lambda total: total.select(total, 1) ** power, total)
         return self.with_gradient_of(surrogate, self.pow(total, power))
 
-    def cumsum(self, x: Op, dim: int) -> Op:
-        for power in range(max((x.shape or (1,))[axis_of(dim, len(x.shape) or 1)] - 1, 0).bit_length()):
-            x = self.add(x, self.shifted(x, dim, 1 << power))
-        return x
-
     def shifted(self, x: Op, dim: int, by: int) -> Op:
         """x moved toward the end of an axis, with zeros coming in."""
-        return self.pad(x, (0, 0) * (len(x.shape) - 1 - axis_of(dim, len(x.shape))) + (by, -by))
+        return self._pad_axis(x, axis_of(dim, len(x.shape)), by, -by, 0)
 
     def take(self, x: Op, first: int, indices: Sequence[Operand]) -> Op:
         """numpy's `x[..., i, j, ...]`, with index arrays for the axes from `first` on."""
@@ -139,7 +114,7 @@ class ImportBuilder(Builder):
         flat = self.where(inside, flat, math.prod(extents))
         return self.index_select(self.flatten(x, first, first + len(indices) - 1), first, flat)
 
-    def gather(self, x: Op, dim: int, index: Op) -> Op:
+    def gather(self, x: Operand, dim: int, index: Operand) -> Op:
         indices: list[Operand] = list(np.indices(index.shape, sparse=True))
         indices[axis_of(dim, len(x.shape))] = index
         return self.take(x, 0, indices)

@@ -9,6 +9,7 @@ import numpy as np
 from kohaku_ir.dialects import host, plan, tensor
 from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.dialects.tensor.contraction import Contraction
+from kohaku_ir.dialects.tensor.indexing import ArgSort
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.ir.op import Op
 from kohaku_ir.module import Module
@@ -80,7 +81,12 @@ def derived_from_integers(module: Module) -> dict[Op, None]:
             )
             # What is too large to fold counts too if it reads integers, which FP16 would round.
             starts_here = not variables and any(dtype_of(v) in ("int32", "int64") for v in op.operands)
-            if (variables or starts_here) and not is_embedding and all(value in found for value in variables):
+            ranks_floats = isinstance(op, ArgSort) and dtype_of(op.value) == "float32"
+            if (
+                (variables or starts_here)
+                and not (is_embedding or ranks_floats)
+                and all(value in found for value in variables)
+            ):
                 found[op] = None
     return found
 

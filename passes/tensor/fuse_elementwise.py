@@ -85,8 +85,15 @@ def _inline_epsilons(module: Module, on_host: Container[Op], ctx: Context) -> No
     for op in unplanned(module, Elementwise):
         if op not in on_host and not is_pinned(op) and _applies_epsilon(op):
             for user in op.users:
-                if isinstance(user, Elementwise) and not _has_integer_arithmetic(user):
+                if isinstance(user, Elementwise) and not (
+                    _has_integer_arithmetic(user) or _seeks_equals(user)
+                ):
                     replace_value(ctx.rewriter, user, _fused([op, user]))
+
+
+def _seeks_equals(op: Elementwise) -> bool:
+    """A stored maximum is rounded, so it equals one of the elements only if they were stored too."""
+    return any(step.kind == "eq" for step in op.formula.steps)
 
 
 def _applies_epsilon(op: Elementwise) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kohaku_ir.dialects import phase, tensor
+from kohaku_ir.dialects.folds import FoldedMax
 from kohaku_ir.dialects.tensor.editing import is_pinned, replace_value, unplanned
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.dialects.tensor.pooling import Windowed
@@ -41,7 +42,7 @@ def _simpler(op: Op) -> Op | None:
         return folded(op) or _zeros(op)
     if isinstance(op, phase.Interleave) and not op.jobs:
         return _zeros(op)
-    if isinstance(op, Windowed):
+    if isinstance(op, Windowed) and not isinstance(op, FoldedMax):
         return split_pool(op)
     if isinstance(op, tensor.Concat):
         return _nested(op)

@@ -13,7 +13,7 @@ from kohaku_ir.formula.functions import LOG2_E
 from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.cpu import costs
 from kohaku_ir.targets.cpu.emitter import F32, I8, I32, Code, Pointer, TaskCode, Value, zeros
-from kohaku_ir.targets.cpu.functions import expanded
+from kohaku_ir.targets.cpu.functions import FROM_C_LIBRARY, expanded
 from kohaku_ir.targets.cpu.host import Host
 from kohaku_ir.targets.cpu.kernel import Kernel, compiled
 from kohaku_ir.targets.cpu.memory import Blank, Strides, dense, order_of
@@ -23,7 +23,9 @@ PIECE = 1 << 14
 """Elements in a task."""
 _ELEMENTS = {"float32": F32, "bool": I8}
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "log2": "log2", "log": "log", "pow": "pow"}
+_INTRINSICS = {"abs": "fabs", "round": "rint"} | {
+    kind: kind for kind in ("sqrt", "log2", "log", "pow", "floor", "ceil", "trunc")
+}
 # The first has so few bits that its whole multiples are exact.
 _LN2_PARTS = (355 / 512, math.log(2) - 355 / 512)
 
@@ -144,6 +146,8 @@ def _emit_formula(code: Code, formula: Formula, args: list[Value], lanes: int) -
             value = getattr(builder, _ARITHMETIC[kind])(*used)
         elif kind in _INTRINSICS:
             value = code.math(_INTRINSICS[kind], *used)
+        elif kind in FROM_C_LIBRARY:
+            value = _lane_by_lane(code, f"{kind}f", used)
         elif kind in ("max", "min"):
             wins = builder.fcmp_ordered(">" if kind == "max" else "<", *used)
             value = builder.select(builder.or_(wins, builder.fcmp_unordered("uno", used[0], used[0])), *used)
@@ -157,6 +161,14 @@ def _emit_formula(code: Code, formula: Formula, args: list[Value], lanes: int) -
             value = _exponential(code, used[0], is_natural=kind == "exp")
         values.append(value)
     return values[formula.results[0]]
+
+
+def _lane_by_lane(code: Code, function: str, vectors: list[Value]) -> Value:
+    result = vectors[0]
+    for lane in map(I32, range(result.type.count)):
+        scalars = [code.builder.extract_element(vector, lane) for vector in vectors]
+        result = code.builder.insert_element(result, code.intrinsic(function, F32, *scalars), lane)
+    return result
 
 
 def _exponential(code: Code, x: Value, is_natural: bool) -> Value:

@@ -5,7 +5,21 @@ from collections.abc import Callable
 
 from kohaku_ir.formula import Formula, Term, as_term
 
-NATIVE = ("exp", "log", "pow", "sqrt")
+FROM_C_LIBRARY = (
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "atan2",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+)
+NATIVE = ("exp", "log", "pow", "sqrt", "floor", "ceil", "trunc", *FROM_C_LIBRARY)
 """The functions that the code generator has beside the primitives."""
 
 

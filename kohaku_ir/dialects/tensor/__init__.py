@@ -1,6 +1,6 @@
 """Operations on whole tensors: the level that models are imported to."""
 
-from kohaku_ir.dialects.tensor import discrete  # noqa: F401
+from kohaku_ir.dialects.tensor import discrete, indexing  # noqa: F401
 from kohaku_ir.dialects.tensor.base import (
     Constant,
     Input,

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from kohaku_ir.ir.data import Data
+from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.signature import ModuleInput, ModuleOutput
 from kohaku_ir.ir.types import TensorType
@@ -139,3 +140,10 @@ class Output(ModuleOutput):
 
     def infer(self) -> TensorType:
         return self.value.tensor_type.with_layout(None)
+
+    def stored_in(self, layout: Layout) -> Layout:
+        """The layout by which the host unpacks it, given that of its value."""
+        return layout
+
+    def evaluate(self, array: np.ndarray) -> np.ndarray:
+        return array

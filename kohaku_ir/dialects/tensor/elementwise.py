@@ -9,7 +9,6 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor.base import TensorOp, broadcast_shapes, dtype_of
 from kohaku_ir.formula import Formula, Term, argument
-from kohaku_ir.formula.functions import FUNCTIONS
 from kohaku_ir.ir.op import Op, op, op_family, operand
 from kohaku_ir.ir.types import DTYPES, TensorType
 from kohaku_ir.support.errors import KohakuError, unknown
@@ -101,8 +100,7 @@ class Fused(Elementwise):
 
     @property
     def since(self) -> int:  # type: ignore[override]
-        kinds = (step.kind for step in self.formula.steps)
-        return max((FUNCTIONS[kind].since for kind in kinds if kind in FUNCTIONS), default=1)
+        return self.formula.since
 
     def infer(self) -> TensorType:
         shape = broadcast_shapes(*(value.shape for value in self.inputs))

@@ -41,7 +41,7 @@ def _evaluate(op: Op, operands: list[np.ndarray], inputs: Mapping[str, np.ndarra
     if isinstance(op, Constant):
         return op.data.array
     if not isinstance(op, TensorOp):
-        return operands[0]
+        return op.evaluate(operands[0]) if isinstance(op, Output) else operands[0]
     try:
         return op.compute(*operands)
     except KohakuError as error:

@@ -28,9 +28,20 @@ def _one_for_each_axis(value: Op, **fields: Shape) -> None:
             raise KohakuError(f"{name} {entries} must have one entry for each axis of {value.shape}")
 
 
-def _check_axis(axis: int, value: Op) -> None:
+def check_axis(axis: int, value: Op) -> None:
     if not 0 <= axis < len(value.shape):
         raise KohakuError(f"the shape {value.shape} has no axis {axis}")
+
+
+def check_index_dtype(indices: Op) -> None:
+    if dtype_of(indices) not in ("int32", "int64"):
+        raise KohakuError(f"indices must be integers, not {indices.type}")
+
+
+def check_range(indices: np.ndarray, extent: int) -> None:
+    outside = (indices < -extent) | (indices >= extent)
+    if outside.any():
+        raise KohakuError(f"the index {indices[outside].flat[0]} is outside a table of {extent} entries")
 
 
 @op_family
@@ -176,7 +187,7 @@ class Concat(Movement):
         if not self.inputs:
             raise KohakuError("there is nothing to concatenate")
         first, axis = self.inputs[0], self.axis
-        _check_axis(axis, first)
+        check_axis(axis, first)
         before, after = first.shape[:axis], first.shape[axis + 1 :]
         for value in self.inputs:
             rest = (len(value.shape), value.shape[:axis], value.shape[axis + 1 :], dtype_of(value))
@@ -203,9 +214,8 @@ class Gather(Movement):
     axis: int = 0
 
     def infer(self) -> TensorType:
-        _check_axis(self.axis, self.table)
-        if dtype_of(self.indices) not in ("int32", "int64"):
-            raise KohakuError(f"indices must be integers, not {self.indices.type}")
+        check_axis(self.axis, self.table)
+        check_index_dtype(self.indices)
         shape = self.table.shape
         return TensorType(
             (*shape[: self.axis], *self.indices.shape, *shape[self.axis + 1 :]), dtype_of(self.table)
@@ -213,7 +223,7 @@ class Gather(Movement):
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         table, indices = arrays
-        self._check_range(indices)
+        check_range(indices, table.shape[self.axis])
         return np.asarray(np.take(table, indices, self.axis))
 
     def is_linear(self, scaled: Sequence[bool]) -> bool:
@@ -225,10 +235,4 @@ class Gather(Movement):
 
     def check(self) -> None:
         if isinstance(self.indices, Constant):
-            self._check_range(self.indices.data.array)
-
-    def _check_range(self, indices: np.ndarray) -> None:
-        extent = self.table.shape[self.axis]
-        outside = (indices < -extent) | (indices >= extent)
-        if outside.any():
-            raise KohakuError(f"the index {indices[outside].flat[0]} is outside a table of {extent} entries")
+            check_range(self.indices.data.array, self.table.shape[self.axis])

@@ -5,6 +5,7 @@ from typing import Any
 
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.tensor import dtype_of
+from kohaku_ir.dialects.tensor.discrete import FloorDivide, Remainder
 from kohaku_ir.dialects.tensor.elementwise import ClampMax, ClampMin, widest_dtype
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.formula import Formula, Term, argument
@@ -29,10 +30,27 @@ def _binary(kind: type[tensor.Binary], *fields: Any) -> Callable[["ArithmeticBui
     return method
 
 
+def _function(function: Callable[[Term], Term]) -> Callable[["ArithmeticBuilder", Operand], Op]:
+    def method(self: "ArithmeticBuilder", x: Operand) -> Op:
+        return self.elementwise(function, x)
+
+    method.__doc__ = function.__doc__
+    return method
+
+
+def _rounding(function: Callable[[Term], Term]) -> Callable[["ArithmeticBuilder", Operand], Op]:
+    def method(self: "ArithmeticBuilder", x: Operand) -> Op:
+        x = self._value(x)
+        return self.elementwise(function, x) if dtype_of(x) == "float32" else x
+
+    method.__doc__ = function.__doc__
+    return method
+
+
 def elu_term(x: Term, alpha: float, input_scale: float = 1) -> Term:
     # Zero belongs to the curved side, and a large x must not overflow there.
     negative = (x > 0).select(0, x if input_scale == 1 else x * input_scale)
-    return (x > 0).select(x, Term("expm1", negative) * alpha)
+    return (x > 0).select(x, negative.expm1() * alpha)
 
 
 class ArithmeticBuilder(CoreBuilder):
@@ -59,6 +77,26 @@ class ArithmeticBuilder(CoreBuilder):
     tanh = _unary(tensor.Tanh)
     erf = _unary(tensor.Erf)
     detach = _unary(tensor.StopGradient)
+    exp2 = _function(Term.exp2)
+    expm1 = _function(Term.expm1)
+    log2 = _function(Term.log2)
+    log10 = _function(Term.log10)
+    log1p = _function(Term.log1p)
+    sin = _function(Term.sin)
+    cos = _function(Term.cos)
+    tan = _function(Term.tan)
+    asin = _function(Term.asin)
+    acos = _function(Term.acos)
+    atan = _function(Term.atan)
+    sinh = _function(Term.sinh)
+    cosh = _function(Term.cosh)
+    asinh = _function(Term.asinh)
+    acosh = _function(Term.acosh)
+    atanh = _function(Term.atanh)
+    round = _rounding(Term.round)
+    floor = _rounding(Term.floor)
+    ceil = _rounding(Term.ceil)
+    trunc = _rounding(Term.trunc)
 
     def cast(self, x: Operand, dtype: Any) -> Op:
         if not isinstance(x, Op):
@@ -85,6 +123,20 @@ class ArithmeticBuilder(CoreBuilder):
         if power in (0.5, -0.5):
             return self.sqrt(base) if power > 0 else self.rsqrt(base)
         return self.elementwise(lambda x: x**power, base)
+
+    def atan2(self, y: Operand, x: Operand) -> Op:
+        return self.elementwise(Term.atan2, y, x)
+
+    def floor_divide(self, a: Operand, b: Operand) -> Op:
+        return self.emit(FloorDivide(*self._promoted(a, b)))
+
+    def remainder(self, a: Operand, b: Operand) -> Op:
+        """It has the sign of b."""
+        return self.emit(Remainder(*self._promoted(a, b)))
+
+    def fmod(self, a: Operand, b: Operand) -> Op:
+        """The remainder with the sign of a."""
+        return self.emit(Remainder(*self._promoted(a, b), "dividend"))
 
     def where(self, condition: Operand, a: Operand, b: Operand) -> Op:
         return self.emit(tensor.Where(self._value(condition), *self._promoted(a, b)))
@@ -117,9 +169,7 @@ class ArithmeticBuilder(CoreBuilder):
         return self.elementwise(lambda x: Term("softplus", x), x)
 
     def sum(self, x: Operand, dim: Axes | None = None, keepdim: bool = False) -> Op:
-        x = self._value(x)
-        x = x if dtype_of(x) == "float32" else self.cast(x, "int64")
-        return self._reduce(tensor.ReduceSum, x, dim, keepdim)
+        return self._reduce(tensor.ReduceSum, self._summand(x), dim, keepdim)
 
     def mean(self, x: Operand, dim: Axes | None = None, keepdim: bool = False) -> Op:
         return self._reduce(tensor.ReduceMean, self.cast(x, "float32"), dim, keepdim)
@@ -128,12 +178,7 @@ class ArithmeticBuilder(CoreBuilder):
         return self._reduce(tensor.ReduceMax, self._value(x), dim, keepdim)
 
     def amin(self, x: Operand, dim: Axes | None = None, keepdim: bool = False) -> Op:
-        x = self._value(x)
-        if dtype_of(x) == "float32":
-            return self.neg(self.amax(self.neg(x), dim, keepdim))
-        if dtype_of(x) == "bool":
-            return self.logical_not(self.amax(self.logical_not(x), dim, keepdim))
-        return self.sub(-1, self.amax(self.sub(-1, x), dim, keepdim))  # negation would overflow
+        return self._in_reverse_order(self.amax(self._in_reverse_order(self._value(x)), dim, keepdim))
 
     def softmax(self, x: Operand, dim: Axes = -1) -> Op:
         x = self._float(x)
@@ -144,6 +189,15 @@ class ArithmeticBuilder(CoreBuilder):
         x = self._float(x)
         shifted = self.sub(x, self.amax(x, dim, True))
         return self.sub(shifted, self.log(self.sum(self.exp(shifted), dim, True)))
+
+    def _summand(self, x: Operand) -> Op:
+        x = self._value(x)
+        return x if dtype_of(x) == "float32" else self.cast(x, "int64")
+
+    def _in_reverse_order(self, x: Op) -> Op:
+        if dtype_of(x) == "bool":
+            return self.logical_not(x)
+        return self.neg(x) if dtype_of(x) == "float32" else self.sub(-1, x)  # negation would overflow
 
     def _reduce(self, kind: type[tensor.Reduction], x: Op, dim: Axes | None, keepdim: bool) -> Op:
         # As in PyTorch, a scalar has the axes 0 and -1.

@@ -100,10 +100,6 @@ def _safe_softmax(b: B, x: Op, dim: int, dtype: Any = None) -> Op:
     return b.where(is_empty, 0, b.softmax(b.where(is_empty, 0, x), dim))
 
 
-def _cumsum(b: B, x: Op, dim: int) -> Op:
-    return b.cumsum(x if dtype_of(x) == "float32" else b.cast(x, "int64"), dim)
-
-
 register_aten(
     {
         "sum": _reduction(B.sum),
@@ -115,7 +111,9 @@ register_aten(
         "max.dim": _first_extreme(B.amax),
         "min.dim": _first_extreme(B.amin),
         "any": lambda b, x, dim=None, keepdim=False: b.amax(b.cast(x, bool), dim, keepdim),
-        "cumsum": _cumsum,
+        "argmax": B.argmax,
+        "argmin": B.argmin,
+        "cumsum": B.cumsum,
         "linalg_vector_norm": _norm,
         "_euclidean_dist": _distances,
         "var.correction": _variance,

@@ -3,11 +3,13 @@
 from collections import Counter
 from typing import NamedTuple
 
-from kohaku_ir.formula import Formula
+from kohaku_ir.formula import Formula, Term
 from kohaku_ir.targets.tpu.isa import Format, vector
 
 _EXP2_LIMIT = 126.0
 """Beyond it the exponent of EXP2's result wraps."""
+_WHOLE_FROM = 2.0**15
+"""From here on, E8M15 has only whole numbers."""
 _PLAIN = {
     "add": vector.ADD,
     "sub": vector.SUB,
@@ -37,7 +39,14 @@ class Node(NamedTuple):
 
 def lower(formula: Formula, loads: int, stores: int) -> tuple[list[Node], list[int | float]]:
     """The nodes, each store soon after its value, and the new values of the accumulators."""
-    return _Lowering(formula.expanded(), loads, stores).run()
+    without_rounding = formula.expanded().expanded(instead={"round": _rounded})
+    return _Lowering(without_rounding, loads, stores).run()
+
+
+def _rounded(x: Term) -> Term:
+    """A sum that has no room for a fraction rounds it away, with ties to even."""
+    shifter = (abs(x) < _WHOLE_FROM).select(x.min(0).select(-_WHOLE_FROM, _WHOLE_FROM), 0)
+    return (x + shifter) - shifter
 
 
 class _Lowering:

@@ -1,7 +1,8 @@
 """`kohaku-ir sweep`"""
 
+import tomllib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,6 +22,19 @@ def sweep(
     dram_latency: Annotated[
         list[str] | None, typer.Option(metavar="2,32", help="Latencies, in place of each machine's own.")
     ] = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=1,2,4", help="Values for a key of a machine's file; give it once for each."
+        ),
+    ] = None,
+    rank: Annotated[
+        bool,
+        typer.Option(
+            "--rank",
+            help="Change one key at a time, and list the best change first. Alone, it tries them all.",
+        ),
+    ] = False,
     batch: Annotated[
         list[str] | None, typer.Option(metavar="1,2,4", help="Sizes for the first axis of the inputs.")
     ] = None,
@@ -60,7 +74,7 @@ def sweep(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Estimate a model's cycles over machines, batch sizes and pipelines, into a table and a plot.
+    """Estimate cycles over machines, their keys, batch sizes and pipelines, into a table and a plot.
 
     Run it again after an interruption, and it goes on where it stopped. If a point fails, the others are
     still written, and the exit code is 1.
@@ -68,6 +82,8 @@ def sweep(
     \b
     Examples:
       kohaku-ir sweep model.onnx --machine 2+2,6+4,wide.toml --batch 1,4
+      kohaku-ir sweep model.onnx --vary reads_in_flight=1,2,4 --vary core_burst_words=1,8
+      kohaku-ir sweep model.onnx --rank
       kohaku-ir sweep model.onnx --dram-latency 2,32 --without fuse-elementwise -o cycles.png
       kohaku-ir sweep model.onnx --effort 0,2,4 --dask tcp://scheduler:8786
     """
@@ -92,6 +108,8 @@ def sweep(
             workers=workers,
             journal=journal,
             progress=progress,
+            vary=_axes(vary or []),
+            rank=rank,
         )
     write_files({path: rendered(results, path.suffix.lower()) for path in paths})
     if as_json:
@@ -111,6 +129,21 @@ def _numbers(items: list[str] | None, flag: str) -> list[int] | None:
     if not all(part.isdecimal() for part in parts):
         raise typer.BadParameter(f"{flag} takes whole numbers with commas between, not {','.join(parts)!r}")
     return [*map(int, parts)] or None
+
+
+def _axes(items: list[str]) -> dict[str, list[Any]]:
+    """Values are written as in a machine's file."""
+    axes: dict[str, list[Any]] = {}
+    for item in items:
+        key, _, text = item.partition("=")
+        try:
+            (values,) = tomllib.loads(f"values = [{text}]").values()
+        except (ValueError, RecursionError):
+            values = []
+        if not values:
+            raise typer.BadParameter(f"--vary takes a key and its values, as in rows=3,6, not {item!r:.80}")
+        axes.setdefault(key.strip().replace("-", "_"), []).extend(values)
+    return axes
 
 
 def _pipelines(given: list[str], without: list[str], efforts: list[int] | None) -> dict[str, kir.Pipeline]:

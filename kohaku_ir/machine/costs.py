@@ -8,6 +8,14 @@ import attrs
 
 @attrs.frozen
 class Costs:
+    entry_read: int = 17
+    """What a port takes for a cluster's entry, beyond its words and the memory's latency."""
+    core_read: int = 18
+    """The same for a burst that a core reads."""
+    burst_write: int = 22
+    """The same for a burst that any unit writes."""
+    core_word: int = 3
+    """What a core itself takes for each word that it moves."""
     sweep_gap: int = 22
     """Between two GEMMs of a cluster."""
     fill_latency: int = 36

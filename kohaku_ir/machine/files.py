@@ -6,23 +6,14 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-import attrs
-
-from kohaku_ir.machine.hardware import RANGES, Machine, mesh, range_fault
+from kohaku_ir.machine.hardware import Machine, range_fault
+from kohaku_ir.machine.keys import KEYS, KeyConflict, described, key_fault
 from kohaku_ir.support.errors import KohakuError, unknown
 from kohaku_ir.support.files import read_text
-from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.text.tokens import ParseError
 
-VERSION = 1
-_COORDINATE = "an instruction gives a unit's x and y with 4 bits each"
-_MOST_IN_A_ROW = 15
-_MESH = {
-    "rows": (1, 14, _COORDINATE),
-    "clusters": (1, 14 * _MOST_IN_A_ROW, _COORDINATE),
-    "cores": (1, 2 * _MOST_IN_A_ROW, _COORDINATE),
-}
-_NUMBERS = _MESH | RANGES | {"version": (1, VERSION, "upgrade kohaku_ir to read this file")}
+VERSION = 2
+"""Version 2 adds the keys for bursts, for what is in flight, and for where cores attach."""
 
 
 def load_machine(path: str | os.PathLike[str]) -> Machine:
@@ -31,34 +22,29 @@ def load_machine(path: str | os.PathLike[str]) -> Machine:
         raise KohakuError(f"load_machine takes the path of a .toml file, not {path!r:.80}")
     file = _File(Path(path).expanduser())
     given = file.table()
-    for key, value in given.items():
-        if fault := _fault(key, value):
+    # A newer file may have keys that are unknown here, so its version is the first thing to say.
+    for key in sorted(given, key=lambda key: key != "version"):
+        if fault := _fault(key, given[key]):
             raise file.error_at(key, fault)
     if not given.keys() - {"name", "version"}:
         raise KohakuError(f"{path} describes no machine; give at least clusters and cores")
-    rows, clusters = given.get("rows"), given.get("clusters")
-    clusters = clusters or 2 * (rows or 3)
-    rows = rows or min(ceil_div(clusters, 2), _MESH["rows"][1])
-    if clusters < rows:
-        message = f"clusters counts those of all rows, and each of the {rows} needs one to fence its writes"
-        raise file.error_at("clusters", message)
-    if clusters > rows * _MOST_IN_A_ROW:
-        raise file.error_at("clusters", f"a row holds at most {_MOST_IN_A_ROW} clusters: {_COORDINATE}")
-    machine = mesh(given.get("name", file.path.stem), rows, clusters, given.get("cores", 4))
-    return attrs.evolve(machine, **{key: given[key] for key in (*RANGES, "mover") if key in given})
+    try:
+        return described(given.get("name", file.path.stem), given)
+    except KeyConflict as conflict:
+        raise file.error_at(conflict.key, str(conflict)) from None
 
 
 def _fault(key: str, value: object) -> str | None:
     if key == "name":
         is_name = isinstance(value, str) and value.strip() and value.isprintable()
         return None if is_name else f"name must be one line of text in quotes, not {value!r:.40}"
-    if key == "mover":
-        return None if isinstance(value, bool) else f"mover must be true or false, not {value!r:.40}"
-    if key in _NUMBERS:
-        return range_fault(key, value, *_NUMBERS[key])
+    if key == "version":
+        return range_fault(key, value, 1, VERSION, "upgrade kohaku_ir to read this file")
+    if key in KEYS:
+        return key_fault(key, value)
     if isinstance(value, dict):
         return f"a machine's file has no tables such as {key!r:.40}; write each key at the top"
-    return str(unknown("key", key, [*_NUMBERS, "name", "mover"]))
+    return str(unknown("key", key, [*KEYS, "name", "version"]))
 
 
 class _File:

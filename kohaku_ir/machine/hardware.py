@@ -1,18 +1,27 @@
 """What passes, the code generator and the simulator know about the hardware."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import attrs
 
 from kohaku_ir.machine.costs import Costs
+from kohaku_ir.machine.ports import WRITE_SLOTS, held_words
 from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.integers import ceil_div
 
 Coord = tuple[int, int]
 
 WORD_BYTES = 32
+ENTRY_WORDS = {True: 4, False: 8}
+"""By whether the entry is pre-quantised."""
 _MEASURED_LATENCIES = (2, 32)
 _COSTS = Costs()
+_LATER_FIELDS = ("core_burst_words", "reads_in_flight", "writes_in_flight")
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Machine:
     """One mesh: where its units are, what they hold and what memory costs. Coordinates are (x, y)."""
 
@@ -42,11 +51,17 @@ class Machine:
     cluster_fence_words: int = 192
     """A cluster's write is in memory once this many later words have left it."""
     core_fence_words: int = 46
-    """The same for a vector core."""
+    """The same for a vector core whose bursts are single words."""
     mover: bool = True
     """Whether programs may use the memory mover, which the hardware's own driver cannot drive."""
     host_wait_cycles: int = 0
     """What each wait of the host costs beyond an ideal host's. The schedule search weighs it."""
+    core_burst_words: int = 1
+    """The most consecutive words in one read or write of a vector core."""
+    reads_in_flight: int = 1
+    """Entries of clusters, or bursts of cores, that a port reads at once."""
+    writes_in_flight: int = 1
+    """Bursts that a port writes at once."""
 
     @property
     def costs(self) -> Costs:
@@ -69,9 +84,9 @@ class Machine:
 
     def port_of(self, unit: Coord) -> Coord:
         """The port through which a unit reaches memory: that of the nearest row."""
-        return min(self.ports, key=lambda port: abs(port[1] - unit[1]))
+        return _nearest(self.ports, unit[1])
 
-    @property
+    @functools.cached_property
     def core_ports(self) -> int:
         """How many ports serve vector cores."""
         return len({self.port_of(core) for core in self.cores})
@@ -83,22 +98,65 @@ class Machine:
         return sorted(range(len(ports)), key=lambda core: ports[:core].count(ports[core]))
 
     def entry_read_cycles(self, prequantised: bool) -> int:
-        return (21 if prequantised else 25) + self.dram_latency
+        """What one of many entries takes of a port's time. The figures below are of that kind too."""
+        words = ENTRY_WORDS[prequantised]
+        return max(words, ceil_div(self.costs.entry_read + self.dram_latency + words, self.reads_in_flight))
 
     def burst_write_cycles(self, words: int) -> int:
-        return 22 + self.dram_latency + words
+        alone = self.costs.burst_write + self.dram_latency + words
+        return max(words + 1, ceil_div(alone, self.writes_in_flight))
 
     @property
     def core_read_cycles(self) -> int:
-        return 19 + self.dram_latency
+        """For a burst of one word."""
+        return self._burst_read_cycles(1)
+
+    def core_word_cycles(self, run: int | None = None) -> tuple[float, float]:
+        """To read and to write one word, in runs of so many consecutive ones. By default they are long."""
+        run = run or self.core_burst_words
+        bursts = ceil_div(run, self.core_burst_words)
+        words = ceil_div(run, bursts)
+        least = self.costs.core_word * self.core_ports / max(1, len(self.cores))
+        read, write = self._burst_read_cycles(words), self.burst_write_cycles(words)
+        return max(least, read * bursts / run), max(least, write * bursts / run)
+
+    def _burst_read_cycles(self, words: int) -> int:
+        return max(words, ceil_div(self.costs.core_read + self.dram_latency + words, self.reads_in_flight))
 
 
-def mesh(name: str, rows: int, clusters: int, cores: int) -> Machine:
-    """A port for each row, the clusters dealt to the rows, and the cores above and below them."""
+@functools.lru_cache(maxsize=1024)
+def _nearest(ports: tuple[Coord, ...], row: int) -> Coord:
+    return min(ports, key=lambda port: abs(port[1] - row))
+
+
+def core_fence(machine: Machine) -> int:
+    """A core's write is in memory once this many later words have left it. Longer bursts need more."""
+    return machine.core_fence_words + held_words(machine.core_burst_words) - held_words(1)
+
+
+def later_fields(machine: Machine) -> dict[str, int]:
+    """Those that the first versions of stored formats lack, unless they have their defaults."""
+    return {name: getattr(machine, name) for name in _LATER_FIELDS if getattr(machine, name) != 1}
+
+
+def stored_fields(machine: Machine) -> dict[str, Any]:
+    """A file needs a later version only if its machine does."""
+    usual = attrs.asdict(machine, filter=lambda field, _: field.name not in _LATER_FIELDS)
+    return usual | later_fields(machine)
+
+
+def mesh(name: str, rows: int, clusters: int, cores: int, core_rows: Sequence[int] = ()) -> Machine:
+    """A port for each row, the clusters dealt to the rows, and each core at the port of its row.
+
+    The cores of the first row are above it, those of the last below it, and any other's behind its clusters.
+    By default the first and the last row have half each.
+    """
     widths = [len(range(row, clusters, rows)) for row in range(rows)]
     inside = tuple((x + 1, y + 1) for y, width in enumerate(widths) for x in range(width))
-    edges = ((0, cores - cores // 2), (rows + 1, cores // 2))
-    outside = tuple((x + 1, y) for y, width in edges for x in range(width))
+    below = core_rows.count(rows) if core_rows and rows > 1 else cores // 2
+    beside = [(widths[y - 1] + x + 1, y) for y in range(2, rows) for x in range(core_rows.count(y))]
+    above = cores - len(beside) - below
+    outside = (*((x + 1, 0) for x in range(above)), *beside, *((x + 1, rows + 1) for x in range(below)))
     one_router = rows == 1 and clusters <= 2 and cores <= 2
     far = tuple(sorted(unit for unit in inside + outside if unit[0] > 1 and not one_router))
     return Machine(name, inside, outside, tuple((0, y + 1) for y in range(rows)), far)
@@ -115,6 +173,9 @@ RANGES = {
     "core_program_words": (1, 512, "an instruction gives its place in a core's program with 9 bits"),
     "staging_slots": (1, 4096, "the simulator's agent stages no more"),
     "host_wait_cycles": (0, 1 << 32, "the simulator's clock must not overflow"),
+    "core_burst_words": (1, 128, "a burst must not cross a 4 KB boundary"),
+    "reads_in_flight": (1, 64, "the simulator's ports follow no more"),
+    "writes_in_flight": (1, WRITE_SLOTS, f"each takes one of a port's {WRITE_SLOTS} slots"),
 }
 """The least and the greatest value of each capacity and cost, and the reason for the greatest."""
 

@@ -1,20 +1,22 @@
-"""Estimates of one model over machines, batch sizes and pipelines."""
+"""Estimates of one model over machines, their keys, batch sizes and pipelines."""
 
 import itertools
+import math
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from kohaku_ir.machine import MachineLike, require_programmable, resolve_machine
+from kohaku_ir.machine import MachineLike
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.runtime.compiler import default_pipeline
 from kohaku_ir.runtime.executable import Progress
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.sweeps.executors import finished_tasks
 from kohaku_ir.sweeps.journal import Journal
+from kohaku_ir.sweeps.machines import axis, variants_of
 from kohaku_ir.sweeps.models import Model, modules_of
 from kohaku_ir.sweeps.points import SweepPoint
 from kohaku_ir.sweeps.results import Sweep
@@ -41,6 +43,8 @@ def sweep(
     workers: int | None = None,
     journal: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    vary: Mapping[str, Any] | None = None,
+    rank: bool = False,
 ) -> Sweep:
     """Compile a model for "tpu" and estimate its cycles at every combination of the values given.
 
@@ -48,15 +52,12 @@ def sweep(
     pipelines. `executor` is any `concurrent.futures.Executor`, a Dask client or the address of a Dask
     scheduler; without one, `workers` local processes do the work. Each finished point is kept in `journal`,
     a JSON file, and is not computed again. A point that fails has an `error`, and the others go on.
+
+    `vary` maps keys of a machine's file to the values that they take. With `rank`, only one key changes at a
+    time, and the change that saves most comes first; without `vary`, each resource is doubled in turn.
     """
-    latencies = _axis("dram_latencies", dram_latencies)
-    hardware = [*dict.fromkeys(resolve_machine(m, n) for m in _axis("machines", machines) for n in latencies)]
-    for machine in hardware:
-        require_programmable(machine)
-    for (name, _), count in Counter((each.name, each.dram_latency) for each in hardware).items():
-        if count > 1:
-            raise KohakuError(f"{count} different machines are named {name!r}; give each a name of its own")
-    sizes = _axis("batches", batches)
+    variants = variants_of(machines, dram_latencies, vary, rank)
+    sizes = axis("batches", batches)
     for size in sizes:
         if size is not None and (not hasattr(size, "__index__") or isinstance(size, bool) or size < 1):
             raise KohakuError(f"a batch size is a whole number from 1 up, not {size!r:.40}")
@@ -68,14 +69,19 @@ def sweep(
 
     points: list[SweepPoint] = []
     tasks: dict[int, Task] = {}
-    for machine, (batch, module), label in itertools.product(hardware, modules.items(), passes):
+    series: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for (base, changes, machine), (batch, module), label in itertools.product(
+        variants, modules.items(), passes
+    ):
         figures: dict[str, Any] | None
-        if isinstance(module, str):
-            figures = {"error": module}
+        if isinstance(machine, str) or isinstance(module, str):
+            figures = {"error": machine if isinstance(machine, str) else module}
         elif (figures := kept.find(task := Task(module, machine, passes[label]))) is None:
             tasks[len(points)] = task
-        place = (machine.name, machine.dram_latency, batch, label, machine.extrapolated)
-        points.append(SweepPoint(*place, **figures or {}))
+        series[base, batch, label].append(len(points))
+        latency = changes.get("dram_latency", base.dram_latency)
+        place = (base.name, latency, batch, label, isinstance(machine, str) or machine.extrapolated)
+        points.append(SweepPoint(*place, changes=dict(changes), **figures or {}))
 
     advance: Callable[[int, int], None] = progress or (lambda done, total: None)
     done = len(points) - len(tasks)
@@ -86,22 +92,29 @@ def sweep(
             kept.add(tasks[index], figures)
             done += 1
             advance(done, len(points))
+    if not rank and not vary:
+        return Sweep(tuple(points))
+    for indices in series.values():
+        first = points[indices[0]].total_cycles
+        for index in indices:
+            if first and (cycles := points[index].total_cycles):
+                points[index] = attrs.evolve(points[index], speedup=first / cycles)
+    if rank:
+        points = [each for indices in series.values() for each in _ranked([points[at] for at in indices])]
     return Sweep(tuple(points))
 
 
-def _axis(name: str, values: Any) -> list[Any]:
-    listed = [*values] if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    if not listed:
-        raise KohakuError(f"{name} is empty, so there is nothing to sweep")
-    return listed
+def _ranked(points: list[SweepPoint]) -> list[SweepPoint]:
+    """The machine as it is stays in front, and failures come last."""
+    return [points[0], *sorted(points[1:], key=lambda point: point.total_cycles or math.inf)]
 
 
 def _labelled(pipelines: Any) -> dict[str, Pipeline]:
     """None stands for the default pipeline. Those that come without labels are numbered."""
     if not isinstance(pipelines, Mapping):
-        listed = _axis("pipelines", [pipelines] if isinstance(pipelines, Pipeline) else pipelines)
+        listed = axis("pipelines", [pipelines] if isinstance(pipelines, Pipeline) else pipelines)
         pipelines = {"default" if each is None else str(n): each for n, each in enumerate(listed, 1)}
     return {
         str(label): default_pipeline() if each is None else Pipeline(each)
-        for label, each in _axis("pipelines", pipelines.items())
+        for label, each in axis("pipelines", pipelines.items())
     }

@@ -17,7 +17,10 @@ from kohaku_ir.support.plugins import loaded_files
 from kohaku_ir.sweeps.fingerprints import compiler_digest, fingerprint
 from kohaku_ir.sweeps.workers import FIGURES, Figures, Parcel, Task
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds each point's limit and bound. A point without them is kept, but is computed again."""
+_TYPES = dict.fromkeys(FIGURES, (int, float)) | {"limit": (str,)}
+_NEWER = ("limit", "bound")
 
 
 class Journal:
@@ -40,7 +43,8 @@ class Journal:
         return Parcel.of(value, None if self._path is None else _digest(value))
 
     def find(self, task: Task) -> Figures | None:
-        return self._points.get(_key(task) or "")
+        figures = self._points.get(_key(task) or "", {})
+        return figures if len(figures) == len(FIGURES) else None
 
     def add(self, task: Task, figures: Figures) -> None:
         key = _key(task)
@@ -56,10 +60,13 @@ def read_journal(path: Path) -> dict[str, Figures]:
         return {}
     try:
         stored = json.loads(read_text(path))
-        if stored["sweep_journal"] != VERSION:
+        if stored["sweep_journal"] not in range(1, VERSION + 1):
             raise KohakuError(f"{path} is the journal of a newer kohaku_ir; upgrade, or name another file")
-        points = {key: {name: each[name] for name in FIGURES} for key, each in stored["points"].items()}
-        if not all(isinstance(value, int | float) for each in points.values() for value in each.values()):
+        points = {
+            key: {name: each[name] for name in FIGURES if name in each or name not in _NEWER}
+            for key, each in stored["points"].items()
+        }
+        if not all(isinstance(each[name], _TYPES[name]) for each in points.values() for name in each):
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise KohakuError(f"{path} is damaged or is no sweep's journal; delete it, or name another") from None

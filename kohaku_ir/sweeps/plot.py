@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter
 
-from kohaku_ir.sweeps.points import SweepPoint
+from kohaku_ir.sweeps.points import SweepPoint, machine_text
 
 # Names are plain text, and the same sweep gives the same bytes.
 _STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "sweep", "font.size": 9}
@@ -29,9 +29,6 @@ def _figure(sweep: Sequence[SweepPoint]) -> Figure:
     def numbered(label: Callable[[SweepPoint], str]) -> dict[str, int]:
         return {name: number for number, name in enumerate(dict.fromkeys(map(label, sweep)))}
 
-    def group_of(point: SweepPoint) -> str:
-        return f"{point.machine}, latency {point.dram_latency}"
-
     several_pipelines = len(numbered(lambda point: point.pipeline)) > 1
 
     def series_of(point: SweepPoint) -> str:
@@ -40,22 +37,22 @@ def _figure(sweep: Sequence[SweepPoint]) -> Figure:
             + ([point.pipeline] if several_pipelines else [])
         )
 
-    groups, series = numbered(group_of), numbered(series_of)
+    groups, series = numbered(machine_text), numbered(series_of)
     pitch = len(series) + 0.8
     colours = matplotlib.colormaps["tab10" if len(series) <= 10 else "tab20"]
     height = min(1.2 + _BAR_INCHES * pitch * len(groups), _MOST_INCHES)
-    figure = Figure((8, height), layout="constrained")
+    figure = Figure((10, height), layout="constrained")
     axes = figure.subplots()
     for point in sweep:
         number, cycles = series[series_of(point)], point.cycles_per_sample
-        y = groups[group_of(point)] * pitch + number
+        y = groups[machine_text(point)] * pitch + number
         hatch = _HATCH if point.extrapolated else None
         axes.barh(y, cycles or 0, 0.9, color=colours(number % colours.N), hatch=hatch, edgecolor="white")
-        label = "failed" if cycles is None else f"{cycles:,.0f}"
+        label = "failed" if cycles is None else f"{cycles:,.0f}, {point.limit}"
         axes.annotate(label, (cycles or 0, y), (3, 0), textcoords="offset points", va="center")
     axes.set_yticks([number * pitch + (len(series) - 1) / 2 for number in groups.values()], list(groups))
     axes.set_ylim(len(groups) * pitch - 0.9, -0.9)
-    axes.set_xlim(0, 1.15 * max(point.cycles_per_sample or 1 for point in sweep))
+    axes.set_xlim(0, 1.45 * max(point.cycles_per_sample or 1 for point in sweep))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlabel("estimated cycles" + (" per sample" if any(point.batch for point in sweep) else ""))
     axes.spines[["top", "right"]].set_visible(False)

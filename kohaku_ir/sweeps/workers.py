@@ -14,7 +14,7 @@ from kohaku_ir.runtime.compiler import compile
 from kohaku_ir.support.errors import KohakuError, describe_exception
 from kohaku_ir.support.plugins import load_file, loaded_files
 
-FIGURES = ("total_cycles", "share_of_peak", "rounds", "host_waits")
+FIGURES = ("total_cycles", "share_of_peak", "rounds", "host_waits", "limit", "bound")
 Figures = dict[str, Any]
 """The `FIGURES` of an estimate, or an "error"."""
 

@@ -32,9 +32,8 @@ class Counting(Executor):
 
     def submit(self, function, task):
         future = Future()
-        future.set_result(
-            {"total_cycles": next(self._numbers), "share_of_peak": 0, "rounds": 0, "host_waits": 0}
-        )
+        figures = {"share_of_peak": 0, "rounds": 0, "host_waits": 0, "limit": "host", "bound": 0}
+        future.set_result({"total_cycles": next(self._numbers)} | figures)
         return future
 
 

@@ -1,6 +1,7 @@
 """Machines from files, and sweeps over them."""
 
 import itertools
+import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from support.shell import kohaku_ir
 
 import kohaku_ir as kir
 from kohaku_ir.machine import resolve_machine
+from kohaku_ir.machine.keys import improvements, key_values, varied
 from kohaku_ir.sweeps.journal import read_journal
 
 SAMPLES = Path(__file__).parents[1] / "data" / "formats"
@@ -40,6 +42,11 @@ def test_text_as_people_edit_it(tmp_path):
         ("cores = ?", "2:9: not valid"),
         (" core = 2", "2:2: .*'cores'"),
         ("bank_entries = 512", "2:1: .*8 bits"),
+        ("writes_in_flight = 17", "2:1: .*16 slots"),
+        ("core_ports = 3", "2:1: .*2 rows"),
+        ("core_rows = [1, 3]", "2:1: .*a row from 1 to 2"),
+        ("core_rows = [1.5]", "2:1: .*whole number"),
+        ("later = 1\nversion = 3", "3:1: .*upgrade"),
     ],
 )
 def test_errors_give_their_place(line, message, tmp_path):
@@ -47,8 +54,30 @@ def test_errors_give_their_place(line, message, tmp_path):
         kir.load_machine(machine_file(tmp_path, f"rows = 2\n{line}\n"))
 
 
+def test_where_cores_attach(tmp_path):
+    def rows_of(text):
+        machine = kir.load_machine(machine_file(tmp_path, text))
+        return [machine.port_of(core)[1] for core in machine.cores], machine.extrapolated
+
+    assert rows_of("core_ports = 2") == rows_of("core_rows = [3, 1, 3, 1]") == ([1, 1, 3, 3], False)
+    assert rows_of("core_ports = 1") == ([1, 1, 1, 1], True)
+    assert rows_of("rows = 7\ncore_ports = 4") == ([1, 3, 5, 7], True)
+    assert rows_of("core_rows = [2, 2, 3]") == ([2, 2, 3], True)
+
+
+def test_a_changed_key_leaves_the_others_as_they_are():
+    machine = kir.load_machine(SAMPLES / "machine-2.toml")
+    for key, value in improvements(machine).items():
+        before, after = key_values(machine), key_values(varied(machine, {key: value}))
+        assert after | {"core_rows": None} == before | {key: value, "core_rows": None}
+
+
 @pytest.mark.parametrize(
-    "text", ["clusters=1\ncores=1", "rows=4", "rows=2\nclusters=6", "acc_subtiles=50\nbank_entries=8"]
+    "text",
+    [
+        *("clusters=1\ncores=1", "rows=4", "rows=2\nclusters=6", "acc_subtiles=50\nbank_entries=8"),
+        *("core_rows=[2,2,3]", "core_burst_words=8\nreads_in_flight=4\nwrites_in_flight=3"),
+    ],
 )
 def test_odd_machines_run_right(text, tmp_path):
     inputs = {"x": np.random.default_rng(1).standard_normal((32, 96))}
@@ -63,6 +92,54 @@ def test_processes_give_the_estimate_and_report_a_failure(tmp_path):
     assert "ZeroDivisionError" in results.points[1].error
     results.save(tmp_path / "plot.svg")
     assert "failed" in (tmp_path / "plot.svg").read_text()
+
+
+def sweep_here(**options):
+    with ThreadPoolExecutor(1) as pool:
+        return kir.sweep(dense, executor=pool, **options)
+
+
+def test_keys_are_axes_and_an_impossible_machine_fails_alone(tmp_path):
+    usual, faster, *impossible = results = sweep_here(
+        vary={"rows": [3, 7], "reads_in_flight": np.array([1, 2])}
+    )
+    report = kir.compile(dense(1), machine=machine_file(tmp_path, "reads_in_flight = 2")).estimate()
+    assert (faster.total_cycles, faster.limit, faster.bound) == (
+        report.total_cycles,
+        report.limit,
+        report.bound,
+    )
+    assert faster.changes == {"rows": 3, "reads_in_flight": 2}
+    assert faster.speedup == usual.total_cycles / faster.total_cycles > 1
+    assert (usual.extrapolated, faster.extrapolated) == (False, True)
+    assert results.failures == impossible and "each of the 7 needs one" in impossible[0].error
+    assert "rows=3 reads_in_flight=2" in str(results) and report.limit in str(results)
+
+
+def test_a_ranking_changes_one_key_at_a_time():
+    vary = {"dram_latency": [2, 100], "dram_bytes": 1 << 30, "reads_in_flight": 4}
+    assert [point.changes for point in sweep_here(vary=vary, rank=True)] == [
+        {},
+        {"reads_in_flight": 4},
+        {"dram_bytes": 1 << 30},
+        {"dram_latency": 100},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("vary", "message"),
+    [
+        ({"read_in_flight": [2]}, "did you mean 'reads_in_flight'"),
+        ({"cores": [2, 0]}, "cores must be 1 to 30"),
+        ({"mover": [1]}, "true or false"),
+        ({"rows": []}, "rows is empty"),
+        ({"core_ports": 4}, "3 rows"),
+        (["rows"], "vary maps keys"),
+    ],
+)
+def test_a_bad_axis_is_refused_at_once(vary, message):
+    with pytest.raises(kir.KohakuError, match=message):
+        kir.sweep(dense, vary=vary)
 
 
 def test_finished_points_survive_an_interruption(tmp_path):
@@ -121,10 +198,21 @@ def test_stored_samples_open():
     )
     points = read_journal(SAMPLES / "sweep-1.journal")
     assert len(points) == 2 and all(figures["total_cycles"] > 0 for figures in points.values())
+    machine = kir.load_machine(SAMPLES / "machine-2.toml")
+    assert (machine.core_burst_words, machine.reads_in_flight, machine.writes_in_flight) == (8, 4, 2)
+    assert key_values(machine)["core_rows"] == (1, 2, 2, 4)
+    assert all(
+        figures["limit"] and figures["bound"]
+        for figures in read_journal(SAMPLES / "sweep-2.journal").values()
+    )
 
 
 @pytest.mark.parametrize(
-    ("name", "read"), [("machine-1.toml", kir.load_machine), ("sweep-1.journal", read_journal)]
+    ("name", "read"),
+    [
+        *((f"machine-{version}.toml", kir.load_machine) for version in (1, 2)),
+        *((f"sweep-{version}.journal", read_journal) for version in (1, 2)),
+    ],
 )
 def test_mutated_files_open_or_are_refused(name, read, tmp_path):
     pick, original = random.Random(0), (SAMPLES / name).read_bytes()
@@ -154,3 +242,20 @@ def test_the_command_writes_a_table_and_a_plot(tmp_path, monkeypatch):
     journal = (tmp_path / "model.sweep.journal").stat()
     assert kohaku_ir("sweep model.kir --machine 2+2,mine.toml --effort 0 -o again.csv").code == 0
     assert (tmp_path / "model.sweep.journal").stat().st_mtime_ns == journal.st_mtime_ns
+
+
+def test_the_command_varies_keys_and_ranks_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    dense(1).save("model.kir")
+    axes = "--vary mover=true,false --vary reads_in_flight=4 --vary core_rows=[1,1,3,3]"
+    code, out, _ = kohaku_ir(f"sweep model.kir {axes} --rank --workers 1 --json -o ranks.csv")
+    assert code == 0
+    assert [each["changes"] for each in json.loads(out)["points"]] == [
+        {},
+        {"reads_in_flight": 4},
+        {"mover": False},
+    ]
+    assert ",mover=false," in (tmp_path / "ranks.csv").read_text()
+    assert (
+        kohaku_ir("sweep model.kir --vary rows").code == kohaku_ir("sweep model.kir --vary rows=a").code == 2
+    )

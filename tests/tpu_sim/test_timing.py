@@ -96,10 +96,8 @@ def test_the_timeline():
         "move",
         "kick",
     }
-    assert {span.resource for span in report.timeline} == {name for name, n in report.busy.items() if n} | {
-        "cluster (1,1)",
-        "cluster (2,1)",
-    }
+    busy = {name for name, n in report.busy.items() if n} - {"dram reader", "dram writer"}
+    assert {span.resource for span in report.timeline} == busy | {"cluster (1,1)", "cluster (2,1)"}
     writer = [span for span in report.timeline if span.resource == "port (0,1) writer"]
     assert all(a.end <= b.start for a, b in itertools.pairwise(writer))
     assert estimate(*JOBS.values()).timeline == ()

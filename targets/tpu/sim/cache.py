@@ -20,7 +20,7 @@ import numpy as np
 from numba.core import compiler, serialize
 from numba.core.caching import NullCache
 
-from kohaku_ir.machine import mxfp7
+from kohaku_ir.machine import mxfp7, ports
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import write_files
 from kohaku_ir.targets.tpu import isa
@@ -32,7 +32,8 @@ _KEPT_VERSIONS = 8
 
 def _source_digest() -> bytes:
     sources = [*Path(__file__).parent.rglob("*.py"), *Path(isa.__file__).parent.glob("*.py")]
-    return hashlib.sha256(b"".join(p.read_bytes() for p in [*sorted(sources), Path(mxfp7.__file__)])).digest()
+    constants = [Path(mxfp7.__file__), Path(ports.__file__)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in [*sorted(sources), *constants])).digest()
 
 
 # Taken as the sources are imported, so that it describes the code in memory.

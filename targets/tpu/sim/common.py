@@ -38,7 +38,7 @@ def note_task(s: Record, u: Record, kind: int, count: int) -> int:
     place = u.tasks_tail % st.TASKS
     u.tasks_tail += 1
     task = u.tasks[place]
-    task.kind, task.count, task.target = kind, count, st.MEMORY
+    task.kind, task.count, task.bursts, task.target = kind, count, count, st.MEMORY
     task.delay = task.adds = task.acknowledged = task.dropped = 0
     return place
 

@@ -15,6 +15,8 @@ from kohaku_ir.targets.tpu.sim.state import DELIVERED, Record
 
 _ADDRESS_MASK = (1 << 40) - 1
 _LEAST_READ_CYCLES = 19
+_PAGE_WORDS = 128
+"""No burst crosses a boundary of 4 KB."""
 
 
 @compiled
@@ -34,6 +36,19 @@ def walk(u: Record, desc: int, offsets: Any, count: int) -> None:
 def walk_length(u: Record, desc: int) -> int:
     bounds = u.bounds
     return min(bounds[desc, 0] * bounds[desc, 1], 1 << 30) * min(bounds[desc, 2] * bounds[desc, 3], 1 << 30)
+
+
+@compiled
+def _walk_memory(s: Record, u: Record, desc: int, count: int) -> int:
+    """Leave the words of a FILL or DRAIN in `s.walk`, and give the number of its bursts."""
+    walk(u, desc, s.walk, count)
+    bursts = length = 0
+    for step in range(count):
+        word = s.walk[step] = ((u.bases[desc] + s.walk[step]) & _ADDRESS_MASK) >> 5
+        follows = step > 0 and word == s.walk[step - 1] + 1 and word % _PAGE_WORDS != 0
+        length = length + 1 if follows and length < s.core_burst_words else 1
+        bursts += length == 1
+    return bursts
 
 
 @compiled
@@ -100,19 +115,19 @@ def store_register(s: Record, u: Record, w: Record, chunks: int) -> None:
 
 @compiled
 def fill(s: Record, u: Record, w: Record, count: int) -> None:
-    note_wait(s, u, st.READ, count)
-    walk(u, w.desc, s.walk, count)
+    task = u.tasks[note_wait(s, u, st.READ, count)]
+    task.bursts = _walk_memory(s, u, w.desc, count)
     u.fills += 1
     if s.strict:
-        sharing.check_core_read(s, u, count)
+        sharing.check_core_read(s, u, task.bursts)
     for step in range(count):
-        source = ((u.bases[w.desc] + s.walk[step]) & _ADDRESS_MASK) >> 5
+        source = s.walk[step]
         ordering.read_words(s, u, source, 1)
         if s.with_data:
             word = _use_word(s, u, w.first + step)
             u.l1_fill[word] = u.fills
             store(u.l1, 16 * word, load(st.halves_at(s.dram), 16 * source))
-    u.filling, u.fill_end = 1, u.t + _LEAST_READ_CYCLES * count
+    u.filling, u.fill_end = 1, u.t + _LEAST_READ_CYCLES * task.bursts // s.reads_in_flight
     u.t = u.noted = u.t + 8 + 3 * count
 
 
@@ -150,11 +165,11 @@ def drain(s: Record, u: Record, w: Record, count: int) -> None:
     if w.to_unit:
         _send_to_unit(s, u, w, task)
         return
-    walk(u, w.desc, s.walk, count)
+    task.bursts = _walk_memory(s, u, w.desc, count)
     ordering.begin_writes(s, u)
     for step in range(count):
-        word = ((u.bases[w.desc] + s.walk[step]) & _ADDRESS_MASK) >> 5
+        word = s.walk[step]
         ordering.check_range(s, word, 1)
         ordering.write_word(s, u, word, u.l1, 16 * _use_word(s, u, w.first + step))
-    s.bursts += count
+    s.bursts += task.bursts
     ordering.end_writes(s, u)

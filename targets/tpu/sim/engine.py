@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kohaku_ir.machine import WORD_BYTES, Machine
+from kohaku_ir.machine.hardware import core_fence
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.integers import ceil_div
 from kohaku_ir.targets.tpu.isa import node_byte, vector
@@ -63,7 +64,7 @@ class _Value(int):
             return format(int(self), spec)
         if self >= len(machine.clusters + machine.cores):
             return "a poll, and if it is one burst of pattern words, with another command"
-        words = machine.cluster_fence_words if self < len(machine.clusters) else machine.core_fence_words
+        words = machine.cluster_fence_words if self < len(machine.clusters) else core_fence(machine)
         return f"{words} more words through the same port, and await those"
 
 
@@ -104,7 +105,7 @@ class Engine:
         units["port"] = [*rounds.port_indices(machine), -1]
         units["kind"][cores], units["kind"][-1] = st.CORE, st.MOVER
         units["fence_words"][clusters] = machine.cluster_fence_words
-        units["fence_words"][cores] = machine.core_fence_words
+        units["fence_words"][cores] = core_fence(machine)
         units["length"][cores], units["bounds"][cores] = 128, 1
         ones = slice(128 * (st.CONSTANTS + 1), 128 * (st.CONSTANTS + 3))
         units["lanes"][cores, ones] = np.repeat(np.array([1, -1], np.float32).view(np.int32), 128)

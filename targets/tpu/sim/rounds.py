@@ -93,6 +93,13 @@ def unit_names(machine: Machine) -> tuple[str, ...]:
     return (*clusters, *(f"core ({x},{y})" for x, y in machine.cores), "mover")
 
 
+def resource_names(machine: Machine) -> tuple[str, ...]:
+    """All that can be busy, in the cycle model's order."""
+    ports = [f"port ({x},{y})" for x, y in machine.ports]
+    readers, writers = ([f"{port} {engine}" for port in ports] for engine in ("reader", "writer"))
+    return (*unit_names(machine), *readers, "host", *writers, "dram reader", "dram writer")
+
+
 def _signed(value: Any) -> int:
     unsigned = number(value, 64)
     return unsigned - (unsigned >> 63 << 64)

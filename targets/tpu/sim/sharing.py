@@ -5,6 +5,7 @@ alone only costs time. But cores' reads then fill the port, which takes nothing 
 must send results before its next FILL never gets there. Strict mode refuses the three together.
 """
 
+from kohaku_ir.machine.ports import PORT_FLITS
 from kohaku_ir.targets.tpu.sim import entries, ordering
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.common import note_task, wrapped
@@ -46,13 +47,13 @@ def _check_lag(s: Record, u: Record) -> None:
 
 
 @compiled
-def check_core_read(s: Record, core: Record, words: int) -> None:
+def check_core_read(s: Record, core: Record, bursts: int) -> None:
     """A core's FILL, if it can fill the port, must not run while a follower of that port can lag."""
     units, requests = st.units_at(s.units), 0
     for index in range(s.n_units - 1):
         if units[index].port == core.port:
-            requests += words if units[index].kind == st.CORE else 1
-    if requests < st.PORT_FLITS:
+            requests += bursts if units[index].kind == st.CORE else 1
+    if requests < PORT_FLITS:
         return
     core.last_long_read = core.executed
     for index in range(s.n_units - 1):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kohaku_ir.machine.ports import WRITE_SLOTS
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu.isa import Field, cluster, core, mover, vector
 from kohaku_ir.targets.tpu.sim.jit import viewer
@@ -33,6 +34,9 @@ LIMITS = {
     "core_fence_words": 1 << 20,
     "dram_latency": 10_000,
     "dram_bytes": 1 << 36,
+    "core_burst_words": 128,
+    "reads_in_flight": 64,
+    "writes_in_flight": WRITE_SLOTS,
 }
 """The fields of a `Machine` that the state copies, each with its greatest value."""
 
@@ -47,8 +51,6 @@ ENTRY_QUEUE = 128
 """The entries that can wait at a cluster before they block the way for its instructions."""
 OUTGOING_FLITS = 514
 """The flits that can wait to leave a unit, or the units at x = 2."""
-PORT_FLITS = 60
-"""A port takes no memory flit while this many reads, or this many flits of writes, wait in it."""
 
 CLUSTER, CORE, MOVER = range(3)
 """Kinds of unit."""
@@ -98,12 +100,15 @@ and the value in `want`; POLL_MOVER `want`, `mask`; POLL_COUNT `unit`, and `want
 BEGIN the number of staged flits in `count`. For the timing, `dispatch` leaves in the `count` of an await
 or a poll the completions or bursts since reset that end it."""
 
-TASK = record("kind delay count depth target adds acknowledged dropped prequantised", followers=(np.int64, 3))
+TASK = record(
+    "kind delay count bursts depth target adds acknowledged dropped prequantised", followers=(np.int64, 3)
+)
 """What the timing needs to know of an instruction.
 
 A cluster has one task for each: IDLE, FETCH or RECEIVE `count` entries, SWEEP or EMIT `count` sub-tiles
 `depth` times, SEND them to `target`, or CLOSE an emit. A core has IDLE for each flit but a RUN,
 which is any number of READ, STORE and BARRIER and then a HALT, each after `delay` cycles of computing.
+A READ or STORE moves its `count` words in `bursts` parts.
 Of the bursts sent to a unit, `acknowledged` are acknowledged after the first `dropped`; `adds` says that
 they go to its accumulator.
 """

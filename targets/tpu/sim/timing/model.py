@@ -3,6 +3,7 @@
 import numpy as np
 
 from kohaku_ir.machine import Machine
+from kohaku_ir.machine.ports import WRITE_SLOTS
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.jit import compiled, viewer
 from kohaku_ir.targets.tpu.sim.rounds import port_indices, unit_names
@@ -15,8 +16,8 @@ RANKS = 5
 RING = 1024
 ACKNOWLEDGEMENTS, SPANS = 1 << 16, 1 << 21
 
-COMPLETION, FILL_REQUEST, WORD_REQUEST, HEAD, DATA, DIRECT, ADDEND = range(7)
-"""Kinds of flit. `value` is, in turn: 1 to return a credit, nothing, nothing, the words of the burst,
+COMPLETION, FILL_REQUEST, CORE_REQUEST, HEAD, DATA, DIRECT, ADDEND = range(7)
+"""Kinds of flit. `value` is, in turn: 1 to return a credit, nothing, the words to read, those to write,
 1 on its last word, and for data that goes straight to a unit, 1 + the unit that then acknowledges. ADDEND
 is such data for an accumulator."""
 
@@ -36,19 +37,24 @@ UNIT = record(
 )
 ROUTER = record("n_inputs n_turns", firsts=(np.int64, RANKS * MAX_UNITS), inputs=(np.int64, MAX_UNITS + 2))
 """`firsts` is the input that has priority in each of `n_turns` cycles. The rotation can starve an input."""
+IN_FLIGHT = st.LIMITS["reads_in_flight"]
+FLYING_READ = record("due unit words")
+"""`words` are those of a core's burst. An entry has 0, and its `unit` is -1 unless it ends the FILL."""
 PORT = record(
     """
-    distance holding routed_at reader_due reader_unit entries_left writer_due writer_unit slots_used
-    ready_head ready_tail
+    distance holding routed_at filling entries_left reading_head reading_tail core_reads
+    slots_used written ready_head ready_tail
     """,
     routers=(ROUTER, 2),
     held=(FLIT, 1),
     reads=(QUEUE, 1),
     writes=(QUEUE, 1),
-    ready_at=(np.int64, 16),
-    ready_words=(np.int64, 16),
+    reading=(FLYING_READ, IN_FLIGHT),
+    slot_due=(np.int64, WRITE_SLOTS),
+    slot_words=(np.int64, WRITE_SLOTS),
     open_words=(np.int64, MAX_UNITS),
 )
+"""Of the ring of slots, those from `written` are in flight, and those from `ready_head` wait."""
 BURST = record("words closed needs")
 MOVER = record(
     """
@@ -66,7 +72,7 @@ TIMING = record(
     now earliest n_ports tracing n_spans step host_due rounds_begun round_start round_cycles last_event
     previous_start previous_cycles
     kick_unit kick_left kick_due kick_started credits bursts bursts_polled read_channel write_channel
-    entry_cycles packed_entry_cycles burst_cycles word_read_cycles host_wait_cycles
+    entry_cycles core_read_cycles burst_cycles host_wait_cycles
     """,
     wake=(np.int64, 2 * MAX_UNITS),
     busy=(np.int64, 3 * MAX_UNITS),
@@ -85,13 +91,18 @@ TIMING = record(
 | U + p     | the port | its east queue                     | the port's reader    |
 | U + P     | the host | completions on their way to port 0 | the host             |
 | U+P+1 + p |          |                                    | the port's writer    |
+| U+2P+1    |          |                                    | DRAM's read channel  |
+| U+2P+2    |          |                                    | DRAM's write channel |
+
+`busy` counts in the fractions of a cycle that `busy_units` gives.
 """
 timing_at = viewer(TIMING)
 
 
-def resource_names(machine: Machine) -> tuple[str, ...]:
-    ports = [f"port ({x},{y})" for x, y in machine.ports]
-    return (*unit_names(machine), *(f"{p} reader" for p in ports), "host", *(f"{p} writer" for p in ports))
+def busy_units(machine: Machine) -> list[int]:
+    """By resource, what one cycle of all of it counts. A port is wholly busy only with all in flight."""
+    reads, writes, ports = machine.reads_in_flight, machine.writes_in_flight, len(machine.ports)
+    return [*[1] * len(unit_names(machine)), *[reads] * ports, 1, *[reads * writes] * ports, 1, 1]
 
 
 def _connect(router: Record, ranked: list[tuple[int, int]]) -> None:
@@ -111,8 +122,9 @@ def new_timing(machine: Machine, s: Record, trace: bool) -> np.ndarray:
     array = st.lazy_zeros(TIMING, 1)
     t, n_units, n_ports = array[0], int(s["n_units"]), len(machine.ports)
     t["n_ports"], t["tracing"], t["bursts"] = n_ports, trace, s["bursts"]
-    t["entry_cycles"], t["packed_entry_cycles"] = map(machine.entry_read_cycles, (False, True))
-    t["burst_cycles"], t["word_read_cycles"] = machine.burst_write_cycles(0), machine.core_read_cycles
+    costs, latency = machine.costs, machine.dram_latency
+    t["entry_cycles"], t["core_read_cycles"] = costs.entry_read + latency, costs.core_read + latency
+    t["burst_cycles"] = costs.burst_write + latency
     t["host_wait_cycles"] = machine.host_wait_cycles
     # By port, near then far: each input's place in the order of priority, and its queue.
     inputs: list[tuple[list[tuple[int, int]], ...]] = [([(1, n_units + p)], []) for p in range(n_ports)]
@@ -146,14 +158,14 @@ def push(queue: Record, kind: int, unit: int, value: int, ready: int) -> None:
 
 @compiled
 def occupy(t: Record, resource: int, start: int, end: int, kind: int, busy: int) -> None:
-    """Count `busy` cycles of work. In a trace, spans of one kind that follow on are joined."""
+    """Count `busy` cycles of work. In a trace, spans of one kind that follow on or overlap are joined."""
     t.busy[resource] += busy
     if not t.tracing:
         return
     last = t.spans[t.last_span[resource]]
     joins = t.last_span[resource] < t.n_spans and last.resource == resource and last.kind == kind
-    if joins and last.end == start and kind >= READ:
-        last.end = end
+    if joins and last.end >= start and kind >= READ:
+        last.end = max(last.end, end)
     elif t.n_spans < SPANS:
         span = t.spans[t.n_spans]
         span.resource, span.start, span.end, span.kind = resource, start, end, kind
@@ -162,15 +174,17 @@ def occupy(t: Record, resource: int, start: int, end: int, kind: int, busy: int)
 
 
 @compiled
-def wait_to_read(t: Record, words: int) -> int:
+def wait_to_read(s: Record, t: Record, words: int) -> int:
     """Take a turn on DRAM's one read channel, and give the wait for it."""
     wait = max(t.read_channel - t.now, 0)
     t.read_channel = t.now + wait + words
+    t.busy[s.n_units + 2 * t.n_ports + 1] += words
     return wait
 
 
 @compiled
-def wait_to_write(t: Record, words: int) -> int:
+def wait_to_write(s: Record, t: Record, words: int) -> int:
     wait = max(t.write_channel - t.now, 0)
     t.write_channel = t.now + wait + words + 1
+    t.busy[s.n_units + 2 * t.n_ports + 2] += words + 1
     return wait

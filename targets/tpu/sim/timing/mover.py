@@ -90,7 +90,7 @@ def _produce(m: Record, c: Record, now: int) -> None:
 def _start_read(s: Record, t: Record, m: Record) -> None:
     words = m.reads[m.reads_head % RING].words
     m.reads_head, m.holding = m.reads_head + 1, 0
-    m.read_due = t.now + 16 + s.dram_latency + words + model.wait_to_read(t, words)
+    m.read_due = t.now + 16 + s.dram_latency + words + model.wait_to_read(s, t, words)
     for word in range(words):
         m.fetched += 1
         m.arrivals[m.fetched % RING] = m.read_due - words + word + 1
@@ -119,7 +119,7 @@ def advance_mover(s: Record, t: Record) -> None:
         burst = m.writes[m.writes_head % RING]
         m.writes_head, m.writing = m.writes_head + 1, burst.words if burst.needs else 0
         m.write_due = (
-            t.now + (92 if c.mode == isa.RANDOM else 6 + burst.words) + model.wait_to_write(t, burst.words)
+            t.now + (92 if c.mode == isa.RANDOM else 6 + burst.words) + model.wait_to_write(s, t, burst.words)
         )
     due = NEVER
     if not m.holding and m.reads_head < m.reads_tail:

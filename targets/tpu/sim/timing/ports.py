@@ -1,12 +1,12 @@
 """A memory port with its two routers: one for the far units, and one in front of the port."""
 
+from kohaku_ir.machine.ports import PORT_FLITS, WRITE_SLOTS
 from kohaku_ir.targets.tpu.sim import state as st
 from kohaku_ir.targets.tpu.sim.jit import compiled
-from kohaku_ir.targets.tpu.sim.state import OUTGOING_FLITS, PORT_FLITS, Record
+from kohaku_ir.targets.tpu.sim.state import OUTGOING_FLITS, Record
 from kohaku_ir.targets.tpu.sim.timing import model
-from kohaku_ir.targets.tpu.sim.timing.model import HOP, NEVER, RANKS, RING, occupy, push, wake
+from kohaku_ir.targets.tpu.sim.timing.model import HOP, IN_FLIGHT, NEVER, RANKS, RING, occupy, push, wake
 
-_SLOTS = 16
 _NEAR, _FAR = 0, 1
 _PHASE = 1
 """The routers' turn at the first kick. Of the five, this one is nearest to the RTL over all recordings."""
@@ -102,13 +102,13 @@ def _fill_slots(t: Record, port: Record) -> None:
     while writes.head < writes.tail:
         flit = writes.flits[writes.head & (RING - 1)]
         if flit.kind == model.HEAD:
-            if port.slots_used == _SLOTS:
+            if port.slots_used == WRITE_SLOTS:
                 return
             port.slots_used += 1
             port.open_words[flit.unit] = flit.value
         elif flit.value:
-            slot = port.ready_tail % _SLOTS
-            port.ready_at[slot], port.ready_words[slot] = t.now + 6, port.open_words[flit.unit]
+            slot = port.ready_tail % WRITE_SLOTS
+            port.slot_due[slot], port.slot_words[slot] = t.now + 6, port.open_words[flit.unit]
             port.ready_tail += 1
         writes.head += 1
 
@@ -122,74 +122,103 @@ def _deliver(t: Record, unit: int, count: int, end: int) -> None:
 
 
 @compiled
-def _read_entries(s: Record, t: Record, number: int) -> None:
-    """The reader's next entry of a cluster's FILL, or the end of its turn."""
+def _end_reads(s: Record, t: Record, port: Record) -> None:
+    """They end in the order in which they began."""
+    while port.reading_head < port.reading_tail:
+        read = port.reading[port.reading_head % IN_FLIGHT]
+        if read.due > t.now:
+            return
+        port.reading_head += 1
+        if read.words:
+            port.core_reads -= 1
+            _deliver(t, read.unit, read.words, t.now + 14 + HOP * t.units[read.unit].far)
+        elif read.unit >= 0:
+            u = st.units_at(s.units)[read.unit]
+            task, end = u.tasks[u.tasks_head % st.TASKS], t.now + 12 + HOP * t.units[read.unit].far
+            _deliver(t, read.unit, task.count, end)
+            for i in range(len(task.followers)):
+                if task.followers[i] >= 0:
+                    _deliver(t, task.followers[i], task.count, end + 10)
+
+
+@compiled
+def _read_entry(s: Record, t: Record, number: int) -> None:
     port = t.ports[number]
-    index = port.reader_unit - 1
-    u = st.units_at(s.units)[index]
-    task = u.tasks[u.tasks_head % st.TASKS]
-    if port.entries_left:
-        port.entries_left -= 1
-        cycles = t.packed_entry_cycles if task.prequantised else t.entry_cycles
-        if not port.entries_left:
-            cycles += 6 if task.prequantised else 16
-        port.reader_due = t.now + cycles + model.wait_to_read(t, 4 if task.prequantised else 8)
-        occupy(t, s.n_units + number, t.now, port.reader_due, model.READ, cycles)
-        return
-    port.reader_unit, end = 0, t.now + 12 + HOP * t.units[index].far
-    _deliver(t, index, task.count, end)
-    for i in range(len(task.followers)):
-        if task.followers[i] >= 0:
-            _deliver(t, task.followers[i], task.count, end + 10)
+    u, read = st.units_at(s.units)[port.filling], port.reading[port.reading_tail % IN_FLIGHT]
+    is_packed = u.tasks[u.tasks_head % st.TASKS].prequantised
+    words = 4 if is_packed else 8
+    cycles = t.entry_cycles + words
+    port.entries_left, port.reading_tail = port.entries_left - 1, port.reading_tail + 1
+    read.unit, read.words = -1, 0
+    if not port.entries_left:
+        cycles += 6 if is_packed else 16
+        read.unit = port.filling
+    read.due = t.now + cycles + model.wait_to_read(s, t, words)
+    occupy(t, s.n_units + number, t.now, read.due, model.READ, cycles)
+
+
+@compiled
+def _read_for_core(s: Record, t: Record, number: int, request: Record) -> None:
+    port, cycles = t.ports[number], t.core_read_cycles + request.value
+    read = port.reading[port.reading_tail % IN_FLIGHT]
+    port.core_reads, port.reading_tail = port.core_reads + 1, port.reading_tail + 1
+    read.unit, read.words = request.unit, request.value
+    read.due = t.now + cycles + model.wait_to_read(s, t, read.words)
+    occupy(t, s.n_units + number, t.now, read.due, model.READ, cycles)
+    occupy(t, s.n_units + t.n_ports + 1 + number, t.now, read.due, model.READ, cycles * s.writes_in_flight)
+
+
+@compiled
+def _write(s: Record, t: Record, number: int) -> None:
+    port = t.ports[number]
+    slot = port.ready_head % WRITE_SLOTS
+    cycles = t.burst_cycles + port.slot_words[slot]
+    port.ready_head += 1
+    due = port.slot_due[slot] = t.now + cycles + model.wait_to_write(s, t, port.slot_words[slot])
+    t.last_event = max(t.last_event, due - 10 - s.dram_latency)
+    t.bursts += 1
+    if t.bursts == t.bursts_polled:
+        wake(t, s.n_units + t.n_ports, t.now)
+    occupy(t, s.n_units + t.n_ports + 1 + number, t.now, due, model.WRITE, cycles * s.reads_in_flight)
 
 
 @compiled
 def _serve(s: Record, t: Record, number: int) -> int:
-    """Start what the two engines can. `*_unit` is 1 + the unit read for, -1 in a write, and 0 if free."""
+    """End what is due and start what can start. A core's read is never in flight beside a write."""
     port = t.ports[number]
-    reads, writer = port.reads[0], s.n_units + t.n_ports + 1 + number
-    if port.reader_unit and port.reader_due <= t.now:
-        _read_entries(s, t, number)
-    if port.writer_unit and port.writer_due <= t.now:
-        if port.writer_unit > 0:
-            _deliver(t, port.writer_unit - 1, 1, t.now + 14 + HOP * t.units[port.writer_unit - 1].far)
-        else:
-            port.slots_used -= 1
-        port.writer_unit = 0
+    reads, due, core_waits = port.reads[0], NEVER, False
+    _end_reads(s, t, port)
+    while port.written < port.ready_head and port.slot_due[port.written % WRITE_SLOTS] <= t.now:
+        port.written, port.slots_used = port.written + 1, port.slots_used - 1
     _fill_slots(t, port)
-    due = NEVER
-    if reads.head < reads.tail and not port.reader_unit and port.writer_unit <= 0:
+    while port.reading_tail - port.reading_head < s.reads_in_flight:
+        if port.entries_left:
+            _read_entry(s, t, number)
+            continue
+        if reads.head == reads.tail:
+            break
         request = reads.flits[reads.head & (RING - 1)]
         if request.ready > t.now:
             due = request.ready
-        elif request.kind == model.FILL_REQUEST:
+            break
+        if request.kind == model.FILL_REQUEST:
             u = st.units_at(s.units)[request.unit]
-            port.reader_unit, port.entries_left = 1 + request.unit, u.tasks[u.tasks_head % st.TASKS].count
-            reads.head += 1
-            _read_entries(s, t, number)
-        elif not port.writer_unit:
-            port.writer_unit = 1 + request.unit
-            port.writer_due = t.now + t.word_read_cycles + model.wait_to_read(t, 1)
-            reads.head += 1
-            occupy(t, s.n_units + number, t.now, port.writer_due, model.READ, t.word_read_cycles)
-            occupy(t, writer, t.now, port.writer_due, model.READ, t.word_read_cycles)
-    if not port.writer_unit and port.ready_head < port.ready_tail:
-        slot = port.ready_head % _SLOTS
-        if port.ready_at[slot] > t.now:
-            due = min(due, port.ready_at[slot])
+            port.filling, port.entries_left = request.unit, u.tasks[u.tasks_head % st.TASKS].count
+        elif port.written < port.ready_head:
+            core_waits = True
+            break
         else:
-            words = port.ready_words[slot]
-            port.ready_head += 1
-            port.writer_unit = -1
-            port.writer_due = t.now + t.burst_cycles + words + model.wait_to_write(t, words)
-            t.last_event = max(t.last_event, port.writer_due - 10 - s.dram_latency)
-            t.bursts += 1
-            if t.bursts == t.bursts_polled:
-                wake(t, s.n_units + t.n_ports, t.now)
-            occupy(t, writer, t.now, port.writer_due, model.WRITE, t.burst_cycles + words)
-    if port.reader_unit:
-        due = min(due, port.reader_due)
-    return min(due, port.writer_due) if port.writer_unit else due
+            _read_for_core(s, t, number, request)
+        reads.head += 1
+    room = 0 if core_waits or port.core_reads else s.writes_in_flight
+    while port.ready_head < min(port.ready_tail, port.written + room):
+        if port.slot_due[port.ready_head % WRITE_SLOTS] > t.now:
+            due = min(due, port.slot_due[port.ready_head % WRITE_SLOTS])
+            break
+        _write(s, t, number)
+    if port.reading_head < port.reading_tail:
+        due = min(due, port.reading[port.reading_head % IN_FLIGHT].due)
+    return min(due, port.slot_due[port.written % WRITE_SLOTS]) if port.written < port.ready_head else due
 
 
 @compiled

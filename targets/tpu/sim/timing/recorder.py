@@ -6,8 +6,9 @@ import numpy as np
 
 from kohaku_ir.machine import Machine
 from kohaku_ir.targets.tpu.sim.report import Span
+from kohaku_ir.targets.tpu.sim.rounds import resource_names
 from kohaku_ir.targets.tpu.sim.state import Record
-from kohaku_ir.targets.tpu.sim.timing.model import SPAN_KINDS, new_timing, resource_names
+from kohaku_ir.targets.tpu.sim.timing.model import SPAN_KINDS, busy_units, new_timing
 
 
 class Recorder:
@@ -16,6 +17,7 @@ class Recorder:
         state["timing"] = timing.ctypes.data
         self._t, self._trace, self._names = timing[0], trace, resource_names(machine)
         self._busy = self._t["busy"][: len(self._names)]
+        self._units = np.array(busy_units(machine))[:, None]
         self._rows: list[list[int]] = []
         self._spans: list[Span] = []
 
@@ -38,7 +40,7 @@ class Recorder:
         if self._rows:
             self._rows[-1][1:] = [total, *self._busy.tolist()]
         cycles, ends, *busy = np.array(self._rows, np.int64).reshape(-1, 2 + len(self._names)).T
-        by_round = np.diff(busy, prepend=0).tolist()
+        by_round = np.diff(np.array(busy) // self._units, prepend=0).tolist()
         return {
             "total_cycles": total,
             "round_cycles": tuple(cycles.tolist()),

@@ -25,6 +25,13 @@ def _has_room(s: Record, t: Record, index: int, flits: int, ready: int) -> bool:
 
 
 @compiled
+def _push_write(queue: Record, index: int, words: int, ready: int) -> None:
+    push(queue, model.HEAD, index, words, ready)
+    for word in range(words):
+        push(queue, model.DATA, index, word == words - 1, ready)
+
+
+@compiled
 def _start_bursts(a: Record, task: Record, due: int) -> None:
     a.unsent, a.burst_due, a.burst_target, a.burst_acks = task.count, due, task.target, task.acknowledged
     a.burst_drops, a.burst_adds, a.emitting = task.dropped, task.adds, task.kind == st.EMIT
@@ -39,9 +46,7 @@ def _offer_burst(s: Record, t: Record, index: int) -> None:
     if not _has_room(s, t, index, words + 1, t.now):
         return
     if a.burst_target == st.MEMORY:
-        push(queue, model.HEAD, index, words, t.now)
-        for word in range(words):
-            push(queue, model.DATA, index, word == words - 1, t.now)
+        _push_write(queue, index, words, t.now)
     else:
         acknowledged = a.burst_acks > 0 and not a.burst_drops
         kind = model.ADDEND if a.burst_adds else model.DIRECT
@@ -121,20 +126,21 @@ def _step_core(s: Record, t: Record, index: int, task: Record) -> bool:
         elif kind == st.HALT:
             a.phase, a.due = _COMPLETE, a.due + 5
             occupy(t, index, a.started, a.due, model.RUN, 5)
-    elif a.offered == task.count:
+    elif a.offered == task.bursts:
         a.phase, a.due = _BEGIN, t.now + (0 if kind == st.BARRIER else 8 if kind == st.READ else 10)
         st.units_at(s.units)[index].tasks_head += 1
     else:
-        ready = t.now + (14 if kind == st.READ else 8)
-        if not _has_room(s, t, index, 1 if kind == st.READ else 2, ready):
+        # The bursts of one walk are taken to be equally long.
+        words = 1 if task.bursts == task.count else (task.count + a.offered) // task.bursts
+        ready = t.now + (14 if kind == st.READ else 5 + 3 * words)
+        if not _has_room(s, t, index, 1 if kind == st.READ else 1 + words, ready):
             return False
         a.offered += 1
-        a.due = t.now + 3
+        a.due = t.now + 3 * words
         if kind == st.READ:
-            push(queue, model.WORD_REQUEST, index, 0, ready)
+            push(queue, model.CORE_REQUEST, index, words, ready)
         elif task.target == st.MEMORY:
-            push(queue, model.HEAD, index, 1, ready)
-            push(queue, model.DATA, index, 1, ready)
+            _push_write(queue, index, words, ready)
         else:
             acknowledged = task.acknowledged and a.offered == task.count
             flit_kind = model.ADDEND if task.adds else model.DIRECT

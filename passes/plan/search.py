@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from kohaku_ir.dialects import plan
+from kohaku_ir.dialects.tensor.state import State
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.steering import Candidate
@@ -96,6 +97,7 @@ class Search:
         self._choices = list_choices(self._twins, gemms, self._senders, self._machine)
         costs = [cost for site in self._twins.sites for cost in self._costs(site)]
         costs += [self._rolling_cost(*pair) for pair in self._twins.rivals]
+        costs += self._assignment_costs()
         sizes, changed = list(map(len, self._choices)), True
         while changed:
             factors = [cost.factor() for cost in costs]
@@ -207,6 +209,21 @@ class Search:
             return KINDS[fusion.kind].read_cycles(fusion, choice.candidate, operand, layout, self._machine)
 
         return _table(guess, choices, sources)
+
+    def _assignment_costs(self) -> Iterator[CostTable]:
+        """A state's next value is copied into the state's layout."""
+        classes = self._twins.classes
+        alike: dict[tuple[int, int], list[Op]] = {}
+        for state in classes:
+            op = state.assignment if isinstance(state, State) else None
+            if op is not None and op.value in classes and classes[op.value] != classes[state]:
+                alike.setdefault((classes[state], classes[op.value]), []).append(op.value)
+        for nodes, values in alike.items():
+
+            def guess(state: Choice, writer: Choice, value: Op = values[0]) -> float:
+                return self._estimates.relayout_guess(value, writer.candidate.layout, state.candidate.layout)
+
+            yield CostTable(nodes, _table(guess, *(self._choices[node] for node in nodes)), len(values))
 
     def _rolling_cost(self, rare: int, usual: int) -> CostTable:
         """What it is worth that a first or last layer chooses as the others do, and so rolls with them."""

@@ -1,5 +1,6 @@
 """The names that `import kohaku_ir` offers."""
 
+from kohaku_ir import optim
 from kohaku_ir.autodiff import grad
 from kohaku_ir.draw import to_dot
 from kohaku_ir.frontends.builder import Builder
@@ -21,6 +22,7 @@ from kohaku_ir.manager.running import Instrument, PassError
 from kohaku_ir.manager.steering import candidates
 from kohaku_ir.module import Module, parse
 from kohaku_ir.repetition import NearRepeat, near_repeats, section_repeat_groups, section_shapes
+from kohaku_ir.reporting.comparison import compare
 from kohaku_ir.runtime.compiler import Target, compile, default_pipeline, load_executable, register_target
 from kohaku_ir.runtime.executable import Executable, Result
 from kohaku_ir.safety.certificate import Certificate
@@ -29,6 +31,7 @@ from kohaku_ir.safety.verification import verify, without_proofs
 from kohaku_ir.support.errors import KohakuError, KohakuWarning
 from kohaku_ir.support.limits import limits
 from kohaku_ir.sweeps import Sweep, SweepPoint, sweep
+from kohaku_ir.training import training_step
 
 __all__ = [
     "Builder",
@@ -59,6 +62,7 @@ __all__ = [
     "VerifyError",
     "candidates",
     "certify",
+    "compare",
     "compile",
     "default_pipeline",
     "from_torch",
@@ -71,6 +75,7 @@ __all__ = [
     "near_repeats",
     "op",
     "operand",
+    "optim",
     "parse",
     "record",
     "register_machine",
@@ -81,6 +86,7 @@ __all__ = [
     "section_shapes",
     "sweep",
     "to_dot",
+    "training_step",
     "verify",
     "without_proofs",
 ]

@@ -23,6 +23,7 @@ from kohaku_ir.passes.tensor import (
     drop_gradient_marks,
     eliminate_common_subexpressions,
     eliminate_dead_code,
+    encode_states,
     fold_batch_norm,
     fold_constants,
     fold_norms,

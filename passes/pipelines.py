@@ -7,6 +7,7 @@ TENSOR_PASSES = (*_CLEANING, *_FOLDING, "fuse-elementwise")
 """What every optimising target runs."""
 
 CHOREOGRAPHY_PASSES = (
+    "encode-states",
     *_CLEANING,
     "multiply-by-reciprocals",
     *_FOLDING,

@@ -1,8 +1,9 @@
 """`grad`: the walk from the outputs back to the inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypeVar
 
+from kohaku_ir.autodiff import windows  # noqa: F401
 from kohaku_ir.autodiff.rules import composite_gradient, gradient, has_gradient
 from kohaku_ir.dialects.tensor import Add, BroadcastTo, Input, Output, constant, dtype_of
 from kohaku_ir.dialects.tensor.gradient_marks import StopGradient, SurrogateGradient
@@ -19,31 +20,47 @@ BoundaryT = TypeVar("BoundaryT", bound=Boundary)
 
 
 def grad(module: Module, wrt: Sequence[str] | None = None, *, of: Sequence[str] | None = None) -> Module:
-    """A copy of the module that also computes the gradients of the inputs `wrt`.
+    """A copy of the module that also computes the gradients of the inputs and states `wrt`.
 
-    It takes a gradient `d_<name>` for each output in `of`, and gives `d_<name>` for each input in `wrt`.
-    Both default to all that hold floats. The original outputs stay.
+    It takes a gradient `d_<name>` for each output in `of`, and gives `d_<name>` for each name in `wrt`.
+    They default to all inputs and outputs that hold floats. The original outputs stay.
     """
     verify(module)
     module = module.copy()
-    inputs = _chosen("input", {op.key: op for op in module.walk(Input)}, wrt)
-    outputs = _chosen("output", {op.key: op for op in module.walk(Output)}, of)
-    _require_free(outputs, module.inputs, "input")
+    named = {name: op for op in module.walk(Input) for name in (op.key, *getattr(op, "aliases", ()))}
+    inputs = _chosen("input", named, wrt)
+    outputs = _chosen("output", {op.key: op for op in module.walk(Output) if not op.is_state}, of)
+    _require_free(outputs, named, "input")
     _require_free(inputs, module.outputs, "output")
-    forward = list(module.body)
-    active = _active(forward, inputs, outputs)
-    tape = _Tape(module)
-    for output in outputs:
-        seed = tape.rewriter.insert(Input(f"d_{output.key}", seed=True, type=TensorType(output.shape)))
-        tape.add(output.operands[0], seed, output.operands[0])
-    for op in reversed(forward):
-        if op in active and op in tape.gradients and not isinstance(op, Input):
-            _propagate(op, tape, active)
-    for value in inputs:
-        total = tape.gradients.get(value) or BroadcastTo(constant(0), value.shape)
-        tape.rewriter.insert(Output(f"d_{value.key}", total))
+    rewriter = Rewriter(module)
+    seeds = [
+        (output.value, rewriter.insert(Input(f"d_{name}", seed=True, type=TensorType(output.shape))))
+        for name, output in outputs.items()
+    ]
+    gradients = backpropagate(module, seeds, list(inputs.values()))
+    for name, value in inputs.items():
+        rewriter.insert(Output(f"d_{name}", gradients.get(value) or BroadcastTo(constant(0), value.shape)))
     verify(module)
     return module
+
+
+def backpropagate(
+    module: Module,
+    seeds: Sequence[tuple[Op, Op]],
+    sources: Sequence[Op],
+    before_rule: Callable[[Op, Op], None] = lambda op, gradient: None,
+) -> dict[Op, Op]:
+    """Append the gradients of all that leads from the sources to some values. `seeds` gives theirs."""
+    forward = list(module.body)
+    active = _active(forward, sources, [value for value, _ in seeds])
+    tape = _Tape(module)
+    for value, seed in seeds:
+        tape.add(value, seed, value)
+    for op in reversed(forward):
+        if op in active and op in tape.gradients and not isinstance(op, Input):
+            before_rule(op, tape.gradients[op])
+            _propagate(op, tape, active)
+    return tape.gradients
 
 
 class _Tape:
@@ -56,7 +73,7 @@ class _Tape:
     def add(self, value: Op, share: Op, source: Op) -> None:
         total = Add(self.gradients[value], share) if value in self.gradients else share
         # New ops take their origin from the op that they are placed by.
-        origin = f"{source.origin}.grad" if source.origin else ""
+        origin = f"{source.origin}.grad" if source.origin else "grad"
         marker = self.rewriter.insert(Output("", value, origin=origin, location=source.location))
         self.rewriter.update(marker, value=total)
         self.rewriter.erase(marker)
@@ -78,9 +95,9 @@ def _propagate(op: Op, tape: _Tape, active: set[Op]) -> None:
             tape.add(value, share, op)
 
 
-def _chosen(side: str, known: dict[str, BoundaryT], names: Sequence[str] | None) -> list[BoundaryT]:
+def _chosen(side: str, known: dict[str, BoundaryT], names: Sequence[str] | None) -> dict[str, BoundaryT]:
     if names is None:
-        names = [name for name, op in known.items() if dtype_of(op) == "float32"]
+        names = [name for name, op in known.items() if dtype_of(op) == "float32" and not op.is_state]
     names = list(dict.fromkeys([names] if isinstance(names, str) else names))
     for name in names:
         if name not in known:
@@ -89,15 +106,13 @@ def _chosen(side: str, known: dict[str, BoundaryT], names: Sequence[str] | None)
             raise KohakuError(f"the {side} {name!r} is {known[name].type}, and only floats have gradients")
     if not names:
         raise KohakuError(f"there is no {side} of floats to differentiate; grad takes a module of tensor ops")
-    return [known[name] for name in names]
+    return {name: known[name] for name in names}
 
 
-def _require_free(ops: Sequence[Boundary], taken: Mapping[str, TensorType], side: str) -> None:
-    for op in ops:
-        if f"d_{op.key}" in taken:
-            raise KohakuError(
-                f"the module already has an {side} named 'd_{op.key}'; choose with wrt= and of="
-            )
+def _require_free(names: Iterable[str], taken: Container[str], side: str) -> None:
+    for name in names:
+        if f"d_{name}" in taken:
+            raise KohakuError(f"the module already has an {side} named 'd_{name}'; choose with wrt= and of=")
 
 
 def _differentiated_operands(op: Op) -> list[Op]:
@@ -113,7 +128,7 @@ def _active(forward: list[Op], inputs: Sequence[Op], outputs: Sequence[Op]) -> s
         holds_floats = op.type is not None and op.type.dtype == "float32" and op.type.size
         if holds_floats and any(value in varying for value in _differentiated_operands(op)):
             varying.add(op)
-    active = set(outputs)
+    active = {value for value in outputs if value in varying and value.tensor_type.size}
     for op in reversed(forward):
         if op in active:
             used = _differentiated_operands(op)

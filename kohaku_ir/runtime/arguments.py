@@ -1,18 +1,32 @@
-"""What integer inputs mean to a run: the counts of trips and the rows of lookups, each checked."""
+"""What integer inputs mean to a run: cases of guards, counts of trips and rows of lookups, each checked."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.sections import Invocation
+from kohaku_ir.dialects.choreo.guards import Selector, selected
+from kohaku_ir.dialects.choreo.resources import Guard
+from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.ir.diagnostics import describe
+from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
 from kohaku_ir.runtime.packing import contents
 from kohaku_ir.support.errors import KohakuError
 
 Values = Mapping[Op, np.ndarray]
-"""What the host knows before the run. Without data, trips run their most and lookups find 0."""
+"""What the host knows before the run. Without data, guards take their last case, trips run their most and
+lookups find 0."""
+
+
+def calls_to_run(module: BaseModule, values: Values) -> list[Invocation]:
+    def case_of(selector: Selector, guard: Guard) -> int:
+        case = _element(*selector, values, guard.cases - 1)
+        if not 0 <= case < guard.cases:
+            raise KohakuError(f"{_name(selector[0])} picks the case {case}, outside 0 to {guard.cases - 1}")
+        return case
+
+    return selected(list(invocations(module)), case_of)
 
 
 def trip_rounds(trip: choreo.Trip, call: Invocation, values: Values) -> int:

@@ -14,6 +14,7 @@ from kohaku_ir.manager.registry import PassLike, with_options
 from kohaku_ir.manager.running import Instrument
 from kohaku_ir.module import Module
 from kohaku_ir.runtime.executable import Executable
+from kohaku_ir.runtime.host_state import with_state
 from kohaku_ir.runtime.kexe import SUFFIX, Contents, read_kexe
 from kohaku_ir.safety.verification import without_proofs
 from kohaku_ir.support.errors import KohakuError, unknown
@@ -98,18 +99,32 @@ def compile(
     `precision="high"`.
     """
     backend = make_target(target, **options)
+    return build(lower(module, backend, pipeline, instruments), target, backend)
+
+
+def lower(
+    module: Module, backend: Target, pipeline: Iterable[PassLike] | None, instruments: Sequence[Instrument]
+) -> Module:
     passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
-    with contextlib.nullcontext() if backend.needs_proofs() else without_proofs():
-        lowered = passes.run(
+    with _proving_for(backend):
+        return passes.run(
             module,
             backend.hardware(),
             instruments=instruments,
             cost_model=backend.cost_model(),
             precision=backend.rounding(),
         )
-        executable = backend.build(lowered)
+
+
+def build(lowered: Module, target: str, backend: Target) -> Executable:
+    with _proving_for(backend):
+        executable = with_state(lowered, backend.build)
     executable._target = target, backend
     return executable
+
+
+def _proving_for(backend: Target) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if backend.needs_proofs() else without_proofs()
 
 
 def load_executable(path: str | os.PathLike[str]) -> Executable:
@@ -121,6 +136,7 @@ def load_executable(path: str | os.PathLike[str]) -> Executable:
 
 def _restored(contents: Contents) -> Executable:
     target = make_target(contents.target, **contents.options)
-    executable = target.restore(contents.module, contents.code)
+    executable = with_state(contents.module, lambda module: target.restore(module, contents.code))
+    executable._states._restore(contents.state)
     executable._target = contents.target, target
     return executable

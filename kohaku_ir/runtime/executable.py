@@ -1,6 +1,8 @@
 """What compiling gives, and what running it gives."""
 
 import abc
+import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.ir.records import fields_of
-from kohaku_ir.ir.types import TensorType
 from kohaku_ir.module import Module
 from kohaku_ir.runtime import summary
+from kohaku_ir.runtime.arrays import Arrays, as_array
 from kohaku_ir.runtime.kexe import Contents, kexe_path, write_kexe
-from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.runtime.states import States
+from kohaku_ir.support.errors import KohakuError, UnknownKeyError, unknown
 
-Arrays = dict[str, np.ndarray]
 Progress = Callable[[int, int], None]
 
 
@@ -27,7 +29,7 @@ class Result(Mapping[str, np.ndarray]):
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._outputs:
-            raise _UnknownOutputError(str(unknown("output", name, self._outputs)))
+            raise UnknownKeyError(str(unknown("output", name, self._outputs)))
         return self._outputs[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -44,22 +46,33 @@ class Result(Mapping[str, np.ndarray]):
         return summary.as_html(self.report, caption=repr(self)) if summary.has_cycles(self.report) else None
 
 
-class _UnknownOutputError(KohakuError, KeyError):
-    __str__ = KohakuError.__str__
-
-
 class Executable(abc.ABC):
-    """A lowered module that is ready to run."""
+    """A lowered module that is ready to run.
+
+    Several threads may run it at once. If it has state, their runs take turns.
+    """
 
     _target: tuple[str, Any] | None = None
     """The name of the target that made it, and that target with its options."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
+        self._states = States(module)
+
+    @functools.cached_property
+    def state(self) -> States:
+        """The states by name: `exe.state["total"]` gives a copy of one, and an assignment sets it."""
+        return self._states
 
     def run(self, inputs: Mapping[str, Any] | None = None, *, progress: Progress | None = None) -> Result:
         """Run on arrays given by name. `progress(done, total)` is called now and then."""
-        return self._execute(self._checked(inputs), progress)
+        arrays = self._checked(inputs)
+        with self._states._lock if self._states else contextlib.nullcontext():
+            return self._execute(arrays, progress)
+
+    def reset(self) -> None:
+        """Give every state the value that the module declares for it."""
+        self._states._reset()
 
     @property
     def counts_cycles(self) -> bool:
@@ -70,11 +83,11 @@ class Executable(abc.ABC):
         raise KohakuError('this target has no cost model; compile with target="tpu"')
 
     def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
-        """Run, and write the files that reproduce the run on the hardware."""
+        """Run, and write the files that reproduce the run on the hardware. The state stays as it was."""
         raise KohakuError('this target has no program to export; compile with target="tpu"')
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one `.kexe` file, constants included, which `kir.load_executable` reads."""
+        """Write one `.kexe` file, constants and state included, which `kir.load_executable` reads."""
         path = kexe_path(path)
         if self._target is None:
             raise KohakuError("only an executable from kir.compile or kir.load_executable can be saved")
@@ -82,7 +95,7 @@ class Executable(abc.ABC):
         options = {option: getattr(target, option) for option in fields_of(type(target))}
         if options.get("machine"):
             options["machine"] = target.hardware()
-        write_kexe(path, Contents(name, options, self.module, self._code()))
+        write_kexe(path, Contents(name, options, self.module, self._code(), self._states._saved()))
 
     def _code(self) -> Any:
         """What `save` keeps beside the module for `Target.restore`, as a value that JSON can hold."""
@@ -108,29 +121,4 @@ def check_inputs(module: Module, inputs: Mapping[str, Any] | None) -> Arrays:
     missing = [f"{name!r} ({declared[name]})" for name in declared if name not in inputs]
     if missing:
         raise KohakuError(f"no array was given for the input {', '.join(missing)}")
-    return {name: _as_array(name, inputs[name], expected) for name, expected in declared.items()}
-
-
-def _as_array(name: str, value: Any, expected: TensorType) -> np.ndarray:
-    if hasattr(value, "filled") and np.ma.is_masked(value):
-        raise KohakuError(f"input {name!r} has masked elements; give them values with its method `filled`")
-    if str(getattr(value, "dtype", "")) == "torch.bfloat16":
-        value = value.float()
-    try:
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise KohakuError(f"input {name!r} is not an array of numbers: {error}") from error
-    if not np.can_cast(array.dtype, expected.dtype, "same_kind"):
-        raise KohakuError(f"input {name!r} has dtype {array.dtype}; give it as {expected.dtype}")
-    if array.shape != expected.shape:
-        raise KohakuError(
-            f"input {name!r} has shape {array.shape}, but the model was compiled for {expected.shape}; "
-            "reshape it, or compile for its shape"
-        )
-    with np.errstate(over="ignore"):
-        cast = array.astype(expected.dtype, copy=False)
-    if cast is not array:
-        lost = np.isinf(cast) & np.isfinite(array) if cast.dtype.kind == "f" else cast != array
-        if lost.any():
-            raise KohakuError(f"input {name!r} holds {array[lost].flat[0]}, which {expected.dtype} cannot")
-    return cast
+    return {name: as_array(f"input {name!r}", inputs[name], expected) for name, expected in declared.items()}

@@ -1,7 +1,7 @@
 """`.kexe` files: a target with its options, a lowered module with its constants, and the target's code.
 
-One is a ZIP archive of arrays, like an `.npz`. "manifest" holds JSON, "module" the text, and each other
-member a large constant under its digest.
+One is a ZIP archive of arrays, like an `.npz`. "manifest" holds JSON, and "module" the text. "state0.high"
+and the like hold the parts of each state that has changed, and each other member a constant under its digest.
 """
 
 import json
@@ -24,7 +24,7 @@ from kohaku_ir.text.printer import large_constants
 
 SUFFIX = ".kexe"
 VERSION = 2
-"""Version 2 adds steps that poll the counts of units. Code of version 1 is read as it is."""
+"""Version 2 adds state, and steps that poll the counts of units. Code of version 1 is read as it is."""
 
 T = TypeVar("T")
 
@@ -35,6 +35,8 @@ class Contents(NamedTuple):
     """The target's. A machine is kept in full, since its name may mean another where the file is read."""
     module: Module
     code: Any
+    state: dict[str, dict[str, np.ndarray]]
+    """By name and part."""
 
 
 def kexe_path(path: str | os.PathLike[str]) -> Path:
@@ -44,15 +46,19 @@ def kexe_path(path: str | os.PathLike[str]) -> Path:
 
 
 def write_kexe(path: Path, contents: Contents) -> None:
-    name, options, module, code = contents
+    name, options, module, code, state = contents
     others = {key: value for key, value in options.items() if key != "machine"}
     machine = {"machine": attrs.asdict(options["machine"])} if options.get("machine") else {}
     manifest = {"kexe": VERSION, "target": name, "options": others, **machine, "code": code}
+    if state:
+        manifest["state"] = {key: list(parts) for key, parts in state.items()}
     try:
         texts = {"manifest": json.dumps(manifest, separators=(",", ":")), "module": str(module)}
     except TypeError as error:
         raise KohakuError(f"the options or the code of target {name!r} cannot be saved: {error}") from error
     members = {key: np.frombuffer(text.encode(), np.uint8) for key, text in texts.items()}
+    for number, parts in enumerate(state.values()):
+        members |= {f"state{number}.{part}": array for part, array in parts.items()}
     write_files({path: npz_bytes(members | large_constants(module))})
 
 
@@ -69,10 +75,16 @@ def read_kexe(path: Path, restore: Callable[[Contents], T]) -> T:
                 f"up to version {VERSION}; upgrade it, or compile the model again"
             )
         machine = {"machine": _machine(manifest["machine"])} if "machine" in manifest else {}
+        state = {
+            key: {part: members.pop(f"state{number}.{part}") for part in parts}
+            for number, (key, parts) in enumerate(dict(manifest.get("state", {})).items())
+        }
         module = parse(members.pop("module").tobytes().decode(), members, source=str(path))
         # It was proved when it was compiled, and the archive's checksums show that it is the same.
         check_form(module)
-        return restore(Contents(manifest["target"], manifest["options"] | machine, module, manifest["code"]))
+        return restore(
+            Contents(manifest["target"], manifest["options"] | machine, module, manifest["code"], state)
+        )
     except KohakuError as error:
         raise KohakuError(f"cannot load {path}: {error}") from error
     except (LookupError, TypeError, ValueError, RecursionError) as error:

@@ -9,6 +9,12 @@ class KohakuError(Exception):
     """Something a user can put right: a bad model, input, option or program."""
 
 
+class UnknownKeyError(KohakuError, KeyError):
+    """What a mapping of ours raises, so that `get` and `in` work."""
+
+    __str__ = KohakuError.__str__
+
+
 class KohakuWarning(UserWarning):
     """The result was produced, but may be less accurate than expected."""
 

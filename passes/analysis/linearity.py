@@ -16,7 +16,8 @@ _MOST_TRIED = 4
 
 def scaled_values(module: Module) -> dict[Op, None]:
     """The seeds of a gradient, or else the first input that will do, and everything that follows from it."""
-    inputs = [op for op in module.body if isinstance(op, tensor.Input) and op.tensor_type.dtype == "float32"]
+    inputs = [op for op in module.body if isinstance(op, tensor.Input) and not op.is_state]
+    inputs = [op for op in inputs if op.tensor_type.dtype == "float32"]
     # Version 1 of the text has no mark. There the seeds are the inputs that `grad` put after the outputs.
     backward = itertools.dropwhile(lambda op: not isinstance(op, tensor.Output), module.body)
     seeds = [op for op in inputs if op.seed] or [op for op in backward if op in inputs]
@@ -40,7 +41,9 @@ def _linear_in(sources: Mapping[Op, list[Op]], inputs: Collection[Op]) -> dict[O
 
 
 def _stays_linear(op: Op, flags: list[bool]) -> bool:
-    if isinstance(op, (*CONDUITS, tensor.Output)):
+    if isinstance(op, tensor.Output):
+        return not op.is_state
+    if isinstance(op, CONDUITS):
         return True
     if isinstance(op, tensor.Elementwise):
         return op.tensor_type.dtype == "float32" and _formula_is_linear(op.formula, flags)

@@ -25,6 +25,7 @@ def maskable_values(module: Module) -> set[Op]:
     needed_exactly: set[Op] = set()
     for op, sources in reversed(dataflow(module).items()):
         if isinstance(op, tensor.Output):
+            needed_exactly.update(sources if op.is_state else ())
             continue
         # An output beside other users only lets one look at the value.
         if op not in needed_exactly and not is_read_by_host(op):

@@ -54,7 +54,11 @@ def unroll_loops(module: Module, ctx: Context) -> None:
         ready = max(ready, positions.get(each.call, 0), *(positions[op] for op in (each.section, *tensors)))
         if each.iteration:
             call = each.call.copy(
-                tensors=tensors, bases=bases if any(bases) else (), origin=each.origin, origins=()
+                tensors=tensors,
+                bases=bases if any(bases) else (),
+                origin=each.origin,
+                origins=(),
+                fusions=[each.fusions] if each.fusions else (),
             )
             ctx.rewriter.insert(call, before=ops[ready + 1])
             ctx.rewriter.update(call, origin=each.origin)  # an unnamed op takes its neighbour's name
@@ -63,7 +67,7 @@ def unroll_loops(module: Module, ctx: Context) -> None:
 
 
 def _meaning(call: Invocation) -> object:
-    return call.section, call.bindings, call.origin, call.call.macs
+    return call.section, call.bindings, call.origin, call.call.macs, call.fusions
 
 
 class _Level(NamedTuple):
@@ -92,12 +96,14 @@ def _repeat(calls: Sequence[Invocation], loop: CallLoop, around: list[_Level]) -
             repeat.body.append(_repeat(calls, part, levels))
             continue
         origins = _cycle([calls[part + shift].origin for shift in shifts], loop.count)
+        fusions = _cycle([calls[part + shift].fusions for shift in shifts], 1)
         bases = _bases(calls, part, levels)
         repeat.body.append(
             calls[part].call.copy(
                 tensors=[slots[column] for column in columns[part]],
                 bases=bases if any(bases) else (),
                 origins=origins if len(set(origins)) > 1 else (),
+                fusions=fusions if any(fusions) else (),
             )
         )
     return repeat

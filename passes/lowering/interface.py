@@ -13,6 +13,7 @@ from kohaku_ir.dialects import choreo, plan
 from kohaku_ir.dialects.choreo.builder import Channel, Program, SectionBuilder
 from kohaku_ir.ir.layout import Layout, Shape
 from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.types import TensorType
 from kohaku_ir.layouts.bits import Fold
 from kohaku_ir.layouts.convolution import Strips
 from kohaku_ir.layouts.stacks import Stacks
@@ -44,8 +45,30 @@ class Table(NamedTuple):
     layout: Layout
 
 
-Source = Op | Table
-"""What a parameter of a section stands for: an argument, an op that gives a further result, or a table."""
+class LookedUp(NamedTuple):
+    """The entry of a table that an integer argument picks. The host works it out."""
+
+    argument: Op
+    table: np.ndarray
+
+
+@attrs.frozen(eq=False)
+class Scratch:
+    """A tensor that one stage of a fusion writes for later ones."""
+
+    type: TensorType
+
+
+Source = Op | Table | LookedUp | Scratch
+"""What a parameter of a section stands for. An op is an argument, or one that gives a result."""
+
+
+class Stage(NamedTuple):
+    """One call of a fusion."""
+
+    section: choreo.Section
+    sources: Sequence[Source]
+    macs: int = 0
 
 
 class ImageTiles(NamedTuple):
@@ -157,6 +180,12 @@ class Kind:
     ) -> Sequence[Source]:
         """Write its programs. Its parameters are what is returned, and then its result."""
         raise NotImplementedError
+
+    def stages(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> Iterator[Stage]:
+        """Its calls. Most kinds have one, and define `emit`."""
+        section = SectionBuilder()
+        reads = self.emit(section, fusion, candidate, machine)
+        yield Stage(section.finish(), [*reads, fusion.root])
 
     def writes_copies(self, candidate: Candidate) -> bool:
         """Whether it also writes the words that its layout has twice. If not, a section after it does."""

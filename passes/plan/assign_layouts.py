@@ -3,6 +3,7 @@
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.gating import Gate
 from kohaku_ir.dialects.tensor.editing import is_absorbable
+from kohaku_ir.dialects.tensor.state import is_written_by_machine
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.machine import Machine
@@ -90,7 +91,8 @@ def _add_forks(module: Module, rewriter: Rewriter) -> list[tensor.Reshape]:
 def _is_decided(op: Op) -> bool:
     if isinstance(op, plan.Fusion):
         return op.is_planned
-    return not is_view(op) or op.tensor_type.layout is not None or is_host_packed(op)
+    is_stored = is_view(op) or is_written_by_machine(op)
+    return not is_stored or op.tensor_type.layout is not None or is_host_packed(op)
 
 
 def _require_room(module: Module, machine: Machine) -> None:

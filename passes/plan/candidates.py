@@ -90,5 +90,5 @@ def _likely_layout(value: Op, ctx: Context) -> Layout:
 
 
 register_planner("gemm", _gemm_candidates)
-register_planner("vector", _on_the_cores)
-register_planner("copy", _on_the_cores)
+for _kind in ("vector", "copy", "window", "attention"):
+    register_planner(_kind, _on_the_cores)

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from kohaku_ir.dialects import plan
+from kohaku_ir.dialects.tensor.state import is_written_by_machine
 from kohaku_ir.ir.op import Op
 from kohaku_ir.module import Module
 from kohaku_ir.passes.analysis.host_values import is_host_packed, is_host_source, is_read_by_host, is_view
@@ -29,6 +30,7 @@ def stored_values(module: Module) -> nx.MultiDiGraph:
         is_value = (
             isinstance(op, plan.Fusion | plan.Result)
             or is_view(op)
+            or is_written_by_machine(op)
             or (op.type is not None and is_host_source(op))
         )
         if is_value and not is_host_packed(op):
@@ -120,6 +122,8 @@ class Twins:
             return op.signature(planned=False), pins, packed, tuple(each.type for each in op.results[1:])
         if isinstance(op, plan.Result) and op.of in self.work:
             return op.name, op.index, op.type, self.work[op.of]
+        if is_written_by_machine(op):
+            return op.name, op.type
         if is_view(op):
             return (
                 op.name,

@@ -7,7 +7,6 @@ import attrs
 import numpy as np
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.dialects.tensor import Input, Output
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.diagnostics import describe
@@ -16,10 +15,11 @@ from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.module import Module
 from kohaku_ir.passes.pipelines import CHOREOGRAPHY_PASSES
 from kohaku_ir.runtime import packing
-from kohaku_ir.runtime.arguments import Values
+from kohaku_ir.runtime.arguments import Values, calls_to_run
 from kohaku_ir.runtime.compiler import Target, register_target
 from kohaku_ir.runtime.executable import Arrays, Executable, Progress, Result
-from kohaku_ir.runtime.images import Images, States
+from kohaku_ir.runtime.images import Images
+from kohaku_ir.runtime.states import host_states
 from kohaku_ir.support.errors import KohakuError, KohakuWarning
 from kohaku_ir.targets.interp.arguments import Arguments
 from kohaku_ir.targets.interp.schedules import Schedule
@@ -66,7 +66,6 @@ class InterpExecutable(Executable):
         super().__init__(module)
         self.schedule = schedule
         self._images = Images(module)
-        self._states: States = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         kept = {"_target": self._target, "_states": self._states}
@@ -77,8 +76,9 @@ class InterpExecutable(Executable):
         return InterpExecutable(self.module, Schedule(scheduler, transfers, seed))
 
     def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
-        values, scale = packing.known_values(self.module, inputs), packing.gradient_scale(self.module, inputs)
-        calls = [Arguments(invocation, values) for invocation in invocations(self.module)]
+        values = packing.known_values(self.module, inputs | host_states(self.module, self._states))
+        scale = packing.gradient_scale(self.module, inputs)
+        calls = [Arguments(invocation, values) for invocation in calls_to_run(self.module, values)]
         memory, saturated = self._run(calls, values, scale, progress)
         for _ in range(_MOST_RERUNS if packing.gradient_peak(self.module, inputs) else 0):
             if saturated:
@@ -88,9 +88,11 @@ class InterpExecutable(Executable):
         if saturated:
             message = f"results of {describe(saturated[0])} saturated at FP16's 65504"
             warnings.warn(message, KohakuWarning, stacklevel=3)
-        self._states = [memory[tensor].tobytes() for tensor in self._images.states]
         outputs = (op for op in self.module.body if isinstance(op, choreo.Output))
-        return Result({op.key: packing.unpack(op, memory[op.tensor].tobytes(), scale) for op in outputs})
+        result = Result({op.key: packing.unpack(op, memory[op.tensor].tobytes(), scale) for op in outputs})
+        written = {tensor: memory[tensor].tobytes() for tensor in self._images.states}
+        self._states._commit(self._images.next_states(values, written))
+        return result
 
     def _run(
         self, calls: list[Arguments], values: Values, scale: float, progress: Progress | None

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -13,14 +13,13 @@ from kohaku_ir.module import Module
 from kohaku_ir.runtime import packing
 from kohaku_ir.runtime.arguments import Values
 from kohaku_ir.runtime.executable import Arrays, Executable, Progress, Result
-from kohaku_ir.runtime.images import Images, States
+from kohaku_ir.runtime.images import Images
+from kohaku_ir.runtime.states import host_states
 from kohaku_ir.targets.tpu import cases, sampling, scaling
 from kohaku_ir.targets.tpu.codegen.code import Code
 from kohaku_ir.targets.tpu.codegen.program import Program, Stage
 from kohaku_ir.targets.tpu.report import RunReport, report_of
-
-if TYPE_CHECKING:
-    from kohaku_ir.targets.tpu.sim.simulator import Simulator
+from kohaku_ir.targets.tpu.resident import ResidentMemory
 
 
 class _Outcome(NamedTuple):
@@ -32,7 +31,7 @@ class _Outcome(NamedTuple):
 
 
 class TpuExecutable(Executable):
-    """Each run gets a machine of its own, so one executable can be run again, and from several threads."""
+    """With state, its runs share one machine's memory. Without, each run gets a machine of its own."""
 
     def __init__(self, module: Module, machine: Machine, strict: bool, code: Code | None = None) -> None:
         super().__init__(module)
@@ -40,7 +39,7 @@ class TpuExecutable(Executable):
         self._program = Program(module, machine, code)
         self._outputs = [op for op in module.body if isinstance(op, choreo.Output)]
         self._images = Images(module)
-        self._states: States = []
+        self._memory = self._new_memory() if self._states else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Its tables are keyed by ops, which are pickled only as a whole module.
@@ -51,13 +50,16 @@ class TpuExecutable(Executable):
         stages = self._program.stages({})
         # A trace shows every iteration, so none can be left out.
         timed, picks = (stages, None) if trace else sampling.sample(stages)
-        simulation = self._simulator().estimate(self._program.rounds(timed, {}), trace=trace)
+        simulation = self._new_memory().simulator().estimate(self._program.rounds(timed, {}), trace=trace)
         if picks is not None and len(timed) < len(stages):
             simulation = sampling.spread(simulation, picks)
         return report_of(self.module, simulation, stages, [False] * len(stages))
 
     def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
-        stages, values, report, written = self._run(self._checked(inputs), None)
+        arrays = self._checked(inputs)
+        with self._states._lock:
+            stages, values, report, written = self._run(arrays, None, self._new_memory())
+            loaded = [*self._by_address(self._images.pack(values, report.scale, self._states))]
         reset = (
             " It polls counts since reset: reset the machine before each run."
             if self._program.needs_reset
@@ -66,7 +68,7 @@ class TpuExecutable(Executable):
         cases.save_case(
             path,
             self.machine,
-            self._memory(values, report.scale),
+            loaded,
             self._program.rounds(stages, values),
             [(_byte_address(tensor), raw) for tensor, raw in written.items() if raw],
             about=f"Compiled by kohaku_ir. Gradient inputs are scaled by {report.scale:g}.{reset}",
@@ -78,25 +80,24 @@ class TpuExecutable(Executable):
         return self._program.code.as_json(self.module)
 
     def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
-        _, _, report, written = self._run(inputs, progress)
-        self._states = [written[tensor] for tensor in self._images.states]
-        return Result(
-            {op.key: packing.unpack(op, written[op.tensor], report.scale) for op in self._outputs}, report
-        )
+        _, values, report, written = self._run(inputs, progress, self._memory or self._new_memory())
+        outputs = {op.key: packing.unpack(op, written[op.tensor], report.scale) for op in self._outputs}
+        self._states._commit(self._images.next_states(values, written))
+        return Result(outputs, report)
 
-    def _run(self, inputs: Arrays, progress: Progress | None) -> _Outcome:
-        values = packing.known_values(self.module, inputs)
+    def _run(self, inputs: Arrays, progress: Progress | None, memory: ResidentMemory) -> _Outcome:
+        values = packing.known_values(self.module, inputs | host_states(self.module, self._states))
         stages = self._program.stages(values)
         self._program.check_lookups(stages, values)
         scale: float | None = packing.gradient_scale(self.module, inputs)
         reruns, ceiling = -1, math.inf
         while scale is not None and reruns < scaling.MOST_RERUNS:
             reruns += 1
-            outcome = self._run_at(stages, values, scale, progress)
+            outcome = self._run_at(stages, values, scale, progress, memory)
             report = attrs.evolve(outcome.report, scale=scale, reruns=reruns)
             ceiling = (
                 min(ceiling, scale)
-                if any(layer.scaled and layer.saturated for layer in report.layers)
+                if any(layer.scaled and layer.saturated for layer in report.calls)
                 else ceiling
             )
             scale = scaling.better_scale(report, packing.gradient_peak(self.module, inputs), ceiling)
@@ -105,10 +106,19 @@ class TpuExecutable(Executable):
         return outcome._replace(report=report)
 
     def _run_at(
-        self, stages: list[Stage], values: Values, scale: float, progress: Progress | None
+        self,
+        stages: list[Stage],
+        values: Values,
+        scale: float,
+        progress: Progress | None,
+        memory: ResidentMemory,
     ) -> _Outcome:
-        program, simulator = self._program, self._simulator()
-        for address, raw in self._memory(values, scale):
+        program, simulator = self._program, memory.simulator()
+        for tensor in self._images.constants:
+            if not memory.holds(_byte_address(tensor)):
+                memory.load(_byte_address(tensor), self._images.constant(tensor))
+        # The states are written as the last whole run left them, which undoes one that failed or is rerun.
+        for address, raw in self._by_address(self._images.variables(values, scale, self._states)):
             simulator.write(address, raw)
         total = sum(len(stage.rounds) for stage in stages)
         simulation = simulator.run(
@@ -117,7 +127,11 @@ class TpuExecutable(Executable):
             uncounted=(program.code.scratch * WORD_BYTES, program.code.constants_address * WORD_BYTES),
         )
         report = report_of(
-            self.module, simulation, stages, scaling.scaled_calls(stage.invocation for stage in stages)
+            self.module,
+            simulation,
+            stages,
+            scaling.scaled_calls(stage.invocation for stage in stages),
+            values,
         )
         written = {
             tensor: simulator.read(_byte_address(tensor), tensor.words * WORD_BYTES)
@@ -125,17 +139,16 @@ class TpuExecutable(Executable):
         }
         return _Outcome(stages, values, report, written)
 
-    def _memory(self, values: Values, scale: float) -> Iterator[tuple[int, bytes]]:
-        for tensor, raw in self._images.pack(values, scale, self._states):
+    def _by_address(self, images: Iterable[tuple[choreo.Tensor, bytes]]) -> Iterator[tuple[int, bytes]]:
+        """The images, and then the constants of the cores' programs."""
+        for tensor, raw in images:
             yield _byte_address(tensor), raw
         code = self._program.code
         if code.constants:
             yield code.constants_address * WORD_BYTES, code.constants
 
-    def _simulator(self) -> "Simulator":
-        from kohaku_ir.targets.tpu.sim.simulator import Simulator
-
-        return Simulator(self.machine, strict=self.strict)
+    def _new_memory(self) -> ResidentMemory:
+        return ResidentMemory(self.machine, self.strict)
 
 
 def restored(module: Module, machine: Machine, strict: bool, code: Any) -> TpuExecutable:

@@ -32,7 +32,7 @@ def scaled_calls(calls: Iterable[Invocation]) -> list[bool]:
 
 def better_scale(report: RunReport, seed_peak: float, ceiling: float) -> float | None:
     """Another scale to run at, below the `ceiling` at which a run saturated; None if this one will do."""
-    layers = [layer for layer in report.layers if layer.scaled]
+    layers = [layer for layer in report.calls if layer.scaled]
     if any(layer.saturated for layer in layers):
         return report.scale / _STEP
     if not seed_peak or not any(layer.loses_small_values for layer in layers):

@@ -46,6 +46,21 @@ def bits(dims: Dims, start: int = 0) -> int:
     return mask
 
 
+def under_any_lookup(words: np.ndarray, extent: int, stride: int) -> np.ndarray:
+    """The words, each once, moved by every multiple of the stride below `extent`."""
+    if not len(words):
+        return words
+    first, size = int(words.min()) + span(((extent, stride),))[0], int(np.ptp(words)) + 1
+    reached = np.zeros(size + (extent - 1) * abs(stride), bool)
+    reached[words - words.min()] = True
+    covered = 1
+    while covered < extent and stride:
+        more = min(covered, extent - covered)
+        reached[more * abs(stride) :] |= reached[: -more * abs(stride)].copy()
+        covered += more
+    return np.flatnonzero(reached) + first
+
+
 def simplest(dims: Dims) -> Dims:
     """The same walk in the fewest dimensions."""
     merged: list[tuple[int, int]] = []

@@ -35,6 +35,7 @@ class State(Input):
     is_state = True
 
     data: Data = attrs.field(kw_only=True)
+    aliases: tuple[str, ...] = attrs.field(default=(), converter=tuple)
     encoding: Encoding = "plain"
     part: Part = "whole"
 
@@ -72,8 +73,9 @@ class Tensor(Op):
     """It may hold softmax masks, such as -3.4e38, and the host gives those a value that FP16 can hold."""
     key: str | None = None
     """For a state, the name under which users read and set it. By default that is its origin."""
+    aliases: tuple[str, ...] = attrs.field(default=(), converter=tuple)
     encoding: Encoding = "plain"
-    part: Part = "whole"
+    part: Literal["high", "low"] = "high"
     """What it holds of the state whose first value is its data."""
 
     @property

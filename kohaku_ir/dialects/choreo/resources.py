@@ -40,6 +40,25 @@ class Param(Declaration):
     dtype: Literal["fp16", "mxfp7", "index"] = "fp16"
 
 
+@op("choreo.guard")
+class Guard(Declaration):
+    """The host skips a call of its section unless the first element of an integer input is `case`.
+
+    It refuses a value outside 0 to `cases - 1`. The module is proved for each of them.
+    """
+
+    since = 2
+
+    source: Param = operand()
+    case: int
+    cases: int
+
+    def check(self) -> None:
+        super().check()
+        if self.source.dtype != "index" or not 0 <= self.case < self.cases:
+            raise KohakuError(f"a guard reads an integer input, and its case is 0 to {self.cases - 1}")
+
+
 @op("choreo.fifo")
 class Fifo(Declaration):
     """A ring of `depth` pages at one site, with one producer and one consumer.

@@ -10,8 +10,9 @@ from kohaku_ir.dialects.choreo.control import Loop, Step
 from kohaku_ir.dialects.choreo.edges import section_edges
 from kohaku_ir.dialects.choreo.memory import Tensor
 from kohaku_ir.dialects.choreo.repeats import Repeat, Slot, first_tensor
-from kohaku_ir.dialects.choreo.resources import Declaration, Param
+from kohaku_ir.dialects.choreo.resources import Declaration, Guard, Param
 from kohaku_ir.dialects.choreo.steps import WriteTiles
+from kohaku_ir.dialects.fusion_note import FusionNote
 from kohaku_ir.ir.affine import Affine, Index, value_at
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.module import BaseModule
@@ -66,6 +67,10 @@ class Section(Op):
     @property
     def engines(self) -> list[Engine]:
         return [inner for inner in self.body if isinstance(inner, Engine)]
+
+    @property
+    def guards(self) -> list[Guard]:
+        return [inner for inner in self.body if isinstance(inner, Guard)]
 
     @property
     def trips(self) -> list[Trip]:
@@ -125,6 +130,12 @@ class Call(Op):
     """The multiply-accumulates that the model needs of it, for reports. By default, all that it makes."""
     origins: tuple[str, ...] = attrs.field(default=(), converter=tuple, kw_only=True)
     """In a repeat, the layer that each iteration came from, listed like a table."""
+    fusions: tuple[tuple[FusionNote, ...], ...] = attrs.field(default=(), converter=tuple, kw_only=True)
+    """What it was lowered from, for reports: one entry, or one for each iteration if they differ."""
+
+    @property
+    def since(self) -> int:  # type: ignore[override]
+        return 2 if self.fusions else 1
 
     def check(self) -> None:
         repeat, params = self.parent, self.section.params
@@ -155,6 +166,7 @@ class Invocation(NamedTuple):
     origin: str = ""
     iteration: tuple[int, ...] = ()
     """The counter of each repeat around the call, the outermost first."""
+    fusions: tuple[FusionNote, ...] = ()
 
 
 def invocations(module: BaseModule) -> Iterator[Invocation]:
@@ -175,7 +187,8 @@ def invocations(module: BaseModule) -> Iterator[Invocation]:
                 bases = [value_at(base, counters) for base in each.bases] or [0] * len(tensors)
                 origin = each.origins[numbers[repeat] % len(each.origins)] if each.origins else each.origin
                 bindings = list(zip(tensors, bases, strict=True))
-                yield Invocation(each, each.section, bindings, origin, tuple(counters.values()))
+                fusions = each.fusions[numbers[repeat] % len(each.fusions)] if each.fusions else ()
+                yield Invocation(each, each.section, bindings, origin, tuple(counters.values()), fusions)
         else:
             stack.pop()
             if repeat is not None and (counter := counters.pop(repeat) + 1) < repeat.count:

@@ -7,8 +7,10 @@ from typing import TypeVar
 from kohaku_ir.dialects.gating import Gate
 from kohaku_ir.dialects.plan.fusions import Fusion, Kind
 from kohaku_ir.dialects.plan.regions import Argument, Region, Result, Yield
+from kohaku_ir.dialects.prefix_attention import PrefixAttention
 from kohaku_ir.dialects.tensor import Movement
 from kohaku_ir.dialects.tensor.contraction import Contraction
+from kohaku_ir.dialects.windows import WindowOp
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.support.errors import KohakuError
@@ -96,5 +98,9 @@ def fuse(rewriter: Rewriter, ops: Sequence[Op], results: Sequence[Op] = ()) -> F
 def _kind_of(ops: Sequence[Op]) -> Kind:
     if any(isinstance(op, Contraction) for op in ops):
         return "gemm"
+    if isinstance(ops[0], WindowOp):
+        return "window"
+    if isinstance(ops[0], PrefixAttention):
+        return "attention"
     moves = isinstance(ops[0], Gate) or (isinstance(ops[0], Movement) and ops[0].index_map(0) is not None)
     return "copy" if len(ops) == 1 and moves else "vector"

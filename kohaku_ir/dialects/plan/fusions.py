@@ -12,7 +12,7 @@ from kohaku_ir.ir.types import TensorType
 from kohaku_ir.machine import Machine
 from kohaku_ir.support.errors import KohakuError
 
-Kind = Literal["gemm", "vector", "copy"]
+Kind = Literal["gemm", "vector", "copy", "window", "attention"]
 
 
 class Schedule:
@@ -34,6 +34,7 @@ class Fusion(Region):
     """Tensor ops that run as one, with nothing stored between them.
 
     A "gemm" runs on the clusters and a "vector" on the cores. A "copy" only moves elements, or drops some.
+    A "window" reads or replaces part of an array, and an "attention" reads the filled part of a cache.
     """
 
     wraps_lines = True

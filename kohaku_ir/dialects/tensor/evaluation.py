@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from kohaku_ir.dialects.encodings import encoded
 from kohaku_ir.dialects.tensor.base import Constant, Input, Output, TensorOp
+from kohaku_ir.dialects.tensor.state import State
 from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
@@ -23,7 +25,10 @@ def require_tensor_ops(module: BaseModule, target: str) -> None:
 def exact_values(
     module: BaseModule, inputs: Mapping[str, np.ndarray], stand_ins: Mapping[Op, np.ndarray] | None = None
 ) -> Iterator[tuple[Op, np.ndarray]]:
-    """Every op in order, with its value. The users of an op in `stand_ins` see that array in its place."""
+    """Every op in order, with its value. The users of an op in `stand_ins` see that array in its place.
+
+    States have their first values.
+    """
     last_users = {used: op for op in module.body for used in op.operands}
     live: dict[Op, np.ndarray] = {}
     for op in module.body:
@@ -36,6 +41,8 @@ def exact_values(
 
 
 def _evaluate(op: Op, operands: list[np.ndarray], inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    if isinstance(op, State):
+        return encoded(op.data.array, op.encoding, op.part)
     if isinstance(op, Input):
         return inputs[op.key]
     if isinstance(op, Constant):

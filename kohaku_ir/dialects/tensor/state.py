@@ -20,6 +20,8 @@ class State(Input):
     data: Data = attrs.field(kw_only=True)
     frozen: bool = False
     """Training leaves it alone."""
+    aliases: tuple[str, ...] = attrs.field(default=(), converter=tuple)
+    """Its other names, such as those of a tied parameter."""
     encoding: Encoding = "plain"
     part: Part = "whole"
     """`encode-states` splits a state whose encoding is not plain into its parts."""

@@ -58,7 +58,7 @@ def axes_of(dims: Axes | None, rank: int) -> Shape:
     return tuple(axes)
 
 
-def _numbers(values: Any, dtype: Any, what: str) -> tuple[np.ndarray, str]:
+def numbers_of(values: Any, dtype: Any, what: str) -> tuple[np.ndarray, str]:
     """The array, and its dtype in the IR."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
@@ -87,14 +87,14 @@ class CoreBuilder:
 
     def constant(self, values: Any, dtype: Any = None) -> Op:
         """A copy of the values. Floats become float32, and narrow integers int64."""
-        return self.emit(constant(*_numbers(values, dtype, "a constant")))
+        return self.emit(constant(*numbers_of(values, dtype, "a constant")))
 
     def state(self, name: str, values: Any, dtype: Any = None, *, frozen: bool = False) -> Op:
         """An array that lasts between runs, as it is when a run starts. At first it holds the values.
 
         `training_step` trains each state of floats that is neither frozen nor assigned.
         """
-        data = constant(*_numbers(values, dtype, "a state")).data
+        data = constant(*numbers_of(values, dtype, "a state")).data
         return self._declare(State(name, data=data, frozen=bool(frozen)), "a state")
 
     def assign(self, state: Op, value: Operand) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kohaku_ir.frontends.torch import arithmetic, layers, losses, movement, reductions, resize  # noqa: F401
+from kohaku_ir.frontends.torch import arithmetic, layers, losses, movement, reductions, resize, training  # noqa: F401
 from kohaku_ir.frontends.torch.registry import register_converter, supported_ops
 from kohaku_ir.module import Module
 from kohaku_ir.support.errors import KohakuError
@@ -14,17 +14,24 @@ from kohaku_ir.support.errors import KohakuError
 __all__ = ["from_torch", "load_pt2", "register_converter", "supported_ops"]
 
 
-def from_torch(model: Any, example_args: Any = (), example_kwargs: Mapping[str, Any] | None = None) -> Module:
+def from_torch(
+    model: Any,
+    example_args: Any = (),
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    trainable: bool = False,
+) -> Module:
     """Import a `torch.nn.Module` for the shapes of the example arguments, or an `ExportedProgram`.
 
     Inputs keep the names of `forward`'s arguments. Outputs are `output`, `output_0`, ... or a mapping's keys.
+    Buffers that `forward` changes become state, and with `trainable` the parameters do too.
     """
     _require_torch()
     from kohaku_ir.frontends.torch.exporting import export
     from kohaku_ir.frontends.torch.graph import import_program
 
     program = export(model, example_args, example_kwargs)
-    return import_program(program, None, is_traced_here=program is not model)
+    return import_program(program, None, is_traced_here=program is not model, trainable=bool(trainable))
 
 
 def load_pt2(path: str | os.PathLike[str], shapes: Mapping[str, Any] | None = None) -> Module:

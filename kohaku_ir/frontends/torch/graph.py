@@ -11,11 +11,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
+from kohaku_ir.frontends.builder.stateful import SEED
 from kohaku_ir.frontends.importing import MALFORMED, ImportBuilder, missing_ops_error
 from kohaku_ir.frontends.sizes import bind_shapes
 from kohaku_ir.frontends.torch.autograd import gradient_obstacle, keeping_gradients
 from kohaku_ir.frontends.torch.exporting import decomposed
 from kohaku_ir.frontends.torch.registry import converter_for
+from kohaku_ir.frontends.torch.states import add_states, changed_buffers
 from kohaku_ir.frontends.torch.values import as_constant, converted, holding_dtype
 from kohaku_ir.ir.op import Op
 from kohaku_ir.module import Module
@@ -33,16 +35,21 @@ _PROMOTING = (
 )
 
 
-def import_program(program: Any, shapes: Mapping[str, Any] | None, *, is_traced_here: bool) -> Module:
+def import_program(
+    program: Any, shapes: Mapping[str, Any] | None, *, is_traced_here: bool, trainable: bool = False
+) -> Module:
     load_plugins()
     input_names = _input_names(program)
     with keeping_gradients(program):
         obstacle = gradient_obstacle(program, is_traced_here)
         program = decomposed(program)
     outputs = _outputs(program)
-    nodes = _needed(program.graph, outputs)
+    changes = changed_buffers(program)
+    nodes = _needed(program.graph, [*outputs.values(), *changes.values()])
     b = ImportBuilder()
     inputs = _add_inputs(b, program, input_names, shapes)
+    states = add_states(b, program, changes, trainable)
+    inputs |= states
     varying = _varying(nodes, set(inputs))
     _require_converters([node for node in nodes if node in varying])
     values = _Values(b, inputs)
@@ -57,6 +64,12 @@ def import_program(program: Any, shapes: Mapping[str, Any] | None, *, is_traced_
                 values.built[node] = _convert(b, node, *map_arg((node.args, node.kwargs), values.for_builder))
             elif node.op == "call_function":
                 values.known[node] = _compute(node, values)
+    if SEED in b._input_names - set(input_names) and not trainable:
+        raise KohakuError(
+            "the model has dropout in training mode; call model.eval() first, or give trainable=True"
+        )
+    for node, source in changes.items():
+        b.assign(states[node], values.for_builder(source))
     results = {name: map_arg(source, values.for_builder) for name, source in outputs.items()}
     for name, result in results.items():
         if obstacle and isinstance(result, Op):
@@ -117,10 +130,6 @@ def _input_names(program: Any) -> list[str]:
 
 def _outputs(program: Any) -> dict[str, Any]:
     specs, sources = program.graph_signature.output_specs, program.graph.output_node().args[0]
-    for spec in specs:
-        # A run works on its own copy of each input, so a change to one is not handed back.
-        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN):
-            raise KohakuError(f"the model changes {spec.target!r} as it runs; call model.eval()")
     sources = [
         source for spec, source in zip(specs, sources, strict=True) if spec.kind == OutputKind.USER_OUTPUT
     ]
@@ -134,8 +143,8 @@ def _outputs(program: Any) -> dict[str, Any]:
     return outputs
 
 
-def _needed(graph: Any, outputs: Mapping[str, Any]) -> list[Any]:
-    needed = {source for source in outputs.values() if isinstance(source, torch.fx.Node)}
+def _needed(graph: Any, outputs: list[Any]) -> list[Any]:
+    needed = {source for source in outputs if isinstance(source, torch.fx.Node)}
     for node in reversed(graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)

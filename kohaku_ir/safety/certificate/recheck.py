@@ -30,7 +30,7 @@ def recheck(module: Module, orders: list[list[Any]], proofs: list[dict[str, Any]
     unused = {repr([proof["section"], proof["sharing"], proof["trips"]]): proof for proof in proofs}
     require(len(unused) == len(proofs), "it lists a run twice")
     footprints: dict[str, list[Footprint]] = {}
-    memory = _Memory(list(module.walk(choreo.Tensor)))
+    steps = []
     for _, section, bindings, *_ in invocations(module):
         sharing = _sharing(section, bindings)
         key = repr([numbers[section], sharing])
@@ -41,10 +41,18 @@ def recheck(module: Module, orders: list[list[Any]], proofs: list[dict[str, Any]
                 proof = unused.pop(repr([numbers[section], sharing, list(counts)]), None)
                 require(proof is not None, f"it lacks a run of section {numbers[section]}")
                 footprints[key] += _replay(section, counts, sharing, orders, proof or {})
-        memory.follow([(*bindings[footprint.leader], footprint) for footprint in footprints[key]])
+        tests = [(bindings[section.params.index(guard.source)], guard) for guard in section.guards]
+        steps.append((tests, [(*bindings[footprint.leader], footprint) for footprint in footprints[key]]))
     require(not unused, "it lists a run that the module does not make")
-    for output in module.walk(choreo.Output):
-        memory.unpack(output)
+    # The host refuses a value that any guard does not admit, so one guard's cases cover those of a selector.
+    admitted = {selector: range(guard.cases) for tests, _ in steps for selector, guard in tests}
+    for values in itertools.product(*admitted.values()):
+        cases, memory = dict(zip(admitted, values, strict=True)), _Memory(list(module.walk(choreo.Tensor)))
+        for tests, touched in steps:
+            if all(cases[selector] == guard.case for selector, guard in tests):
+                memory.follow(touched)
+        for output in module.walk(choreo.Output):
+            memory.unpack(output)
 
 
 def _sharing(section: choreo.Section, bindings: list[tuple[choreo.Tensor, int]]) -> list[list[int]]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.control import Step
+from kohaku_ir.dialects.choreo.guards import every_selection
 from kohaku_ir.dialects.choreo.sections import Invocation, invocations
 from kohaku_ir.ir.diagnostics import Diagnostic, VerifyError, refuse
 from kohaku_ir.ir.layout import Layout, LayoutError, Shape
@@ -28,8 +29,20 @@ _ROUNDS_SEARCHED = 20_000
 @without_collections()
 def prove(module: Module, machine: Machine | None) -> None:
     """Raise `VerifyError` unless every schedule of every call ends, and gives the same result."""
+    for calls in every_selection(list(invocations(module))):
+        _follow(module, calls)
+    for op in module.body:
+        if isinstance(op, choreo.Section):
+            body = body_of(op)
+            if not op.user_count:
+                _effects(op, body, body.sharing([(param, 0) for param in op.params]))
+            if machine is not None:
+                _check_capacity(op, body, machine)
+
+
+def _follow(module: Module, calls: list[Invocation]) -> None:
     memory = _Memory([op for op in module.body if isinstance(op, choreo.Tensor)])
-    for invocation in invocations(module):
+    for invocation in calls:
         body = body_of(invocation.section)
         try:
             _check_bindings(invocation, body, memory.sizes)
@@ -39,12 +52,6 @@ def prove(module: Module, machine: Machine | None) -> None:
     for op in module.body:
         if isinstance(op, choreo.Output):
             memory.check_output(op)
-        elif isinstance(op, choreo.Section):
-            body = body_of(op)
-            if not op.user_count:
-                _effects(op, body, body.sharing([(param, 0) for param in op.params]))
-            if machine is not None:
-                _check_capacity(op, body, machine)
 
 
 def _in_iteration(error: VerifyError, at: Invocation) -> VerifyError:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.access import walk
+from kohaku_ir.dialects.choreo.access import under_any_lookup, walk
 from kohaku_ir.safety.proof.engines import Event
 from kohaku_ir.safety.proof.faults import Execution, fault, title
 from kohaku_ir.safety.proof.programs import TensorAccess
@@ -90,8 +90,9 @@ def touched_words(at: Execution) -> np.ndarray:
     words = words if inside is None else words[inside]
     if pattern.lookup is None:
         return words
-    limits.require("proof_ranges", len(words) * pattern.lookup.extent, "a lookup into a written tensor")
-    return np.add.outer(walk(((pattern.lookup.extent, pattern.lookup.stride),)), words).reshape(-1)
+    extent, stride = pattern.lookup.extent, pattern.lookup.stride
+    limits.require("proof_ranges", extent * abs(stride), "a lookup into a written tensor")
+    return under_any_lookup(words, extent, stride)
 
 
 def _distinct(numbers: np.ndarray) -> list[int]:

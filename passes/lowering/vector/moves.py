@@ -119,9 +119,16 @@ def _run(dims: Dims) -> int:
 
 
 def write_moves(
-    section: SectionBuilder, params: Sequence[choreo.Param], moves: Sequence[Move], site: str = choreo.MOVER
+    section: SectionBuilder,
+    params: Sequence[choreo.Param],
+    moves: Sequence[Move],
+    site: str = choreo.MOVER,
+    lookups: tuple[choreo.Lookup | None, choreo.Lookup | None] = (None, None),
 ) -> None:
-    """The last parameter is the result. A vector core can do it too, a page at a time."""
+    """The last parameter is the result. A vector core can do it too, a page at a time.
+
+    `lookups` shift all reads, and all writes.
+    """
     most = _MOST_WORDS if site == choreo.MOVER else _CORE_PAGE
     moves = _countable(moves, most)
     cuts = [_commands(move, most) for move in moves]
@@ -138,14 +145,18 @@ def write_moves(
             with program.loops(loop[0] for loop in outer) as counters:
                 dims = tuple((loop[0], loop[side]) for loop in inner)
                 pattern = choreo.Pattern(
-                    start + dot(counters, [loop[side] for loop in outer]), simplest(dims)
+                    start + dot(counters, [loop[side] for loop in outer]),
+                    simplest(dims),
+                    lookup=lookups[side - 1],
                 )
                 if program is reader:
                     source = None if move.source is None else params[move.source]
                     program.add(*read(source, pattern, passing), choreo.Push(passing))
                 else:
                     store = choreo.WriteTiles(passing, params[-1], pattern)
-                    program.add(choreo.Wait(passing), store, choreo.Flush(), choreo.Pop(passing))
+                    # For all that a proof knows, two writes with a lookup may meet.
+                    done = choreo.Flush() if pattern.lookup is None else choreo.WriteBarrier()
+                    program.add(choreo.Wait(passing), store, done, choreo.Pop(passing))
     writer.add(choreo.WriteBarrier())
 
 

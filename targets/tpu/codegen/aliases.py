@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kohaku_ir.dialects import choreo
-from kohaku_ir.dialects.choreo.access import walk
+from kohaku_ir.dialects.choreo.access import under_any_lookup
 from kohaku_ir.targets.tpu.codegen.actions import Words
 
 
@@ -38,7 +38,7 @@ class Aliases:
         lookup = words.base.indirection
         if lookup is None:
             return offsets
-        return np.add.outer(walk(((lookup.extent, lookup.stride),)), offsets).reshape(-1)
+        return under_any_lookup(offsets, lookup.extent, lookup.stride)
 
     def overlap(self, one: Words, other: Words) -> bool:
         if self.tensor_of(one) != self.tensor_of(other):

@@ -12,7 +12,7 @@ from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.access import span
 from kohaku_ir.dialects.choreo.control import extremes
 from kohaku_ir.dialects.choreo.memory import Assign, is_choreography
-from kohaku_ir.dialects.choreo.sections import Invocation, invocations
+from kohaku_ir.dialects.choreo.sections import Invocation
 from kohaku_ir.dialects.tensor import TensorOp
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import to_fp16
@@ -20,7 +20,7 @@ from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import WORD_BYTES, Coord, Machine
 from kohaku_ir.module import Module
 from kohaku_ir.passes.choreo.plan_memory import ALIGNMENT, require_room
-from kohaku_ir.runtime.arguments import Values, looked_up, trip_rounds
+from kohaku_ir.runtime.arguments import Values, calls_to_run, looked_up, trip_rounds
 from kohaku_ir.support.integers import round_up
 from kohaku_ir.targets.tpu.codegen.actions import CONSTANTS, SCRATCH, Base
 from kohaku_ir.targets.tpu.codegen.code import Code, Routine, Use
@@ -43,19 +43,20 @@ class Stage(NamedTuple):
 
 class Program:
     def __init__(self, module: Module, machine: Machine, code: Code | None = None) -> None:
-        """Generates what `code` lacks. A section with trips needs a routine for each count, made when met."""
+        """Generates what `code` lacks. That of another case or count of a trip is made when it is met."""
         self.machine, self._module = machine, module
         scratch = round_up(max(map(_end_of, module.body), default=0), ALIGNMENT)
         self.code = code or Code(scratch, scratch + scratch_words(machine))
         self._trips = {op: op.trips for op in module.body if isinstance(op, choreo.Section)}
         self._saturating = {section: _saturating_words(section) for section in self._trips}
+        self._varies = any(trips or section.guards for section, trips in self._trips.items())
         self._longest = self._stages({})
 
     def stages(self, values: Values) -> list[Stage]:
-        return self._stages(values) if values and any(self._trips.values()) else self._longest
+        return self._stages(values) if values and self._varies else self._longest
 
     def _stages(self, values: Values) -> list[Stage]:
-        calls = list(invocations(self._module))
+        calls = calls_to_run(self._module, values)
         routines = [self._routine(call, values) for call in calls]
         # Equal stages share one list of rounds, by which an estimate knows them.
         unfenced = {id(routine): routine.rounds[: routine.unfenced] for routine in routines}

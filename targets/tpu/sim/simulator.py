@@ -40,6 +40,12 @@ class Simulator:
     def strict(self) -> bool:
         return bool(self._engine.state["strict"])
 
+    def reset(self) -> None:
+        """Reset the units and their counts. DRAM keeps what it holds."""
+        dram = self._engine.dram
+        self._engine = Engine(self.machine, strict=self.strict, with_data=True)
+        self._engine.dram, self._engine.state["dram"] = dram, dram.ctypes.data
+
     def write(self, addr: int, raw: Any) -> None:
         """Copy bytes, or the bytes of an array in C order, into DRAM."""
         data = as_bytes(raw)

@@ -1,0 +1,1 @@
+"""The fusion that attends to the filled part of a cache."""

@@ -1,6 +1,12 @@
 """The built-in passes, one job a file. Importing them registers them."""
 
-from kohaku_ir.passes.choreo import canonicalize_sections, order_dispatch, plan_memory, roll_loops
+from kohaku_ir.passes.choreo import (
+    canonicalize_sections,
+    hoist_bases,
+    order_dispatch,
+    plan_memory,
+    roll_loops,
+)
 from kohaku_ir.passes.lowering import choreograph
 from kohaku_ir.passes.pipelines import CHOREOGRAPHY_PASSES, TENSOR_PASSES
 from kohaku_ir.passes.plan import (
@@ -32,6 +38,8 @@ from kohaku_ir.passes.tensor import (
     hoist_slices,
     join_products,
     legalize,
+    lower_indexing,
+    lower_integers,
     multiply_by_reciprocals,
     pair_halves,
     recognize_gelu,

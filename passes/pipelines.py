@@ -9,6 +9,8 @@ TENSOR_PASSES = (*_CLEANING, *_FOLDING, "fuse-elementwise")
 CHOREOGRAPHY_PASSES = (
     "encode-states",
     *_CLEANING,
+    "lower-indexing",
+    "lower-integers",
     "multiply-by-reciprocals",
     *_FOLDING,
     "hoist-slices",
@@ -35,6 +37,7 @@ CHOREOGRAPHY_PASSES = (
     "scale-seeds",
     "choreograph",
     "order-dispatch",
+    "hoist-bases",
     "canonicalize-sections",
     "roll-loops",
     "plan-memory",

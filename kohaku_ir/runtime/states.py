@@ -46,7 +46,7 @@ class States(Mapping[str, np.ndarray]):
     def __init__(self, module: BaseModule) -> None:
         self._declared: dict[str, _Declaration] = {}
         self._aliases: dict[str, str] = {}
-        names: dict[choreo.Tensor | TensorState | HostState, str] = {**machine_states(module)}
+        names: dict[choreo.Tensor | TensorState | HostState, str] = dict(machine_states(module).items())
         for op in module.body:
             if isinstance(op, TensorState | HostState):
                 names[op] = state_name(op.key, op.part)

@@ -35,9 +35,11 @@ class LossScaling:
         peak = w.formula(lambda g: (abs(g) < FINITE).select(abs(g), FINITE), gradient)
         if peak.tensor_type.size > _ONE_CORE and len(peak.shape) > 1:
             kept = peak.shape.index(max(peak.shape))
-            peak = w.add(tensor.ReduceMax(peak, [axis for axis in range(len(peak.shape)) if axis != kept]))
+            peak = w.add(
+                tensor.ReduceMax(peak, tuple(axis for axis in range(len(peak.shape)) if axis != kept))
+            )
         if peak.shape:
-            peak = w.add(tensor.ReduceMax(peak, range(len(peak.shape))))
+            peak = w.add(tensor.ReduceMax(peak, tuple(range(len(peak.shape)))))
         self._peak = peak if self._peak is None else w.formula(Term.max, peak, self._peak)
 
     def finish(self) -> Op:

@@ -232,12 +232,12 @@ class _Lowering:
         return not isinstance(value, tensor.Constant) or bool(is_masked(value.data.array).any())
 
     def _output(self, op: tensor.Output) -> None:
-        if op.tensor_type.dtype not in ("float32", "bool"):
+        if op.value.tensor_type.dtype not in ("float32", "bool"):
             message = f"{op.key!r} is an integer, which the machine cannot hold"
-            raise refuse(op, "unsupported", message, "cast it to float32")
+            raise refuse(op, "unsupported", message, "run lower-integers first")
         value = op.value.value if isinstance(op.value, host.Unscale) else op.value
         layout = value.tensor_type.layout or Flat()
-        stored, kind = self._lasting(value, layout, op), op.tensor_type.with_layout(layout)
+        stored, kind = self._lasting(value, layout, op), op.tensor_type.with_layout(op.stored_in(layout))
         self._add(choreo.Output(op.key, stored, value is not op.value, type=kind), op)
 
     def _call(self, region: plan.Fusion | plan.Group) -> None:

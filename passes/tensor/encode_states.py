@@ -17,6 +17,9 @@ from kohaku_ir.module import Module
 _IN_RANGE = 2.0**15
 """Half of where FP16 saturates, since a value on the way to the one that is measured may be larger."""
 _TINY = 1e-36
+_FRACTION_BITS, _LEAST_POWER = 10, -24
+_MARGIN = 1 / 64
+"""More than the error of a logarithm, so that a step is never too fine."""
 
 
 @register_pass("encode-states")
@@ -25,8 +28,8 @@ def encode_states(module: Module, ctx: Context) -> None:
 
     One fusion decodes what a state's next value needs, computes it and encodes it, so it is never rounded.
     """
-    for op in module.walk(InRange):
-        replace_value(ctx.rewriter, op, _formula(lambda value: abs(value) < _IN_RANGE, op.value))
+    for test in module.walk(InRange):
+        replace_value(ctx.rewriter, test, _formula(lambda value: abs(value) < _IN_RANGE, test.value))
     wide = [op for op in module.walk(State) if op.encoding != "plain" and op.part == "whole"]
     encoder = _Encoder(ctx.rewriter)
     for state in wide:
@@ -40,6 +43,7 @@ def encode_states(module: Module, ctx: Context) -> None:
 class _Encoder:
     def __init__(self, rewriter: Rewriter) -> None:
         self._rewriter = rewriter
+        self._split: dict[State, list[State]] = {}
         self._parts: dict[Op, tuple[Scheme, Sequence[Op]]] = {}
         """Of each state, and of each next value."""
 
@@ -49,7 +53,8 @@ class _Encoder:
             state.copy(part=part, key=state.key + LOW_SUFFIX if part == "low" else state.key)
             for part in scheme.parts
         ]
-        self._parts[state] = scheme, [self._rewriter.insert(part, before=state) for part in parts]
+        self._split[state] = [self._rewriter.insert(part, before=state) for part in parts]
+        self._parts[state] = scheme, parts
 
     def update(self, op: Assign) -> None:
         scheme, old = self._parts[op.state]
@@ -87,10 +92,9 @@ class _Encoder:
                 new = [high, computed(lambda root, high: (root - high) * LOW_SCALE, root, high)]
         for result in new:
             self._rewriter.update(result, type=op.state.type)
-        ends = [
-            self._rewriter.insert(assign(part, result), before=op)
-            for part, result in zip(old, new, strict=True)
-        ]  # type: ignore[arg-type]
+        ends = [assign(part, result) for part, result in zip(self._split[op.state], new, strict=True)]
+        for end in ends:
+            self._rewriter.insert(end, before=op)
         plan.fuse(self._rewriter, members, new)
         self._rewriter.erase(op)
         if not isinstance(value, tensor.Input):
@@ -98,11 +102,9 @@ class _Encoder:
 
     def finish(self) -> None:
         """Whatever else reads a state gets it in FP16."""
-        for state, (scheme, parts) in self._parts.items():
-            if isinstance(state, State):
-                self._rewriter.replace(
-                    state, _formula(_decoder(scheme), *parts) if scheme.roots else parts[0]
-                )
+        for state, parts in self._split.items():
+            scheme = SCHEMES[state.encoding]
+            self._rewriter.replace(state, _formula(_decoder(scheme), *parts) if scheme.roots else parts[0])
 
 
 def _formula(function: Callable[..., Term], *operands: Op) -> tensor.Fused:
@@ -118,7 +120,9 @@ def _applied(formula: Formula, terms: dict[int, Term]) -> Term:
 
 
 def _nearest_half(x: Term) -> Term:
-    return Term("half", x)
+    """A number that FP16 holds exactly, and within one of its steps of x."""
+    step = ((abs(x).log2() - _FRACTION_BITS + _MARGIN).floor().max(_LEAST_POWER)).exp2()
+    return (x / step).round() * step
 
 
 def _encoder(scheme: Scheme) -> Callable[[Term], Term]:

@@ -7,10 +7,13 @@ from kohaku_ir.formula import PRIMITIVES, Formula, Term, argument
 from kohaku_ir.formula.functions import FUNCTIONS
 from kohaku_ir.ir.op import op
 from kohaku_ir.passes.pipelines import TENSOR_PASSES
+from kohaku_ir.targets.cpu.functions import FROM_C_LIBRARY
 
 SIZES = (
     np.concatenate([np.linspace(0, 8, 801), np.geomspace(1e-6, 65504, 300)]).astype(np.float16).astype(float)
 )
+# The others need fused products, so `tpu_tensor/test_functions.py` checks them on the simulator.
+EXPANDED = [name for name, each in FUNCTIONS.items() if each.arity == 1 and name not in FROM_C_LIBRARY]
 
 
 def evaluate_rounded(formula, bits, *args):
@@ -30,7 +33,7 @@ def evaluate_rounded(formula, bits, *args):
 
 
 @pytest.mark.parametrize("bits, tolerance", [(24, 2e-6), (16, 5e-4)])
-@pytest.mark.parametrize("name", [name for name, function in FUNCTIONS.items() if function.arity == 1])
+@pytest.mark.parametrize("name", EXPANDED)
 def test_expansions_are_accurate_in_short_floats(name, bits, tolerance):
     x = SIZES if name in ("log", "sqrt") else np.concatenate([SIZES, -SIZES])
     x = x[x < 11] if name in ("exp", "expm1") else x

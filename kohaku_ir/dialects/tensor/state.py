@@ -14,7 +14,7 @@ from kohaku_ir.support.errors import KohakuError
 class State(Input):
     """An array that lasts between runs, as it is when a run starts. At first it holds `data`."""
 
-    since = 2  # type: ignore[assignment]
+    since = 2
     is_state = True
 
     data: Data = attrs.field(kw_only=True)
@@ -58,8 +58,8 @@ class Assign(Output):
             )
 
 
-def assign(state: State, value: Op, **fields: str) -> Assign:
-    return Assign(state.key, value, state, **fields)
+def assign(state: State, value: Op, origin: str = "") -> Assign:
+    return Assign(state.key, value, state, origin=origin)
 
 
 def is_written_by_machine(value: Op) -> bool:

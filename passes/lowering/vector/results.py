@@ -1,6 +1,7 @@
 """The further results of a fusion on the cores. They have the shape and the lanes of the first."""
 
 from kohaku_ir.dialects import plan, tensor
+from kohaku_ir.dialects.folds import FoldedArgmax, FoldedMax
 from kohaku_ir.formula import LANES
 from kohaku_ir.ir.layout import Layout, Shape
 from kohaku_ir.ir.op import Op
@@ -9,15 +10,18 @@ from kohaku_ir.layouts.matrices import Lanes
 from kohaku_ir.passes.analysis.layouts import compact, has_lanes
 from kohaku_ir.passes.lowering.gemm.geometry import cuts_for
 from kohaku_ir.passes.lowering.interface import CHANNELS
-from kohaku_ir.passes.lowering.vector.bodies import anchor_op
+from kohaku_ir.passes.lowering.vector.bodies import anchor_op, is_from_a_matmul
 from kohaku_ir.support.integers import ceil_div
 
 _BY_CHANNELS = Lanes(CHANNELS, CHANNELS)
 
 
 def further_lanes(fusion: plan.Fusion) -> Lanes:
-    """For images, those that a convolution reads."""
+    """For images, those that a convolution reads. A fold keeps those of the product that it reads."""
     shape, gathered = fusion.shape, anchor_op(fusion).gathered_axes
+    is_fold = isinstance(anchor_op(fusion), FoldedMax | FoldedArgmax)
+    if is_fold and len(shape) > 1 and shape[-2] > 1 and is_from_a_matmul(fusion.arguments[0]):
+        return Lanes(len(shape) - 2, len(shape) - 1)
     is_image = len(shape) == 4 and CHANNELS not in gathered and 2 * shape[CHANNELS] >= LANES
     return _BY_CHANNELS if is_image else compact(shape, gathered)
 

@@ -42,6 +42,7 @@ from kohaku_ir.passes.tensor import (
     lower_integers,
     multiply_by_reciprocals,
     pair_halves,
+    prepare_training_convs,
     recognize_gelu,
     recompute_rows,
     share_keys,

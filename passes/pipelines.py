@@ -26,6 +26,7 @@ CHOREOGRAPHY_PASSES = (
     "hoist-slices",
     "join-products",
     "recompute-rows",
+    "prepare-training-convs",
     "conv-grad-to-phases",
     "legalize",
     "extend-sums",

@@ -1,15 +1,22 @@
-"""A convolution's input gradient as dense jobs, one for each class of positions modulo the stride."""
+"""The parts of a convolution's gradients.
+
+That of its input is dense jobs, one for each class of positions modulo the stride. That of its weights reads
+images that are cut up, or turned.
+"""
 
 from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
-from kohaku_ir.dialects.tensor.base import Shape, ints, require_float
+from kohaku_ir.dialects.tensor.base import IndexMap, Shape, identity_map, ints, require_float
 from kohaku_ir.dialects.tensor.contraction import Contraction, mix_channels, tap_matrices
+from kohaku_ir.dialects.tensor.movement import Movement
 from kohaku_ir.ir.op import Op, op, operand
 from kohaku_ir.ir.records import record
 from kohaku_ir.ir.types import TensorType
+from kohaku_ir.layouts.convolution import patches_of
+from kohaku_ir.layouts.slots import Segments
 from kohaku_ir.support.errors import KohakuError
 
 
@@ -117,3 +124,55 @@ class Interleave(Contraction):
 
     def is_linear(self, scaled: Sequence[bool]) -> bool:
         return all(scaled)
+
+
+@op("phase.cut")
+class Cut(Movement):
+    """Images [N,C,H,W] with the segments of their rows, and of their columns, laid end to end."""
+
+    since = 2
+
+    value: Op = operand()
+    ys: Segments
+    xs: Segments
+
+    def infer(self) -> TensorType:
+        require_float("a cut", self.value)
+        sizes = [(axis.count, axis.size) for axis in (self.ys, self.xs)]
+        if len(self.value.shape) != 4 or min(map(min, sizes)) < 1:
+            raise KohakuError(
+                f"a cut takes [N,C,H,W] and segments that are not empty, not {self.value.shape}"
+            )
+        return TensorType((*self.value.shape[:2], *(count * size for count, size in sizes)))
+
+    def _indices(self) -> list[np.ndarray]:
+        return [
+            axis.indices(n).ravel() for axis, n in zip((self.ys, self.xs), self.value.shape[2:], strict=True)
+        ]
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        return patches_of(arrays[0], *self._indices())
+
+    def index_map(self, operand: int) -> IndexMap:
+        return identity_map(self.shape[:2]) + [indices[:, None] for indices in self._indices()]
+
+
+@op("phase.turn")
+class Turn(Movement):
+    """The same [N,C,H,W], for a sum along other axes than C. It may be rounded to MXFP7 along C."""
+
+    since = 2
+
+    value: Op = operand()
+
+    def infer(self) -> TensorType:
+        require_float("a turn", self.value)
+        if len(self.value.shape) != 4:
+            raise KohakuError(f"a turn takes four axes, not {self.value.shape}")
+        return TensorType(self.value.shape)
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        return arrays[0]
+
+    def index_map(self, operand: int) -> IndexMap:
+        return identity_map(self.shape)

@@ -15,6 +15,8 @@ from kohaku_ir.passes.lowering.interface import Setting, Source
 from kohaku_ir.passes.lowering.selector.kind import selector_candidates
 from kohaku_ir.passes.lowering.selector.programs import SelectorPrograms
 from kohaku_ir.passes.lowering.selector.schedule import SelectorSchedule
+from kohaku_ir.passes.lowering.turn.kind import TurnSchedule, turn_candidates, turn_cycles
+from kohaku_ir.passes.lowering.turn.programs import write_turns
 from kohaku_ir.passes.lowering.vector.kind import Vector
 from kohaku_ir.passes.lowering.vector.moves import Move, move_cycles, moves_of, write_moves
 from kohaku_ir.passes.lowering.vector.padding import padding_of
@@ -24,8 +26,10 @@ from kohaku_ir.passes.lowering.vector.tracing import vector_op_of
 
 class Copy(Vector):
     def candidates(self, fusion: plan.Fusion, setting: Setting, machine: Machine) -> list[Candidate]:
-        on_clusters = selector_candidates(fusion, setting, machine)
-        if isinstance(setting.schedule, SelectorSchedule):
+        on_clusters = selector_candidates(fusion, setting, machine) + turn_candidates(
+            fusion, setting, machine
+        )
+        if isinstance(setting.schedule, SelectorSchedule | TurnSchedule):
             return on_clusters
         return super().candidates(fusion, setting, machine) + on_clusters
 
@@ -59,6 +63,8 @@ class Copy(Vector):
     def cycles(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> float:
         if isinstance(candidate.schedule, SelectorSchedule):
             return SelectorPrograms(fusion, candidate, machine).cycles()
+        if isinstance(candidate.schedule, TurnSchedule):
+            return turn_cycles(candidate.layout, fusion.shape, machine)
         moves = _moves(fusion, candidate, machine)
         if moves is None:
             return super().cycles(fusion, candidate, machine)
@@ -69,6 +75,8 @@ class Copy(Vector):
     ) -> Sequence[Source]:
         if isinstance(candidate.schedule, SelectorSchedule):
             return SelectorPrograms(fusion, candidate, machine).write(section)
+        if isinstance(candidate.schedule, TurnSchedule):
+            return write_turns(section, fusion, candidate, machine)
         moves = _moves(fusion, candidate, machine)
         if moves is None:
             return super().emit(section, fusion, candidate, machine)
@@ -78,7 +86,7 @@ class Copy(Vector):
         return [source.value for source in vector_op.sources]
 
     def writes_copies(self, candidate: Candidate) -> bool:
-        return isinstance(candidate.schedule, SelectorSchedule)
+        return isinstance(candidate.schedule, SelectorSchedule | TurnSchedule)
 
     def _schedule(self, lanes: LaneAxes) -> CopySchedule:
         return CopySchedule(lanes)

@@ -15,6 +15,7 @@ from kohaku_ir.passes.analysis.layouts import is_regular, is_writable, unviewed,
 from kohaku_ir.passes.lowering.gemm.kind import Gemm
 from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, output_of
 from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH
+from kohaku_ir.passes.lowering.gemm.weights.mappings import is_turned
 from kohaku_ir.passes.lowering.interface import Output, Setting
 from kohaku_ir.passes.plan.autotune import Tuner
 
@@ -96,7 +97,7 @@ def _passes_forward(value: Op, layout: Layout) -> bool:
 
 def _passes_back(value: Op, layout: Layout | None) -> bool:
     """Whether the value's producer could write the layout, through any views between them."""
-    if layout is None or is_host_packed(value):
+    if layout is None or is_host_packed(value) or is_turned(value):
         return True
     while is_view(value):
         value, layout = value.operands[0], unviewed(value, layout)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from kohaku_ir.dialects import phase, tensor
+from kohaku_ir.dialects.tensor.contraction import Conv2dWeightGrad
 from kohaku_ir.layouts.convolution import Patches
 from kohaku_ir.layouts.stacks import StackedPatches
 from kohaku_ir.layouts.views import Wrapper
@@ -46,6 +47,8 @@ def _term(op, given, axis):
     a, b = (given[factor] for factor in op.factors)
     if isinstance(op, tensor.Matmul):
         return _sums(np.matmul, _quantised(a, -1), _quantised(b, -2), _blocks(a.shape[-1]))
+    if isinstance(op, Conv2dWeightGrad):
+        return _weight_term(op, a, b)
     layout = _unwrapped(op.factors[0].tensor_type.layout)
     if isinstance(layout, StackedPatches):
         return _stacked_term(op, a, b, layout.stacks.rows)
@@ -62,6 +65,38 @@ def _term(op, given, axis):
         return op.compute(*(job.compute(x, w) for job in jobs)) if jobs else op.compute(x, w)
 
     return _sums(contract, _quantised(a, 1), filters, blocks)
+
+
+def _weight_term(op, d, x):
+    """Each position of the slots is a block. A pixel that several slots hold is rounded anew in each."""
+    of_d, of_x = (_unwrapped(factor.tensor_type.layout) for factor in op.factors)
+    rows, columns = of_d.ys.size, of_d.xs.size
+    spacings = of_x.ys.spacing, of_x.xs.spacing
+    ys, xs = (
+        np.add.outer(dilation * np.arange(kernel), stride * np.arange(size)) // spacing
+        for dilation, kernel, stride, size, spacing in zip(
+            op.dilation, op.shape[2:], op.stride, (rows, columns), spacings, strict=True
+        )
+    )
+
+    def in_slots(array, layout):
+        planes = np.pad(array.swapaxes(0, 1).reshape(array.shape[1], -1), ((0, 0), (0, 1)))
+        blocks = _quantised(planes[:, layout.pixels(array.shape)], -1)
+        sizes = (layout.ys.size, layout.xs.size)[:: -1 if layout.by_columns else 1]
+        blocks = blocks.reshape(op.groups, len(blocks) // op.groups, -1, *sizes, mxfp7.BLOCK)
+        return blocks.swapaxes(3, 4) if layout.by_columns else blocks
+
+    def contract(a, b):
+        met = b[:, :, :, ys][:, :, :, :, :, xs]
+        return np.einsum("gonyxs,gcniyjxs->gocij", a, met, optimize=True).reshape(op.shape)
+
+    d, x = in_slots(d, of_d), in_slots(x, of_x)
+    return _sums(contract, d, x, math.prod(d.shape[2:5]))
+
+
+def turned(value, layout):
+    """What clusters make of a value that they turn. The layout may leave out some pixels."""
+    return _quantised(value, 1) * layout.unpack(layout.pack(np.ones(value.shape)), value.shape)
 
 
 def _stacked_term(conv, x, w, rows):

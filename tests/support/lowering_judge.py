@@ -11,9 +11,10 @@ from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.passes.lowering.gemm.bodies import sum_of
 from kohaku_ir.passes.lowering.selector.schedule import SelectorSchedule
+from kohaku_ir.passes.lowering.turn.kind import TurnSchedule
 from kohaku_ir.runtime import packing
 from kohaku_ir.runtime.compiler import make_target
-from support.contraction_bounds import selected, sum_bounds
+from support.contraction_bounds import selected, sum_bounds, turned
 from support.fp32_judge import check_fp32
 from support.intervals import Interval, vector_bounds
 
@@ -68,6 +69,10 @@ def _check_stored_values(exposed, inputs, stored, images, input_scales):
                 all_bounds = _group_bounds(op, given)
             elif isinstance(op.schedule, SelectorSchedule):
                 all_bounds = [_selector_bounds(op, values, images, scales[op] or 1)]
+            elif isinstance(op.schedule, TurnSchedule):
+                scale = scales[op] or 1
+                kept = turned(given[0][0] * scale, op.tensor_type.layout)
+                all_bounds = [Interval.point(_as_drained(kept) / scale)]
             else:
                 all_bounds = _fusion_bounds(op, given)
             for result, bounds in zip(op.results, all_bounds, strict=True):

@@ -1,4 +1,4 @@
-"""Convolution, its input gradient, and the matrix product."""
+"""Convolution, its two gradients, and the matrix product."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -49,10 +49,10 @@ def tap_matrices(w: np.ndarray, row: int, column: int, groups: int) -> np.ndarra
 
 
 def _tap_views(
-    conv: "Conv2d | Conv2dInputGrad", padded: np.ndarray, plane: Shape
+    conv: "Conv2d | Conv2dInputGrad | Conv2dWeightGrad", padded: np.ndarray, kernel: Shape, plane: Shape
 ) -> Iterator[tuple[int, int, np.ndarray]]:
     """Each kernel position, with the elements of the padded input that it meets."""
-    for row, column in np.ndindex(*conv.w.shape[2:]):
+    for row, column in np.ndindex(*kernel):
         met = padded[
             :, :, row * conv.dilation[0] :: conv.stride[0], column * conv.dilation[1] :: conv.stride[1]
         ]
@@ -99,7 +99,7 @@ class Conv2d(Contraction):
         top, left, bottom, right = self.padding
         padded = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)))
         y = np.zeros(self.shape)
-        for row, column, met in _tap_views(self, padded, self.shape[2:]):
+        for row, column, met in _tap_views(self, padded, w.shape[2:], self.shape[2:]):
             y += mix_channels(tap_matrices(w, row, column, self.groups), met)
         return y
 
@@ -135,13 +135,56 @@ class Conv2dInputGrad(Contraction):
         top, left, bottom, right = self.padding
         batch, channels, height, width = self.shape
         padded = np.zeros((batch, channels, top + height + bottom, left + width + right))
-        for row, column, met in _tap_views(self, padded, d.shape[2:]):
+        for row, column, met in _tap_views(self, padded, w.shape[2:], d.shape[2:]):
             met += mix_channels(tap_matrices(w, row, column, self.groups).swapaxes(1, 2), d)
         return padded[:, :, top : top + height, left : left + width]
 
     @property
     def macs(self) -> int:
         return self.d.tensor_type.size * math.prod(self.w.shape[1:])
+
+
+@op("tensor.conv2d_weight_grad")
+class Conv2dWeightGrad(Contraction):
+    """The gradient of a convolution's weights, given that of its output, d, and its input x."""
+
+    since = 2
+
+    d: Op = operand()
+    x: Op = operand()
+    weight_shape: Shape = attrs.field(converter=ints)
+    stride: Shape = attrs.field(default=(1, 1), converter=ints)
+    padding: Shape = attrs.field(default=(0, 0, 0, 0), converter=ints)
+    dilation: Shape = attrs.field(default=(1, 1), converter=ints)
+    groups: int = 1
+
+    def infer(self) -> TensorType:
+        require_float("a convolution", self.d, self.x)
+        geometry = (self.stride, self.padding, self.dilation, self.groups)
+        expected = conv_output_shape(self.x.shape, self.weight_shape, *geometry)
+        if self.d.shape != expected:
+            raise KohakuError(
+                f"the convolution of {self.x.shape} gives {expected}, but the gradient is {self.d.shape}"
+            )
+        return TensorType(self.weight_shape)
+
+    def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
+        d, x = arrays
+        top, left, bottom, right = self.padding
+        padded = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)))
+        pixels = len(d) * math.prod(d.shape[2:])
+
+        def by_group(planes: np.ndarray) -> np.ndarray:
+            return planes.swapaxes(0, 1).reshape(self.groups, planes.shape[1] // self.groups, pixels)
+
+        rows, dw = by_group(d), np.zeros(self.shape)
+        for row, column, met in _tap_views(self, padded, self.shape[2:], d.shape[2:]):
+            dw[:, :, row, column] = (rows @ by_group(met).swapaxes(1, 2)).reshape(self.shape[:2])
+        return dw
+
+    @property
+    def macs(self) -> int:
+        return self.d.tensor_type.size * math.prod(self.shape[1:])
 
 
 @op("tensor.matmul")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kohaku_ir.dialects import phase, plan, tensor
 from kohaku_ir.dialects.gating import Saturate
-from kohaku_ir.dialects.tensor.contraction import Contraction
+from kohaku_ir.dialects.tensor.contraction import Contraction, Conv2dWeightGrad
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Shape
 from kohaku_ir.ir.op import Op
@@ -63,6 +63,6 @@ def sum_of(fusion: plan.Fusion) -> Sum:
 
 
 def _is_known(op: Op) -> bool:
-    return isinstance(op, tensor.Matmul | tensor.Conv2d | phase.Job) or (
+    return isinstance(op, tensor.Matmul | tensor.Conv2d | Conv2dWeightGrad | phase.Job) or (
         isinstance(op, phase.Interleave) and bool(op.jobs)
     )

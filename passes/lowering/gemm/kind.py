@@ -11,11 +11,12 @@ from kohaku_ir.dialects.gating import Saturate
 from kohaku_ir.dialects.plan.editing import outside
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.layouts import Entry, Tile
+from kohaku_ir.layouts.convolution import Filters
 from kohaku_ir.layouts.views import innermost
 from kohaku_ir.machine import Machine
 from kohaku_ir.machine.registers import CHUNKS
 from kohaku_ir.manager.steering import Candidate
-from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_host
+from kohaku_ir.passes.analysis.host_values import is_read_by_host
 from kohaku_ir.passes.lowering.gemm.mappings import (
     GemmMapping,
     image_by_image,
@@ -30,7 +31,12 @@ from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, fitted, free_m
 from kohaku_ir.passes.lowering.gemm.sliding import sliding_sizes
 from kohaku_ir.passes.lowering.gemm.streaming import stream_fault, streamed_mappings, takes_tile
 from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH, GROUP_ROWS, MOST_GROUPS, Tiling, fits_residuals
+from kohaku_ir.passes.lowering.gemm.weights.mappings import TURNED_GROUPS, SlotMapping, is_turned
+from kohaku_ir.passes.lowering.gemm.weights.programs import SlotPrograms
+from kohaku_ir.passes.lowering.gemm.weights.ranking import ranked_slot_tilings
+from kohaku_ir.passes.lowering.gemm.weights.tiling import SlotTiling
 from kohaku_ir.passes.lowering.interface import Intake, Kind, Output, Sender, Setting, Source
+from kohaku_ir.passes.lowering.turn.entries import can_turn_into
 from kohaku_ir.support.integers import ceil_div, round_up
 
 _WORD_GROUPS = 4
@@ -46,20 +52,25 @@ class Gemm(Kind):
     def candidates(self, fusion: plan.Fusion, setting: Setting, machine: Machine) -> list[Candidate]:
         mappings, pinned = free_mappings(fusion), setting.layout
         output = output_of(pinned) if pinned else setting.output
-        if isinstance(setting.schedule, GemmSchedule):
-            tilings = (
+        if isinstance(mappings[0], SlotMapping):
+            pin = setting.schedule
+            tilings = fitted(pin, mappings, machine) if isinstance(pin, GemmSchedule) else None
+            found = _candidates(ranked_slot_tilings(mappings, machine, tilings))
+        elif isinstance(setting.schedule, GemmSchedule):
+            written = (
                 tiling._replace(mapping=mapping)
                 for tiling in fitted(setting.schedule, mappings, machine)
                 if (mapping := with_output(tiling.mapping, output))
             )
             found = _candidates(
-                estimated(t, machine) for t in tilings if not (t.shape_fault() or t.capacity_fault(machine))
+                estimated(t, machine) for t in written if not (t.shape_fault() or t.capacity_fault(machine))
             )
         elif isinstance(tile := innermost(pinned), Tile) and max(tile.gm, tile.gn) <= MOST_GROUPS:
             fitting = [m for m in mappings if (m.row_tiles is None or tile.gm in m.row_tiles) and not m.fused]
             found = _candidates(each for m in fitting for each in ranked(m, machine, [(tile.gm, tile.gn)]))
         else:
-            found = _free_candidates(without_crossings(mappings), output, is_read_by_host(fusion), machine)
+            found = _free_candidates(without_crossings(mappings), output, _width_unit(fusion), machine)
+            found = _turnable(fusion, found)
         return [candidate for candidate in found if pinned in (None, candidate.layout)]
 
     def candidates_by_tile(
@@ -68,7 +79,9 @@ class Gemm(Kind):
         """The best among tiles that suit it. Each height is tried with the least width, and the reverse."""
         found: list[Ranked] = []
         for mapping in without_crossings(free_mappings(fusion)):
-            gms, gns = _sizes(mapping, is_read_by_host(fusion), machine)
+            if isinstance(mapping, SlotMapping):
+                continue  # its operands' layouts hardly depend on the tile
+            gms, gns = _sizes(mapping, _width_unit(fusion), machine)
             if gms and gns:
                 plain = Tiling(mapping, gms[0], gns[0], 1, 0, "none", partitions_of(machine)[0].partition)
                 gms = [gm for gm in gms if suits(_candidate(Ranked(0, plain._replace(gm=gm))))]
@@ -84,7 +97,11 @@ class Gemm(Kind):
         machine: Machine,
         part: float = 1,
     ) -> list[Source]:
-        programs = GemmPrograms(section, fusion, tiling_of(fusion, candidate, streamed=False), machine, part)
+        tiling = tiling_of(fusion, candidate, streamed=False)
+        if isinstance(tiling, SlotTiling):
+            SlotPrograms(section, tiling, machine, part).write()
+            return list(fusion.arguments)
+        programs = GemmPrograms(section, fusion, tiling, machine, part)
         programs.write()
         return programs.reads
 
@@ -92,9 +109,10 @@ class Gemm(Kind):
         # Only a write to memory can say that it saturates on purpose.
         if isinstance(fusion.root, Saturate):
             return False
-        if isinstance(problem_of(fusion), Matmul):
+        problem = problem_of(fusion)
+        if isinstance(problem, Matmul):
             return True
-        return is_host_packed(outside(fusion.inputs[1])) and any(map(image_by_image, free_mappings(fusion)))
+        return not problem.gives_weights and any(map(image_by_image, free_mappings(fusion)))
 
     def sending_candidates(
         self, fusion: plan.Fusion, given: Sequence[Layout | None], intake: Intake, machine: Machine
@@ -112,11 +130,10 @@ class Gemm(Kind):
     ) -> list[Candidate]:
         mappings, schedule = free_mappings(fusion), fusion.schedule
         if not isinstance(schedule, GemmSchedule):
-            a, b = (
-                inner.groups if isinstance(inner := innermost(each), Entry) else None
-                for each in (*given, None, None)[:2]
-            )
-            return _free_sending_candidates(without_crossings(mappings), intake, a, b, machine)
+            a, b = (_groups_of(innermost(each)) for each in (*given, None, None)[:2])
+            unit = max(_WORD_GROUPS, _width_unit(fusion))
+            found = _free_sending_candidates(without_crossings(mappings), intake, a, b, unit, machine)
+            return _turnable(fusion, found)
         pinned = [
             tiling._replace(mapping=mapping)
             for tiling in fitted(schedule, mappings, machine)
@@ -146,9 +163,16 @@ class Gemm(Kind):
         """Its tiles, and the GEMMs of each."""
         tiling = tiling_of(fusion, candidate, streamed)
         mapping = tiling.mapping
+        if isinstance(mapping, SlotMapping):
+            return math.prod((*mapping.outer, *tiling.tiles)), mapping.blocks
         own = mapping.blocks // tiling.nk * sum(map(len, mapping.phases))
         further = sum(addend.blocks for addend in tiling.places.addends) + mapping.constant_gemms
         return math.prod((*mapping.outer, *tiling.tiles)), own + further
+
+
+def _groups_of(layout: Layout | None) -> int | None:
+    """The size of tile that an operand's layout fixes."""
+    return layout.groups if isinstance(layout, Entry) else layout.gn if isinstance(layout, Filters) else None
 
 
 def _candidate(option: Ranked) -> Candidate:
@@ -162,18 +186,39 @@ def _candidates(options: Iterable[Ranked]) -> list[Candidate]:
     return [_candidate(option) for option in sorted(options, key=lambda option: option.cycles)]
 
 
-def _sizes(mapping: GemmMapping, is_final: bool, machine: Machine) -> tuple[list[int], list[int]]:
-    """Only the host reads a result that `is_final`, so its tiles need not be whole words wide."""
+def _width_unit(fusion: plan.Fusion) -> int:
+    """Turned weights come 32 columns at a time. A result that only the host reads need not be whole words."""
+    if is_turned(outside(fusion.inputs[1])):
+        return TURNED_GROUPS
+    return 1 if is_read_by_host(fusion) else _WORD_GROUPS
+
+
+def _turnable(fusion: plan.Fusion, candidates: list[Candidate]) -> list[Candidate]:
+    """If its weights are turned, those whose weights the clusters can turn, unless there are none."""
+    weights = outside(fusion.inputs[1])
+    if not is_turned(weights):
+        return candidates
+    return [
+        each for each in candidates if can_turn_into(each.operand_layouts[1], weights.shape)
+    ] or candidates
+
+
+def _sizes(mapping: GemmMapping, unit: int, machine: Machine) -> tuple[list[int], list[int]]:
+    """The heights, and the widths. Those are multiples of `unit` groups, or hold all columns."""
     parts, rows = len(machine.clusters), mapping.row_tiles
     heights = [*tile_sizes(mapping.rows, parts), *sliding_sizes(mapping)] if rows is None else rows
     gms = sorted({gm for gm in heights if gm <= MOST_GROUPS})
     if mapping.fused:
         return gms, tile_sizes(mapping.columns, parts, mapping.columns)
-    if mapping.output != "plain" or any(addend.is_identity for addend in mapping.addends):
+    if (
+        unit == _BLOCK_GROUPS
+        or mapping.output != "plain"
+        or any(addend.is_identity for addend in mapping.addends)
+    ):
         blocks = ceil_div(mapping.columns, _BLOCK_GROUPS)
         gns = {_BLOCK_GROUPS * size for size in (1, *tile_sizes(blocks, parts))}
         return gms, sorted(gn for gn in gns if gn <= MOST_GROUPS and fits_residuals(mapping, gn))
-    return gms, tile_sizes(mapping.columns, parts, 1 if is_final else _WORD_GROUPS)
+    return gms, tile_sizes(mapping.columns, parts, unit)
 
 
 def _aligned_tiles(mapping: GemmMapping, gms: Iterable[int], gns: Iterable[int]) -> list[tuple[int, int]]:
@@ -197,22 +242,27 @@ def _aligned_tiles(mapping: GemmMapping, gms: Iterable[int], gns: Iterable[int])
 
 @functools.lru_cache(maxsize=512)
 def _free_candidates(
-    mappings: tuple[GemmMapping, ...], output: Output, is_final: bool, machine: Machine
+    mappings: tuple[GemmMapping, ...], output: Output, unit: int, machine: Machine
 ) -> list[Candidate]:
     written = filter(None, (with_output(mapping, output) for mapping in mappings))
     return _candidates(
-        each for m in written for each in ranked(m, machine, _aligned_tiles(m, *_sizes(m, is_final, machine)))
+        each for m in written for each in ranked(m, machine, _aligned_tiles(m, *_sizes(m, unit, machine)))
     )
 
 
 @functools.lru_cache(maxsize=1024)
 def _free_sending_candidates(
-    mappings: tuple[GemmMapping, ...], intake: Intake, gm: int | None, gn: int | None, machine: Machine
+    mappings: tuple[GemmMapping, ...],
+    intake: Intake,
+    gm: int | None,
+    gn: int | None,
+    unit: int,
+    machine: Machine,
 ) -> list[Candidate]:
     """`gm` and `gn` are given where an operand's layout fixes them."""
     found: list[Ranked] = []
     for mapping in mappings:
-        gns = [gn] if gn else _streamed_widths(mapping, machine)
+        gns = [gn] if gn else _streamed_widths(mapping, unit, machine)
         for streamed, gms in streamed_mappings(mapping, intake).items():
             if not intake.images and mapping.row_tiles is None:
                 gms = [gm] if gm else _streamed_heights(mapping, machine)
@@ -231,7 +281,7 @@ def _streamed_heights(mapping: GemmMapping, machine: Machine) -> list[int]:
     return sorted({round_up(gm, unit) for gm in sizes for unit in (1, 2, _WORD_GROUPS, CHUNKS)} & _ANY_GROUPS)
 
 
-def _streamed_widths(mapping: GemmMapping, machine: Machine) -> list[int]:
+def _streamed_widths(mapping: GemmMapping, least_unit: int, machine: Machine) -> list[int]:
     sizes = tile_sizes(mapping.columns, len(machine.cores), _WORD_GROUPS)
-    units = [_WORD_GROUPS, *(_BLOCK_GROUPS for addend in mapping.addends if addend.is_identity)]
+    units = [least_unit, *(_BLOCK_GROUPS for addend in mapping.addends if addend.is_identity)]
     return sorted({round_up(gn, unit) for gn in sizes for unit in units} & _ANY_GROUPS)

@@ -166,9 +166,15 @@ def mappings_of(
         mappings.append(_plane_mapping("bands", conv, host_packed, bands))
     if not (conv.addends or conv.has_bias):
         mappings += _fused_mappings(mappings)
-    if conv.unfolding and conv.groups == 1 and all(host_packed[:2]) and not conv.addends:
+    has_filters = host_packed[1] or conv.kernel == regular_kernel(conv.kernel)
+    if conv.unfolding and conv.groups == 1 and host_packed[0] and has_filters and not conv.addends:
         mappings += _patch_mappings(conv, host_packed, given.cuts if isinstance(given, PixelOrder) else None)
     return tuple(mappings)
+
+
+def regular_kernel(kernel: Shape) -> Shape:
+    """The least that the cores can write as rows of `[C][kh][kw]`, since its sizes divide blocks of K."""
+    return tuple(1 << (size - 1).bit_length() for size in kernel)
 
 
 def _matmul_mappings(problem: Matmul, host_packed: tuple[bool, ...]) -> tuple[GemmMapping, ...]:
@@ -300,7 +306,7 @@ def image_by_image(mapping: GemmMapping, strips: Strips | None = None) -> GemmMa
 def stack_by_stack(mapping: GemmMapping, stacks: Stacks) -> GemmMapping | None:
     """The mapping whose tiles are those stacks, if the host unfolds the input."""
     conv, rows, columns = mapping.problem, stacks.rows, stacks.columns
-    if mapping.name != "patches" or mapping.has_bias or mapping.output != "plain":
+    if mapping.name != "patches" or not mapping.quantised[1] or mapping.has_bias or mapping.output != "plain":
         return None
     assert isinstance(conv, Convolution) and conv.unfolding is not None
     passes, groups = conv.images * stacks.passes, rows.count * columns.height

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import attrs
 
 from kohaku_ir.dialects import phase, plan, tensor
-from kohaku_ir.dialects.tensor.contraction import Contraction
+from kohaku_ir.dialects.tensor.contraction import Contraction, Conv2dWeightGrad
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Shape
 from kohaku_ir.layouts.convolution import Unfolding
@@ -76,6 +76,8 @@ class Convolution:
     has_bias: bool = False
     shift: int | None = None
     """The sum is multiplied by 2 to this power, and is meant to saturate."""
+    gives_weights: bool = False
+    """What is wanted is the gradient of this convolution's weights."""
 
     @property
     def phases(self) -> list[tuple[int, int]]:
@@ -89,7 +91,7 @@ class Convolution:
     @property
     def images_read(self) -> dict[int, "Convolution"]:
         """By the number of the argument that each reads: the convolution itself, and its addends."""
-        found, number = {0: self}, 2
+        found, number = {} if self.gives_weights else {0: self}, 2
         for addend in self.addends:
             found[number] = addend
             number += 1 if addend.is_identity else 2
@@ -168,6 +170,8 @@ def problem_of(fusion: plan.Fusion) -> Matmul | Convolution:
         )
         return Matmul(main.a.shape, main.b.shape, products, bias=None if bias is None else bias.shape)
     conv = convolution_of(main)
+    if conv.gives_weights and (terms or bias is not None or shift is not None):
+        raise refuse(fusion, "unsupported", "nothing joins the sum of a weight gradient")
     addends = tuple(
         convolution_of(term) if isinstance(term, Contraction) else identity(term.shape) for term in terms
     )
@@ -185,13 +189,9 @@ def identity(shape: Shape) -> Convolution:
 def convolution_of(op: Contraction) -> Convolution:
     a, b = op.factors
     if isinstance(op, tensor.Conv2d):
-        fields = [
-            (b.shape[2 + i], op.stride[i], op.dilation[i], op.padding[i], op.shape[2 + i]) for i in (0, 1)
-        ]
-        y, x = (_forward_axis(a.shape[2 + i], *fields[i]) for i in (0, 1))
-        return Convolution(
-            a.shape[0], a.shape[1], op.shape[1], op.groups, b.shape[2:], y, x, False, (fields[0], fields[1])
-        )
+        return _forward(op, a.shape, b.shape, op.shape)
+    if isinstance(op, Conv2dWeightGrad):
+        return attrs.evolve(_forward(op, b.shape, op.shape, a.shape), gives_weights=True)
     jobs, stride = (op.jobs, op.stride) if isinstance(op, phase.Interleave) else ((op,), (1, 1))
     ys, xs = (list(dict.fromkeys(getattr(job, name) for job in jobs)) for name in "yx")
     groups = jobs[0].attributes["groups"]
@@ -203,6 +203,12 @@ def convolution_of(op: Contraction) -> Convolution:
         )
     y, x = (_gradient_axis(a.shape[2 + i], op.shape[2 + i], stride[i], (ys, xs)[i]) for i in (0, 1))
     return Convolution(a.shape[0], a.shape[1], op.shape[1], groups, b.shape[2:], y, x, True)
+
+
+def _forward(op: tensor.Conv2d | Conv2dWeightGrad, x: Shape, w: Shape, y: Shape) -> Convolution:
+    ys, xs = ((w[2 + i], op.stride[i], op.dilation[i], op.padding[i], y[2 + i]) for i in (0, 1))
+    axes = _forward_axis(x[2], *ys), _forward_axis(x[3], *xs)
+    return Convolution(x[0], x[1], y[1], op.groups, w[2:], *axes, False, (ys, xs))
 
 
 def _forward_axis(extent: int, kernel: int, stride: int, dilation: int, pad: int, outputs: int) -> Axis:

@@ -34,6 +34,13 @@ from kohaku_ir.passes.lowering.gemm.partitions import MOST_SHARERS, ClusterParti
 from kohaku_ir.passes.lowering.gemm.problems import Convolution, Matmul, problem_of
 from kohaku_ir.passes.lowering.gemm.streaming import stream_fault, streamed_tile
 from kohaku_ir.passes.lowering.gemm.tiling import BLOCK_DEPTH, GROUP_ROWS, MOST_GROUPS, Resident, Tiling
+from kohaku_ir.passes.lowering.gemm.weights.mappings import (
+    SlotMapping,
+    is_turned,
+    slot_mappings,
+    slot_mappings_for,
+)
+from kohaku_ir.passes.lowering.gemm.weights.tiling import SlotTiling
 from kohaku_ir.passes.lowering.interface import Output, chosen
 from kohaku_ir.support.errors import KohakuError, unknown
 
@@ -77,7 +84,8 @@ class GemmSchedule(plan.Schedule):
 
     def tiling(self, mapping: GemmMapping) -> Tiling:
         sizes = self.tile_m // GROUP_ROWS, self.tile_n // GROUP_ROWS, self.tile_k // BLOCK_DEPTH
-        return Tiling(mapping, *sizes, self.halo // GROUP_ROWS, self.resident, self.partition, self.slides)
+        kind = SlotTiling if isinstance(mapping, SlotMapping) else Tiling
+        return kind(mapping, *sizes, self.halo // GROUP_ROWS, self.resident, self.partition, self.slides)
 
     def check(self, fusion: plan.Fusion) -> None:
         for name, unit in _TILE_UNITS.items():
@@ -107,7 +115,12 @@ class GemmSchedule(plan.Schedule):
 def free_mappings(fusion: plan.Fusion) -> tuple[GemmMapping, ...]:
     """The mappings that are open to a fusion whose layouts are yet to be chosen."""
     host_packed = tuple(is_host_packed(outside(value)) for value in fusion.inputs)
-    return mappings_of(problem_of(fusion), host_packed, tuple(neighbours(fusion)))
+    problem = problem_of(fusion)
+    if isinstance(problem, Convolution) and problem.gives_weights:
+        return slot_mappings(
+            problem, host_packed, tuple(is_turned(outside(value)) for value in fusion.inputs)
+        )
+    return mappings_of(problem, host_packed, tuple(neighbours(fusion)))
 
 
 def fitted(schedule: GemmSchedule, mappings: tuple[GemmMapping, ...], machine: Machine) -> list[Tiling]:
@@ -136,8 +149,11 @@ def tiling_of(fusion: plan.Fusion, candidate: Candidate, streamed: bool) -> Tili
     """The tiling that has the candidate's schedule and its layouts."""
     schedule, layouts = candidate.schedule, candidate.operand_layouts
     assert isinstance(schedule, GemmSchedule) and layouts[0] is not None
+    problem = problem_of(fusion)
+    if isinstance(problem, Convolution) and problem.gives_weights:
+        return schedule.tiling(_named(schedule.mapping, slot_mappings_for(problem, layouts)))
     quantised = tuple(layout is not None and layout.dtype == "mxfp7" for layout in layouts)
-    mapping = _mapping_for(problem_of(fusion), schedule.mapping, layouts[0], quantised, streamed)
+    mapping = _mapping_for(problem, schedule.mapping, layouts[0], quantised, streamed)
     output = output_of(candidate.layout)
     written = with_output(mapping, output)
     if written is None:

@@ -1,0 +1,1 @@
+"""The gradient of a convolution's weights on the clusters."""

@@ -1,0 +1,1 @@
+"""Transposes whole entries on the clusters."""

@@ -109,19 +109,25 @@ class Machine:
     @property
     def core_read_cycles(self) -> int:
         """For a burst of one word."""
-        return self._burst_read_cycles(1)
+        return _burst_read_cycles(self, 1)
 
     def core_word_cycles(self, run: int | None = None) -> tuple[float, float]:
         """To read and to write one word, in runs of so many consecutive ones. By default they are long."""
-        run = run or self.core_burst_words
-        bursts = ceil_div(run, self.core_burst_words)
-        words = ceil_div(run, bursts)
-        least = self.costs.core_word * self.core_ports / max(1, len(self.cores))
-        read, write = self._burst_read_cycles(words), self.burst_write_cycles(words)
-        return max(least, read * bursts / run), max(least, write * bursts / run)
+        return _core_word_cycles(self, run or self.core_burst_words)
 
-    def _burst_read_cycles(self, words: int) -> int:
-        return max(words, ceil_div(self.costs.core_read + self.dram_latency + words, self.reads_in_flight))
+
+def _burst_read_cycles(machine: Machine, words: int) -> int:
+    alone = machine.costs.core_read + machine.dram_latency + words
+    return max(words, ceil_div(alone, machine.reads_in_flight))
+
+
+@functools.lru_cache(maxsize=1024)
+def _core_word_cycles(machine: Machine, run: int) -> tuple[float, float]:
+    bursts = ceil_div(run, machine.core_burst_words)
+    words = ceil_div(run, bursts)
+    least = machine.costs.core_word * machine.core_ports / max(1, len(machine.cores))
+    read, write = _burst_read_cycles(machine, words), machine.burst_write_cycles(words)
+    return max(least, read * bursts / run), max(least, write * bursts / run)
 
 
 @functools.lru_cache(maxsize=1024)

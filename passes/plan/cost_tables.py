@@ -39,8 +39,14 @@ class CostTable:
         self._known: dict[Index, dict[tuple[Index, ...], float]] = {}
         """The estimates of an entry, by the entries that were picked in the minor tables."""
         self._surcharges = np.zeros_like(guesses)
+        self._factor: Factor | None = None
 
     def factor(self) -> Factor:
+        """It is the same object until the table learns something."""
+        self._factor = self._factor or self._new_factor()
+        return self._factor
+
+    def _new_factor(self) -> Factor:
         costs = self._guesses + self._surcharges
         known = {index: min(estimates.values()) for index, estimates in self._known.items()}
         errors: dict[int, float] = {}
@@ -56,15 +62,17 @@ class CostTable:
 
     def refine(self, picks: Sequence[int]) -> bool:
         """Estimate the picked entry, and say whether that had not been done yet."""
-        index, context = self._index(picks), tuple(table._index(picks) for table in self._minor)
-        if self._estimate is None or not 0 < self._guesses[index] < _IMPOSSIBLE:
+        if self._estimate is None or not 0 < self._guesses[index := self._index(picks)] < _IMPOSSIBLE:
             return False
+        context = tuple(table._index(picks) for table in self._minor)
         estimates = self._known.setdefault(index, {})
         if context in estimates:
             return False
         counted = sum(table._guesses[at] for table, at in zip(self._minor, context, strict=True))
         estimates[context] = self._estimate() - counted if math.isfinite(counted) else math.inf
         self._blame_minor_tables(estimates)
+        for table in (self, *self._minor):
+            table._factor = None
         return True
 
     def _index(self, picks: Sequence[int]) -> Index:

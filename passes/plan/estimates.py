@@ -54,6 +54,7 @@ class Estimates:
         """`work` is equal for fusions that compute alike."""
         self._work, self._tuner, self._machine = work, tuner, tuner.machine
         self._cycles: dict[Hashable, float] = {}
+        self._guesses: dict[Hashable, float] = {}
         self._copies: dict[Hashable, plan.Fusion] = {}
         self._pairs: dict[Hashable, list[Pair]] = {}
         self._timed: dict[Hashable, Pair | None] = {}
@@ -67,10 +68,16 @@ class Estimates:
         return estimate(self._work[fusion], fusion, candidate)
 
     def relayout_guess(self, value: Op, source: Layout, target: Layout) -> float:
-        if not has_offsets(source, value.shape) or not has_every_element(target, value.shape):
-            return math.inf
-        guess = _COPY.guess(self._copy(value), relayout_candidate(value, source, target), self._machine)
-        return guess + halo_cycles(target, value.shape, self._machine)
+        key = value.shape, source, target
+        if (guess := self._guesses.get(key)) is None:
+            guess = math.inf
+            if has_offsets(source, value.shape) and has_every_element(target, value.shape):
+                guess = _COPY.guess(
+                    self._copy(value), relayout_candidate(value, source, target), self._machine
+                )
+                guess += halo_cycles(target, value.shape, self._machine)
+            self._guesses[key] = guess
+        return guess
 
     def relayout(self, value: Op, source: Layout, target: Layout) -> float:
         cycles = self._timed_if_small(

@@ -14,6 +14,7 @@ import numpy as np
 from kohaku_ir.dialects import plan
 from kohaku_ir.dialects.tensor.state import State
 from kohaku_ir.ir.diagnostics import refuse
+from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.lowering.halos import halo_cycles
@@ -26,7 +27,7 @@ from kohaku_ir.passes.plan.cost_tables import CostTable
 from kohaku_ir.passes.plan.estimates import Estimates, Feed
 from kohaku_ir.passes.plan.gemm_choices import Family, families_of, gemm_choices
 from kohaku_ir.passes.plan.insert_relayouts import is_packed_anew
-from kohaku_ir.passes.plan.selection import cheapest
+from kohaku_ir.passes.plan.selection import Outcome, cheapest
 from kohaku_ir.passes.plan.senders import sending_choices
 from kohaku_ir.passes.plan.twins import Site, Twins
 
@@ -99,9 +100,10 @@ class Search:
         costs += [self._rolling_cost(*pair) for pair in self._twins.rivals]
         costs += self._assignment_costs()
         sizes, changed = list(map(len, self._choices)), True
+        outcomes: dict[int, Outcome] = {}
         while changed:
             factors = [cost.factor() for cost in costs]
-            self._picks = cheapest(sizes, factors)
+            self._picks = cheapest(sizes, factors, outcomes)
             changed = sum(cost.refine(self._picks) for cost in costs) > 0
         self._cycles = sum(each.costs[tuple(self._picks[node] for node in each.nodes)] for each in factors)
 
@@ -202,13 +204,12 @@ class Search:
     def _read_guesses(
         self, fusion: plan.Fusion, operand: int, choices: list[Choice], sources: list[Choice]
     ) -> np.ndarray:
-        def guess(choice: Choice, source: Choice) -> float:
-            layout = choice.candidate.operand_layouts[operand] or source.candidate.layout
+        def guess(choice: Choice, layout: Layout) -> float:
             if choice.receives == operand:
                 return 0
             return KINDS[fusion.kind].read_cycles(fusion, choice.candidate, operand, layout, self._machine)
 
-        return _table(guess, choices, sources)
+        return _by_layout(guess, operand, choices, sources)
 
     def _assignment_costs(self) -> Iterator[CostTable]:
         """A state's next value is copied into the state's layout."""
@@ -267,11 +268,23 @@ class Search:
 def _lane_moves(
     fusion: plan.Fusion, operand: int, choices: list[Choice], sources: list[Choice]
 ) -> np.ndarray:
-    def moves(choice: Choice, source: Choice) -> bool:
-        layout = choice.candidate.operand_layouts[operand] or source.candidate.layout
+    def moves(choice: Choice, layout: Layout) -> bool:
         return moves_lanes(fusion, choice.candidate, operand, layout)
 
-    return _table(moves, choices, sources).astype(int)
+    return _by_layout(moves, operand, choices, sources).astype(int)
+
+
+def _by_layout(
+    cost: Callable[[Choice, Layout], float], operand: int, choices: list[Choice], sources: list[Choice]
+) -> np.ndarray:
+    """A table over both ends of an operand, for a cost that depends only on the layout that is read."""
+    numbers: dict[Layout, int] = {}
+    columns = [numbers.setdefault(source.candidate.layout, len(numbers)) for source in sources]
+    table = np.zeros((len(choices), len(numbers)))
+    for row, choice in zip(table, choices, strict=True):
+        needed = choice.candidate.operand_layouts[operand]
+        row[:] = cost(choice, needed) if needed else [cost(choice, layout) for layout in numbers]
+    return table[:, columns]
 
 
 def _table(cost: Callable[[Choice, Choice], float], rows: list[Choice], columns: list[Choice]) -> np.ndarray:

@@ -38,7 +38,8 @@ def sending_choices(
         for number, op in twins.first.items()
         if op in twins.senders and isinstance(op, plan.Fusion)
     }
-    own = {number: _best_layouts(op, written[number], machine) for number, op in senders.items()}
+    intakes = {number: _likely_intake(op, written[number].layout, machine) for number, op in senders.items()}
+    own = {number: _best_layouts(op, intakes[number], machine) for number, op in senders.items()}
     found = {}
     for number, op in senders.items():
         options = list(own[number])
@@ -46,24 +47,23 @@ def sending_choices(
         for rival in rivals if options else ():
             for layouts in own[twins.classes[rival]]:
                 shared = dict(zip(rival.operands, layouts, strict=True))
-                options += _adapted(op, written[number], tuple(map(shared.get, op.inputs)), machine)[:1]
+                options += _adapted(op, intakes[number], tuple(map(shared.get, op.inputs)), machine)[:1]
         found[number] = [
             attrs.evolve(written[number], operand_layouts=each, cycles=0) for each in dict.fromkeys(options)
         ]
     return found
 
 
-def _best_layouts(producer: plan.Fusion, written: Candidate, machine: Machine) -> list[Layouts]:
+def _best_layouts(producer: plan.Fusion, intake: Intake | None, machine: Machine) -> list[Layouts]:
     """Tiles of whole words both ways suit any layout that the consumer may come to write."""
-    found = _adapted(producer, written, (), machine)[:_MOST_OWN]
-    return list(dict.fromkeys(found + _adapted(producer, written, (), machine, LANES)[:1]))
+    found = _adapted(producer, intake, (), machine)[:_MOST_OWN]
+    return list(dict.fromkeys(found + _adapted(producer, intake, (), machine, LANES)[:1]))
 
 
 def _adapted(
-    producer: plan.Fusion, written: Candidate, given: Layouts, machine: Machine, rows: int = 1
+    producer: plan.Fusion, intake: Intake | None, given: Layouts, machine: Machine, rows: int = 1
 ) -> list[Layouts]:
     """Those of its schedules that have the layouts given and a multiple of so many rows, the best first."""
-    intake = _likely_intake(producer, written.layout, machine)
     if intake is None:
         return []
     if intake.units:

@@ -2,6 +2,7 @@
 
 from kohaku_ir import optim
 from kohaku_ir.autodiff import grad
+from kohaku_ir.decoding import CausalLM
 from kohaku_ir.draw import to_dot
 from kohaku_ir.frontends.builder import Builder
 from kohaku_ir.frontends.choreography import Choreography
@@ -35,6 +36,7 @@ from kohaku_ir.training import training_step
 
 __all__ = [
     "Builder",
+    "CausalLM",
     "Certificate",
     "Choreography",
     "Context",

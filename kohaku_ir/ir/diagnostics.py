@@ -3,12 +3,13 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 
 import attrs
 
 from kohaku_ir.ir.op import Op
-from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError, KohakuWarning
 
 _FRAMEWORK = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 
@@ -19,6 +20,14 @@ def caller_location() -> str:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_FRAMEWORK):
         frame = frame.f_back
     return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+
+
+def warn_caller(message: str) -> None:
+    """A warning that cites the user's Python, however deep in this package it arises."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_FRAMEWORK):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, KohakuWarning, stacklevel=level)
 
 
 def describe(op: Op) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,6 +50,12 @@ class Target:
     def restore(self, module: Module, code: Any) -> Executable:
         """A saved executable, from its module and what its `_code` gave. By default it is built anew."""
         return self.build(module)
+
+    def _compile_together(
+        self, modules: Sequence[Module], passes: Pipeline, instruments: Sequence[Instrument]
+    ) -> list[Executable]:
+        """For modules that run one at a time. The first is the one whose speed counts most."""
+        return [build(lower(module, self, passes, instruments), self) for module in modules]
 
     def replay(self, path: Path, **options: Any) -> Any:
         """Run what `Executable.export` wrote. The result has a `report` and a list of `mismatches`."""
@@ -99,13 +105,29 @@ def compile(
     `precision="high"`.
     """
     backend = make_target(target, **options)
-    return build(lower(module, backend, pipeline, instruments), target, backend)
-
-
-def lower(
-    module: Module, backend: Target, pipeline: Iterable[PassLike] | None, instruments: Sequence[Instrument]
-) -> Module:
     passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
+    executable = build(lower(module, backend, passes, instruments), backend)
+    executable._target = target, backend
+    return executable
+
+
+def compile_together(
+    modules: Sequence[Module],
+    target: str,
+    pipeline: Iterable[PassLike] | None,
+    instruments: Sequence[Instrument],
+    options: Mapping[str, Any],
+) -> list[Executable]:
+    """Executables that share their states, which all the modules must declare alike."""
+    backend = make_target(target, **options)
+    passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
+    executables = backend._compile_together(modules, passes, instruments)
+    for executable in executables:
+        executable._target, executable._states = (target, backend), executables[0]._states
+    return executables
+
+
+def lower(module: Module, backend: Target, passes: Pipeline, instruments: Sequence[Instrument]) -> Module:
     with _proving_for(backend):
         return passes.run(
             module,
@@ -116,11 +138,9 @@ def lower(
         )
 
 
-def build(lowered: Module, target: str, backend: Target) -> Executable:
+def build(lowered: Module, backend: Target) -> Executable:
     with _proving_for(backend):
-        executable = with_state(lowered, backend.build)
-    executable._target = target, backend
-    return executable
+        return with_state(lowered, backend.build)
 
 
 def _proving_for(backend: Target) -> contextlib.AbstractContextManager[None]:

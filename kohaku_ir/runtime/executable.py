@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -104,6 +104,10 @@ class Executable(abc.ABC):
     @abc.abstractmethod
     def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
         """Run on inputs that have the declared shapes and dtypes. They must not be modified."""
+
+    def _run_in_turn(self, each: Iterable[Mapping[str, Any]]) -> Result:
+        """The outputs of the last of several runs. A target that counts cycles reports those of all."""
+        return [self.run(inputs) for inputs in each][-1]
 
     def _checked(self, inputs: Mapping[str, Any] | None) -> Arrays:
         return check_inputs(self.module, inputs)

@@ -1,18 +1,17 @@
 """The bytes with which a run starts, and the states that it leaves."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.memory import Assign, State
+from kohaku_ir.ir.diagnostics import warn_caller
 from kohaku_ir.machine import WORD_BYTES
 from kohaku_ir.module import Module
 from kohaku_ir.runtime import packing
 from kohaku_ir.runtime.arguments import Values
 from kohaku_ir.runtime.states import Image, Parts, States, Value, machine_states
-from kohaku_ir.support.errors import KohakuWarning
 
 
 class Images:
@@ -63,7 +62,7 @@ class Images:
         if found := list(dict.fromkeys(losses(given) + self._constant_losses)):
             more = f", and so in {len(found) - 1} other arrays" if len(found) > 1 else ""
             message = f"values too small for FP16 were lost in packing: {found[0]}{more}; scale them up"
-            warnings.warn(message, KohakuWarning, stacklevel=5)
+            warn_caller(message)
 
     def _remembered(self, tensor: choreo.Tensor, values: Values) -> bytes:
         array = packing.contents(tensor, values)

@@ -1,5 +1,6 @@
 """What an executable keeps from one run to the next."""
 
+import contextlib
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -92,6 +93,16 @@ class States(Mapping[str, np.ndarray]):
     def _reset(self) -> None:
         with self._lock:
             self._changed = {}
+
+    @contextlib.contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        with self._lock:
+            before = self._changed
+            try:
+                yield
+            except BaseException:
+                self._changed = before
+                raise
 
     def _commit(self, values: Mapping[str, Value]) -> None:
         # One assignment, so that an interrupt finds all states changed or none.

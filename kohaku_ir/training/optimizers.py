@@ -18,10 +18,11 @@ class Step(NamedTuple):
     """The numbers that all parameters share."""
 
     lr: Op
+    """Zero if the step is skipped."""
     scale: Op
     """What the gradients have been multiplied by, or zero if the step is skipped."""
     number: Op
-    """Of this step among those that are not skipped, from 1; or zero if it is skipped."""
+    """Of this step among those that are not skipped, from 1."""
 
 
 def _require_within(name: str, value: Any, limit: float) -> None:
@@ -71,11 +72,9 @@ class SGD(Optimizer):
             share = number.equals(1).select(1, 1 - self.dampening) if self.dampening else 1
             return scale.select(velocity * self.momentum + slope(scale, *others) * share, velocity)
 
-        def looking_ahead(lr: Term, velocity: Term, scale: Term, *others: Term) -> Term:
-            return scale.select(-lr * (slope(scale, *others) + velocity * self.momentum), 0)
-
-        def coasting(lr: Term, velocity: Term, scale: Term) -> Term:
-            return scale.select(-lr * velocity, 0)
+        def looking_ahead(lr: Term, before: Term, after: Term) -> Term:
+            # The slope is what the velocity has gained. A kernel has no room for more operands.
+            return -lr * (after + (after - before) * self.momentum)
 
         if not self.momentum:
             w.increase(parameter, plain, step.lr, *slope.operands)
@@ -83,9 +82,9 @@ class SGD(Optimizer):
         buffer = w.state(f"{parameter.key}.momentum_buffer", np.zeros(parameter.shape), "root")
         velocity = w.assign(buffer, next_velocity, step.number, *slope.operands)
         if self.nesterov:
-            w.increase(parameter, looking_ahead, step.lr, velocity, *slope.operands)
+            w.increase(parameter, looking_ahead, step.lr, buffer, velocity)
         else:
-            w.increase(parameter, coasting, step.lr, velocity, step.scale)
+            w.increase(parameter, lambda lr, velocity: -lr * velocity, step.lr, velocity)
 
 
 @attrs.frozen
@@ -109,15 +108,21 @@ class Adam(Optimizer):
         def next_square(square: Term, scale: Term, *others: Term) -> Term:
             return scale.select(square + (slope(scale, *others) ** 2 - square) * (1 - beta2), square)
 
-        def change(lr: Term, number: Term, mean: Term, square: Term, weight: Term) -> Term:
+        def direction(number: Term, mean: Term, square: Term) -> Term:
             deviation = (square / _corrected(beta2, number)).sqrt()
-            direction = mean / (_corrected(beta1, number) * (deviation + self.eps))
-            return number.select(-lr * (direction + weight * direct if direct else direction), 0)
+            return mean.select(mean / (_corrected(beta1, number) * (deviation + self.eps)), 0)
 
         mean = w.assign(w.state(f"{parameter.key}.exp_avg", zeros, "root"), next_mean, *slope.operands)
         squares = w.state(f"{parameter.key}.exp_avg_sq", zeros, "fourth_root")
         square = w.assign(squares, next_square, *slope.operands)
-        w.increase(parameter, change, step.lr, step.number, mean, square, parameter)
+        # It is near 1, so FP16 holds it. A kernel has no room for the operands of both formulas.
+        unit = w.formula(direction, step.number, mean, square)
+        if direct:
+            w.increase(
+                parameter, lambda lr, unit, weight: -lr * (unit + weight * direct), step.lr, unit, parameter
+            )
+        else:
+            w.increase(parameter, lambda lr, unit: -lr * unit, step.lr, unit)
 
 
 @attrs.frozen

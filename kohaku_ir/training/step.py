@@ -83,6 +83,7 @@ def _parameters(module: Module) -> list[State]:
 
 def _begin(w: Writer, optimizer: Optimizer, scale: Op) -> Step:
     count = w.state("step", 0, "compensated")
-    number = w.formula(lambda scale, count: scale.select(count + 1, 0), scale, count)
+    number = w.formula(lambda count: count + 1, count)
     w.increase(count, lambda scale: scale.select(1, 0), scale)
-    return Step(w.state("lr", optimizer.lr, "root"), scale, number)
+    lr, applied = w.state("lr", optimizer.lr, "root"), w.state("applied_lr", 0, "root")
+    return Step(w.assign(applied, lambda _, scale, lr: scale.select(lr, 0), scale, lr), scale, number)

@@ -39,7 +39,7 @@ def plan_memory(module: Module, ctx: Context) -> None:
     """
     tensors = [op for op in module.body if isinstance(op, choreo.Tensor) and not op.is_index]
     ends = (t.address + t.words for t in tensors if t.address is not None)
-    floor = round_up(max(_lead(module), *ends, 0), ALIGNMENT)
+    floor = round_up(max(lead(module), *ends, 0), ALIGNMENT)
     lives = _lives(module)
 
     def place(tenants: list[choreo.Tensor], start: int) -> int:
@@ -64,7 +64,7 @@ def plan_memory(module: Module, ctx: Context) -> None:
         bisect.insort(placed, (start, place(room.tenants, start), room), key=lambda entry: entry[0])
 
 
-def _lead(module: Module) -> int:
+def lead(module: Module) -> int:
     """A walk within bounds may start before its tensor, but no address may be negative."""
     sections = (op for op in module.body if isinstance(op, choreo.Section))
     steps = flatten(e for section in sections for e in section.engines if e.site == choreo.MOVER)

@@ -165,6 +165,10 @@ class Kind:
         """Layouts of an operand that it reads well, though it can read others."""
         return []
 
+    def wishes(self, fusion: plan.Fusion, operand: int, wanted: Sequence[Layout]) -> list[Layout]:
+        """The layouts in which it would like an operand, given those in which its users want its result."""
+        return self.preferred(fusion, operand)
+
     def read_cycles(
         self, fusion: plan.Fusion, candidate: Candidate, operand: int, layout: Layout, machine: Machine
     ) -> float:

@@ -57,6 +57,12 @@ class Window(Kind):
         op = _op(fusion)
         return [compact(op.value.shape, avoid=[op.axis])] if operand == 0 else []
 
+    def wishes(self, fusion: plan.Fusion, operand: int, wanted: Sequence[Layout]) -> list[Layout]:
+        op = _op(fusion)
+        handed_on = [layout for layout in wanted if isinstance(op, UpdateSlice) and _suits(op, layout)]
+        needed = [_candidate(fusion, layout).operand_layouts[operand] for layout in handed_on]
+        return [*(layout for layout in needed if layout is not None), *self.preferred(fusion, operand)]
+
     def emit(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
     ) -> Sequence[Source]:

@@ -1,5 +1,7 @@
 """Spells out the encodings of states, so that all that the machine stores is FP16."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from kohaku_ir.dialects import plan, tensor
@@ -31,92 +33,86 @@ def encode_states(module: Module, ctx: Context) -> None:
     for test in module.walk(InRange):
         replace_value(ctx.rewriter, test, _formula(lambda value: abs(value) < _IN_RANGE, test.value))
     wide = [op for op in module.walk(State) if op.encoding != "plain" and op.part == "whole"]
-    encoder = _Encoder(ctx.rewriter)
-    for state in wide:
-        encoder.split(state)
+    parts = {state: _split(state, ctx.rewriter) for state in wide}
     for op in module.walk(Assign):
-        if op.state in wide:
-            encoder.update(op)
-    encoder.finish()
+        if op.state in parts:
+            _encode_next_value(module, op, parts[op.state], ctx.rewriter)
+    for state in wide:
+        ctx.rewriter.erase(state)
 
 
-class _Encoder:
-    def __init__(self, rewriter: Rewriter) -> None:
-        self._rewriter = rewriter
-        self._split: dict[State, list[State]] = {}
-        self._parts: dict[Op, tuple[Scheme, Sequence[Op]]] = {}
-        """Of each state, and of each next value."""
+def _split(state: State, rewriter: Rewriter) -> list[State]:
+    """Only its own next value needs all its bits, so other readers get the high part alone."""
+    scheme, end = SCHEMES[state.encoding], state.assignment
+    keys = {"high": state.key, "low": state.key + LOW_SUFFIX}
+    parts = [rewriter.insert(state.copy(part=part, key=keys[part]), before=state) for part in scheme.parts]
+    for user in state.users:
+        is_own = end is not None and user is end.value
+        if user is end:
+            if end.value is state:
+                rewriter.erase(end)
+        elif not (is_own and _is_increment(user, state)):
+            _read_parts(user, state, scheme, parts if is_own else parts[:1], rewriter)
+    return parts
 
-    def split(self, state: State) -> None:
-        scheme = SCHEMES[state.encoding]
-        parts = [
-            state.copy(part=part, key=state.key + LOW_SUFFIX if part == "low" else state.key)
-            for part in scheme.parts
-        ]
-        self._split[state] = [self._rewriter.insert(part, before=state) for part in parts]
-        self._parts[state] = scheme, parts
 
-    def update(self, op: Assign) -> None:
-        scheme, old = self._parts[op.state]
-        members: list[Op] = []
+def _is_increment(value: Op, state: State) -> bool:
+    return state.encoding == "compensated" and isinstance(value, tensor.Add) and value.a is state
 
-        def computed(function: Callable[..., Term], *operands: Op) -> Op:
-            members.append(self._rewriter.insert(_formula(function, *operands), before=op))
+
+def _read_parts(user: Op, value: Op, scheme: Scheme, parts: Sequence[Op], rewriter: Rewriter) -> None:
+    """A formula decodes them itself, since what they stand for may not fit FP16."""
+    if not scheme.roots:
+        rewriter.replace_operand(user, value, parts[0])
+    elif isinstance(user, tensor.Elementwise):
+        others = [each for each in dict.fromkeys(user.operands) if each is not value]
+        terms = dict(zip((*others, *parts), map(argument, itertools.count()), strict=False))
+        terms[value] = _decoded(scheme, *(terms[part] for part in parts))
+        formula = Formula.of(*user.formula.apply(*(terms[each] for each in user.operands)))
+        rewriter.replace(user, tensor.Fused((*others, *parts), formula, type=user.type))
+    else:
+        rewriter.replace_operand(user, value, _formula(functools.partial(_decoded, scheme), *parts))
+
+
+def _encode_next_value(module: Module, op: Assign, parts: Sequence[State], rewriter: Rewriter) -> None:
+    scheme, value = SCHEMES[op.state.encoding], op.value
+    members: list[Op] = []
+
+    def computed(function: Callable[..., Term], *operands: Op) -> Op:
+        members.append(rewriter.insert(_formula(function, *operands), before=op))
+        return members[-1]
+
+    def unrounded(value: Op) -> Op:
+        if isinstance(value, tensor.Elementwise):
+            members.append(rewriter.insert(value.copy(), before=op))
             return members[-1]
+        return value
 
-        def inlined(value: Op) -> Op:
-            """A copy of the op within the fusion. Only of the state itself does it read a low part."""
-            if value in self._parts:
-                own, parts = self._parts[value]
-                return computed(_decoder(own), *(parts if value is op.state and own.roots else parts[:1]))
-            return value
-
-        def with_operands(value: Op) -> Op:
-            if not isinstance(value, tensor.Elementwise) or value in self._parts:
-                return inlined(value)
-            formula, used = value.formula, _used_arguments(value.formula)
-            operands = [inlined(value.operands[at]) for at in used]
-            return computed(lambda *terms: _applied(formula, dict(zip(used, terms, strict=True))), *operands)
-
-        value = op.value
-        if not scheme.roots and isinstance(value, tensor.Add) and value.a is op.state:
-            rest = computed(
-                lambda low, change: low * (1 / LOW_SCALE) + change, old[1], with_operands(value.b)
-            )
-            high = computed(lambda high, rest: _nearest_half(high + rest), old[0], rest)
-            new = [high, computed(lambda was, now, rest: (was - now + rest) * LOW_SCALE, old[0], high, rest)]
-        else:
-            new = [root := computed(_encoder(scheme), with_operands(value))]
-            if len(old) > 1:
-                high = computed(_nearest_half, root)
-                new = [high, computed(lambda root, high: (root - high) * LOW_SCALE, root, high)]
-        for result in new:
-            self._rewriter.update(result, type=op.state.type)
-        ends = [assign(part, result) for part, result in zip(self._split[op.state], new, strict=True)]
-        for end in ends:
-            self._rewriter.insert(end, before=op)
-        plan.fuse(self._rewriter, members, new)
-        self._rewriter.erase(op)
-        if not isinstance(value, tensor.Input):
-            self._parts.setdefault(value, (scheme, [end.value for end in ends]))
-
-    def finish(self) -> None:
-        """Whatever else reads a state gets it in FP16."""
-        for state, parts in self._split.items():
-            scheme = SCHEMES[state.encoding]
-            self._rewriter.replace(state, _formula(_decoder(scheme), *parts) if scheme.roots else parts[0])
+    is_increment = _is_increment(value, op.state)
+    if is_increment:
+        was, low = parts
+        rest = computed(lambda low, change: low * (1 / LOW_SCALE) + change, low, unrounded(value.operands[1]))
+        high = computed(lambda was, rest: _nearest_half(was + rest), was, rest)
+        new = [high, computed(lambda was, now, rest: (was - now + rest) * LOW_SCALE, was, high, rest)]
+    else:
+        new = [root := computed(functools.partial(_encoded, scheme), unrounded(value))]
+        if len(parts) > 1:
+            high = computed(_nearest_half, root)
+            new = [high, computed(lambda root, high: (root - high) * LOW_SCALE, root, high)]
+    ends = [rewriter.insert(assign(part, result), before=op) for part, result in zip(parts, new, strict=True)]
+    plan.fuse(rewriter, members, new)
+    rewriter.erase(op)
+    if is_increment:
+        rewriter.replace_operand(value, op.state, parts[0])
+    elif isinstance(value, tensor.Elementwise):
+        # Those that stand before the fusion cannot read what it stores.
+        later = set(itertools.dropwhile(lambda each: each is not ends[-1], module.body))
+        for user in [user for user in value.users if user in later]:
+            _read_parts(user, value, scheme, [ends[0].value], rewriter)
 
 
 def _formula(function: Callable[..., Term], *operands: Op) -> tensor.Fused:
     return tensor.Fused(operands, Formula.of(function(*map(argument, range(len(operands))))))
-
-
-def _used_arguments(formula: Formula) -> list[int]:
-    return sorted({int(step.numbers[0]) for step in formula.steps if step.kind == "arg"})
-
-
-def _applied(formula: Formula, terms: dict[int, Term]) -> Term:
-    return formula.apply(*(terms.get(at, argument(0)) for at in range(formula.arity)))[0]
 
 
 def _nearest_half(x: Term) -> Term:
@@ -125,21 +121,14 @@ def _nearest_half(x: Term) -> Term:
     return (x / step).round() * step
 
 
-def _encoder(scheme: Scheme) -> Callable[[Term], Term]:
-    def encode(x: Term) -> Term:
-        for _ in range(scheme.roots):
-            x = x * abs(x).max(_TINY).rsqrt()
-        return x * scheme.gain if scheme.roots else x
-
-    return encode
+def _encoded(scheme: Scheme, x: Term) -> Term:
+    for _ in range(scheme.roots):
+        x = x * abs(x).max(_TINY).rsqrt()
+    return x * scheme.gain
 
 
-def _decoder(scheme: Scheme) -> Callable[..., Term]:
-    def decode(high: Term, low: Term | None = None) -> Term:
-        x = high if low is None else high + low * (1 / LOW_SCALE)
-        x = x * (1 / scheme.gain) if scheme.roots else x
-        for _ in range(scheme.roots):
-            x = x * abs(x)
-        return x
-
-    return decode
+def _decoded(scheme: Scheme, high: Term, low: Term | None = None) -> Term:
+    x = (high if low is None else high + low * (1 / LOW_SCALE)) * (1 / scheme.gain)
+    for _ in range(scheme.roots):
+        x = x * abs(x)
+    return x

@@ -1,6 +1,5 @@
 """The target and its executable."""
 
-import warnings
 from typing import Any
 
 import attrs
@@ -9,7 +8,7 @@ import numpy as np
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.tensor import Input, Output
 from kohaku_ir.formula import LANES
-from kohaku_ir.ir.diagnostics import describe
+from kohaku_ir.ir.diagnostics import describe, warn_caller
 from kohaku_ir.machine import WORD_BYTES, Machine, resolve_machine
 from kohaku_ir.manager.pipeline import Pipeline
 from kohaku_ir.module import Module
@@ -20,7 +19,7 @@ from kohaku_ir.runtime.compiler import Target, register_target
 from kohaku_ir.runtime.executable import Arrays, Executable, Progress, Result
 from kohaku_ir.runtime.images import Images
 from kohaku_ir.runtime.states import host_states
-from kohaku_ir.support.errors import KohakuError, KohakuWarning
+from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.interp.arguments import Arguments
 from kohaku_ir.targets.interp.schedules import Schedule
 from kohaku_ir.targets.interp.section import SectionRun
@@ -87,7 +86,7 @@ class InterpExecutable(Executable):
         self._images.warn_of_losses(values, scale)
         if saturated:
             message = f"results of {describe(saturated[0])} saturated at FP16's 65504"
-            warnings.warn(message, KohakuWarning, stacklevel=3)
+            warn_caller(message)
         outputs = (op for op in self.module.body if isinstance(op, choreo.Output))
         result = Result({op.key: packing.unpack(op, memory[op.tensor].tobytes(), scale) for op in outputs})
         written = {tensor: memory[tensor].tobytes() for tensor in self._images.states}

@@ -20,6 +20,7 @@ from kohaku_ir.targets.tpu.codegen.code import Code
 from kohaku_ir.targets.tpu.codegen.program import Program, Stage
 from kohaku_ir.targets.tpu.report import RunReport, report_of
 from kohaku_ir.targets.tpu.resident import ResidentMemory
+from kohaku_ir.targets.tpu.sequence import joined
 
 
 class _Outcome(NamedTuple):
@@ -80,10 +81,21 @@ class TpuExecutable(Executable):
         return self._program.code.as_json(self.module)
 
     def _execute(self, inputs: Arrays, progress: Progress | None) -> Result:
-        _, values, report, written = self._run(inputs, progress, self._memory or self._new_memory())
+        return self._advance(inputs, progress)[0]
+
+    def _run_in_turn(self, each: Iterable[Mapping[str, Any]]) -> Result:
+        with self._states._lock:
+            runs = [self._advance(self._checked(inputs), None) for inputs in each]
+        stages = [stage for _, some in runs for stage in some]
+        simulation = joined([result.report.simulation for result, _ in runs])
+        return Result(dict(runs[-1][0]), report_of(self.module, simulation, stages, [False] * len(stages)))
+
+    def _advance(self, inputs: Arrays, progress: Progress | None) -> tuple[Result, list[Stage]]:
+        """Run, and keep the next states."""
+        stages, values, report, written = self._run(inputs, progress, self._memory or self._new_memory())
         outputs = {op.key: packing.unpack(op, written[op.tensor], report.scale) for op in self._outputs}
         self._states._commit(self._images.next_states(values, written))
-        return Result(outputs, report)
+        return Result(outputs, report), stages
 
     def _run(self, inputs: Arrays, progress: Progress | None, memory: ResidentMemory) -> _Outcome:
         values = packing.known_values(self.module, inputs | host_states(self.module, self._states))

@@ -2,13 +2,12 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Iterable
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import Invocation
+from kohaku_ir.ir.diagnostics import warn_caller
 from kohaku_ir.runtime.packing import is_seed
-from kohaku_ir.support.errors import KohakuWarning
 from kohaku_ir.targets.tpu.report import Layer, RunReport
 
 MOST_RERUNS = 4
@@ -50,7 +49,7 @@ def warn_of_losses(report: RunReport) -> None:
                 for layer, n in zip(layers[:_NAMED], counts, strict=False)
             )
             more = f" and more in {len(layers) - _NAMED} other layers" if len(layers) > _NAMED else ""
-            warnings.warn(f"{what}: {named}{more}", KohakuWarning, stacklevel=5)
+            warn_caller(f"{what}: {named}{more}")
 
     saturated = [layer for layer in report.layers if layer.saturated]
     flushed = [layer for layer in report.layers if layer.loses_small_values]

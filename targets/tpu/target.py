@@ -1,6 +1,6 @@
 """The `tpu` target."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,13 @@ import attrs
 from kohaku_ir.machine import Machine, MachineLike, require_programmable, resolve_machine
 from kohaku_ir.manager.context import CostModel, checked_precision, register_cost_model
 from kohaku_ir.manager.pipeline import Pipeline
+from kohaku_ir.manager.running import Instrument
 from kohaku_ir.module import Module
+from kohaku_ir.passes.choreo.shared_memory import place_together
 from kohaku_ir.passes.pipelines import CHOREOGRAPHY_PASSES
-from kohaku_ir.runtime.compiler import Target, register_target
+from kohaku_ir.passes.plan.shared_weights import reading_weights_like
+from kohaku_ir.runtime.compiler import Target, lower, register_target
+from kohaku_ir.runtime.executable import Executable
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.targets.tpu import cases
 from kohaku_ir.targets.tpu.executable import TpuExecutable, restored
@@ -63,6 +67,22 @@ class Tpu(Target):
 
     def restore(self, module: Module, code: Any) -> TpuExecutable:
         return restored(module, self.hardware(), self.strict, code)
+
+    def _compile_together(
+        self, modules: Sequence[Module], passes: Pipeline, instruments: Sequence[Instrument]
+    ) -> list[Executable]:
+        """They share one memory, with one copy of each constant."""
+        unplaced = passes.without("plan-memory")
+        first = lower(modules[0], self, unplaced, instruments)
+        alike = unplaced.insert_before("assign-layouts", reading_weights_like(first))
+        lowered = [first, *(lower(module, self, alike, instruments) for module in modules[1:])]
+        place_together(lowered, self.hardware())
+        executables = [
+            self.build(lower(each, self, Pipeline(["plan-memory"]), instruments)) for each in lowered
+        ]
+        for executable in executables:
+            executable._memory = executables[0]._memory
+        return [*executables]
 
     def replay(self, path: Path, **options: Any) -> cases.Replay:
         return cases.replay(cases.load_case(path), **options)

@@ -33,6 +33,9 @@ def tracing_autograd() -> Iterator[None]:
     base = torch.autograd.Function.__base__
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        # A custom operator, such as the mark itself, stays in the graph and gets its converter's gradient.
+        if cls.__name__.startswith("GeneratedBackwardFor_"):
+            return super(base, cls).apply(*args, **kwargs)
         sources = [arg for arg in args if torch.is_tensor(arg)]
 
         def marked(result: Any) -> Any:

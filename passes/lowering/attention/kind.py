@@ -13,6 +13,7 @@ from kohaku_ir.dialects.plan.fusions import Kind as KindName
 from kohaku_ir.dialects.prefix_attention import KEY_BLOCK, PrefixAttention
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.ir.diagnostics import refuse
+from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import record
 from kohaku_ir.ir.types import TensorType
@@ -53,6 +54,10 @@ class Attention(Kind):
         if max(op.keys.shape[3], op.values.shape[3]) > _LARGEST_HEAD:
             raise refuse(fusion, "too-large", f"a head of a cache has at most {_LARGEST_HEAD} columns")
         return [candidate] if setting.layout in (None, candidate.layout) else []
+
+    def preferred(self, fusion: plan.Fusion, operand: int) -> list[Layout]:
+        layout = _candidate(fusion).operand_layouts[operand]
+        return [] if layout is None else [layout]
 
     def stages(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> Iterator[Stage]:
         op = _op(fusion)

@@ -1,0 +1,30 @@
+"""Places the constants and states of several programs that take turns in one memory."""
+
+from collections.abc import Hashable, Sequence
+
+from kohaku_ir.dialects import choreo
+from kohaku_ir.ir.rewriter import Rewriter
+from kohaku_ir.machine import WORD_BYTES, Machine
+from kohaku_ir.module import Module
+from kohaku_ir.passes.choreo.plan_memory import ALIGNMENT, lead, require_room
+from kohaku_ir.support.integers import round_up
+
+
+def place_together(modules: Sequence[Module], machine: Machine) -> None:
+    """Equal constants get one address, and so does a state. All modules must have the same states."""
+    holders: dict[Hashable, dict[Module, choreo.Tensor]] = {}
+    for role in ("constant", "state"):
+        # States come last. Then each module's highest tensor is the same, and plan-memory goes on from there.
+        for module in modules:
+            for tensor in module.walk(choreo.Tensor):
+                if tensor.role == role and tensor.words:
+                    key: Hashable = tensor.key, tensor.part, tensor.data, tensor.type, tensor.masks
+                    while module in holders.get(key, ()):
+                        key = key, "again"
+                    holders.setdefault(key, {})[module] = tensor
+    end = round_up(max(map(lead, modules)), ALIGNMENT)
+    for tensors in holders.values():
+        for module, tensor in tensors.items():
+            Rewriter(module).update(tensor, address=end)
+        end += round_up(tensor.words, ALIGNMENT)
+        require_room(tensor, end * WORD_BYTES, machine)

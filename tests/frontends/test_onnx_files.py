@@ -133,7 +133,7 @@ def test_unusual_signatures(tmp_path):
     nodes = [
         node("Clip", ["x", "", "top"], ["t"]),
         node("Dropout", ["t", "", ""], ["y", ""]),
-        node("Tan", ["x"], ["dead"]),
+        node("Det", ["x"], ["dead"]),
     ]
     inputs = {"x": X, "unused": (0, 3)}
     model = make_model(nodes, inputs, ["y", "x", "top", "y", "unused"], {"top": np.float32(1)})
@@ -181,10 +181,10 @@ def test_what_is_not_honoured_is_refused(refused, opset, message, tmp_path):
 def test_missing_ops_are_listed_and_can_be_registered(tmp_path, monkeypatch):
     nodes = [
         node("Tan", ["x"], ["t"]),
-        node("Tan", ["t"], ["u"]),
+        node("Det", ["t"], ["u"]),
         node("Twice", ["u"], ["y"], domain="my", plus=1.0),
     ]
-    with pytest.raises(kir.KohakuError, match=r"Tan \(2x, first in 't'\), my\.Twice \(1x"):
+    with pytest.raises(kir.KohakuError, match=r"Det \(2x, first in 't'\), my\.Twice \(1x"):
         load_model(make_model(nodes, {"x": X}), tmp_path)
     monkeypatch.setitem(registry.CONVERTERS, ("my", "Twice"), None)
     register_converter("Twice", domain="my")(lambda b, x, *, plus=0.0: b.add(b.add(x, x), plus))

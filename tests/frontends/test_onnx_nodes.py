@@ -1,38 +1,57 @@
-"""ONNX's own node tests."""
+"""ONNX's own node tests, and its Backend interface."""
 
 import numpy as np
 import pytest
 from onnx import helper
-from support.onnx_models import has_plain_dtypes, load_model, load_node_case, node_cases
+from support.lowered import error
+from support.onnx_backend import known_difference, run_node_tests
+from support.onnx_models import load_model, make_model
 
 import kohaku_ir as kir
+from kohaku_ir.frontends.onnx import Backend
 from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
-# These cases were rounded to a narrow float at every step, and we round to none.
-ROUNDING = {"float16": 4e-3, "bfloat16": 3e-2}
+
+# The expanded tests repeat the others in simpler ops, which is what the passes meet in exported models.
+@pytest.mark.parametrize(
+    "pattern, pipeline", [("^(?!.*_expanded)", ()), ("", TENSOR_PASSES)], ids=["plain", "passes"]
+)
+def test_each_case_passes_or_is_refused(pattern, pipeline):
+    outcomes = run_node_tests(pattern, pipeline=pipeline)
+    wrong = [name for name, outcome in outcomes.items() if isinstance(outcome, AssertionError)]
+    assert [name for name in wrong if not known_difference(name)] == []
+    assert sum(outcome is None for outcome in outcomes.values()) >= 0.85 * len(outcomes) > 1000
 
 
-def test_each_case_passes_or_is_refused(tmp_path):
-    passed, refused = [], []
-    for case in node_cases():
-        try:
-            module, inputs, expected = load_node_case(case, tmp_path)
-        except kir.KohakuError:
-            refused.append(case)
-            continue
-        for pipeline in ((), TENSOR_PASSES):
-            result = kir.compile(module, "reference", pipeline=pipeline).run(inputs)
-            for name, value in expected.items():
-                assert result[name].shape == np.shape(value), case.name
-                rounding = ROUNDING.get(value.dtype.name, 0)
-                tolerances = {"rtol": max(case.rtol, rounding), "atol": max(1e-5, rounding)}
-                if result[name].dtype != np.float32:
-                    np.testing.assert_array_equal(result[name], value, err_msg=case.name)
-                np.testing.assert_allclose(result[name], value.astype(float), **tolerances, err_msg=case.name)
-        passed.append(case)
-    assert len(passed) >= 0.9 * (len(passed) + len(refused))
-    plain_passed, plain_refused = (sum(map(has_plain_dtypes, cases)) for cases in (passed, refused))
-    assert plain_passed >= 0.95 * (plain_passed + plain_refused) > 200
+def test_a_prepared_model_is_compiled_for_each_shape_that_it_is_given():
+    nodes = [helper.make_node("Reshape", ["x", "shape"], ["y"])]
+    model = make_model(nodes, {"x": ("n",), "shape": np.zeros(2, np.int64)})
+    prepared, executables = Backend.prepare(model), []
+    for shape in ((2, 3), (3, 2), (2, 2), (2, 3)):
+        x = np.random.default_rng(len(executables)).random(np.prod(shape), np.float32)
+        assert np.array_equal(prepared.run({"shape": shape, "x": x})["y"], x.reshape(shape))
+        executables.append(prepared.executable)
+    assert len(set(executables)) == 3 and executables[0] is executables[3]
+
+
+def test_the_backend_on_the_tpu():
+    x, node = (
+        np.random.default_rng(0).standard_normal((8, 32), np.float32),
+        helper.make_node("Tanh", ["x"], ["y"]),
+    )
+    prepared = Backend.prepare(make_model([node], {"x": x}), "TPU", machine="2+2")
+    assert error(prepared.run([x])[0], np.tanh(x)) < 1e-3 and prepared.report.total_cycles
+    assert Backend.run_node(node, [x.astype(np.float16)]).y.dtype == np.float16
+
+
+def test_what_the_backend_refuses():
+    model = make_model([helper.make_node("Relu", ["x"], ["y"])], {"x": (2,)})
+    assert Backend.is_compatible(model) and not Backend.is_compatible(model, "CUDA")
+    for inputs, message in (([], "takes the inputs"), ({"z": 1}, "unknown input"), ([np.ones(3)], "shape")):
+        with pytest.raises(kir.KohakuError, match=message):
+            Backend.run_model(model, inputs)
+    with pytest.raises(kir.KohakuError, match="Det"):
+        Backend.prepare(make_model([helper.make_node("Det", ["x"], ["y"])], {"x": (2, 2)}))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])

@@ -9,7 +9,6 @@ from onnx import helper, numpy_helper
 
 import kohaku_ir as kir
 from kohaku_ir.frontends.onnx import supported_ops
-from kohaku_ir.frontends.onnx.registry import DTYPES
 
 
 def make_model(nodes, inputs, outputs=("y",), weights=None, opset=17):
@@ -35,11 +34,13 @@ def load_model(model, folder, shapes=None):
     return kir.load(path, shapes)
 
 
-def run_onnxruntime(model, inputs):
+def run_onnxruntime(model, inputs, optimised=True):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options).run(None, inputs)
 
@@ -53,12 +54,6 @@ def node_cases():
         cases = collect_testcases(None)
     known = set(supported_ops())
     return [case for case in cases if all(not n.domain and n.op_type in known for n in case.model.graph.node)]
-
-
-def has_plain_dtypes(case):
-    """Whether all inputs and outputs are tensors of floats, int32, int64 or bool."""
-    graph = case.model.graph
-    return all(value.type.tensor_type.elem_type in DTYPES for value in (*graph.input, *graph.output))
 
 
 def load_node_case(case, folder):

@@ -10,15 +10,12 @@ import numpy as np
 from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.formula import Term
 from kohaku_ir.frontends.builder.core import Operand, axis_of
-from kohaku_ir.frontends.onnx.registry import (
-    DTYPES,
-    INTEGER_RANGES,
-    WIDENED_DTYPES,
-    OnnxBuilder,
-    register_converter,
-)
+from kohaku_ir.frontends.onnx.building import OnnxBuilder, Typed
+from kohaku_ir.frontends.onnx.element_types import INTEGER_RANGES, PLAIN_TYPES, UINT64
+from kohaku_ir.frontends.onnx.narrow import cast_to
+from kohaku_ir.frontends.onnx.registry import register_converter
 from kohaku_ir.ir.op import Op
-from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.errors import KohakuError, unknown
 
 B = OnnxBuilder
 
@@ -41,6 +38,13 @@ def _power(b: B, x: Op, y: Op) -> Op:
     return b.cast(b.where(b.eq(whole, y), b.pow(x, whole), b.cast(b.pow(x, y), "int64")), dtype_of(x))
 
 
+def _multiply(b: B, x: Op, y: Op) -> Op:
+    for sums, scale in ((x, y), (y, x)):
+        if sums in b.rescalings:
+            return b.rescalings[sums](scale)
+    return b.mul(x, y)
+
+
 _SIMPLE: dict[str, Callable[..., Op]] = {
     "Abs": B.abs,
     "Add": B.add,
@@ -49,16 +53,13 @@ _SIMPLE: dict[str, Callable[..., Op]] = {
     "BitwiseNot": lambda b, x: b.sub(-1, x),
     "BitwiseOr": lambda b, x, y: b.bitwise(x, y, "or"),
     "BitwiseXor": lambda b, x, y: b.bitwise(x, y, "xor"),
-    "Ceil": lambda b, x: b.neg(b.floor(b.neg(x))),
     "Celu": lambda b, x, *, alpha=1.0: b.mul(b.elu(b.div(x, alpha)), alpha),
     "Clip": B.clamp,
-    "Cos": lambda b, x: b.constant(np.cos(b.known(x, "the angle").astype(float))),
     "Div": lambda b, x, y: b.div(x, y) if dtype_of(x) == "float32" else b.trunc_divide(x, y),
     "Elu": B.elu,
     "Equal": B.eq,
     "Erf": B.erf,
     "Exp": B.exp,
-    "Floor": B.floor,
     "Gelu": B.gelu,
     "Greater": B.gt,
     "GreaterOrEqual": B.ge,
@@ -76,7 +77,7 @@ _SIMPLE: dict[str, Callable[..., Op]] = {
     "Min": lambda b, *xs: functools.reduce(b.minimum, xs),
     "Mish": lambda b, x: b.mul(x, b.tanh(b.softplus(x))),
     "Mod": lambda b, x, y, *, fmod=0: b.fmod(x, y) if fmod else b.remainder(x, y),
-    "Mul": B.mul,
+    "Mul": _multiply,
     "Neg": B.neg,
     "Not": B.logical_not,
     "Or": B.logical_or,
@@ -87,7 +88,6 @@ _SIMPLE: dict[str, Callable[..., Op]] = {
     "Selu": lambda b, x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: b.mul(b.elu(x, alpha), gamma),
     "Sigmoid": B.sigmoid,
     "Sign": _sign,
-    "Sin": lambda b, x: b.constant(np.sin(b.known(x, "the angle").astype(float))),
     "Softplus": B.softplus,
     "Softsign": lambda b, x: b.elementwise(lambda x: x / (abs(x) + 1), x),
     "Sqrt": B.sqrt,
@@ -99,31 +99,59 @@ _SIMPLE: dict[str, Callable[..., Op]] = {
     "Where": B.where,
     "Xor": B.ne,
 }
+_SAME_NAMES = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Expm1 Floor Log1p Round Sin Sinh Tan"
+_SIMPLE |= {name: getattr(B, name.lower()) for name in _SAME_NAMES.split()}
 for _name, _convert in _SIMPLE.items():
     register_converter(_name)(_convert)
 
 
+# round_mode concerns a type that no cast may give.
 @register_converter("Cast")
-def _cast(b: B, x: Op, *, to: int, saturate: int = 1, round_mode: str = "up") -> Op:
-    # The last two attributes concern 8-bit floats alone.
-    if to not in DTYPES and to not in INTEGER_RANGES:
-        raise KohakuError(
-            f"a cast to element type {to} is not supported; only to floats of 16 bits or more, "
-            "integers of 8 bits or more other than uint64, and bool"
-        )
-    return b.cast(x, DTYPES.get(to) or WIDENED_DTYPES[to])
+def _cast(b: B, x: Op, *, to: int, saturate: int = 1, round_mode: str = "up") -> Typed:
+    return cast_to(b, x, to, bool(saturate))
 
 
 @register_converter("CastLike")
-def _cast_like(b: B, x: Op, like: Op, *, saturate: int = 1, round_mode: str = "up") -> Op:
-    return b.cast(x, dtype_of(like))
+def _cast_like(b: B, x: Op, like: Op, *, saturate: int = 1, round_mode: str = "up") -> Typed:
+    return cast_to(b, x, b.narrow_types[1] or PLAIN_TYPES[dtype_of(like)], bool(saturate))
 
 
-@register_converter("CumSum")
-def _cumsum(b: B, x: Op, axis: Op, *, exclusive: int = 0, reverse: int = 0) -> Op:
-    (dim,), step = b.known_ints(axis, "the axis"), -1 if reverse else 1
-    x = b.slice(x, dim, step=step)
-    return b.slice(b.cumsum(b.shifted(x, dim, 1) if exclusive else x, dim), dim, step=step)
+@register_converter("BitShift")
+def _bit_shift(b: B, x: Op, amounts: Op, *, direction: str) -> Op | Typed:
+    if direction not in ("LEFT", "RIGHT"):
+        raise unknown("direction", direction, ("LEFT", "RIGHT"))
+    narrow = b.narrow_types[0]
+    if narrow == UINT64 and direction == "LEFT":
+        raise KohakuError("a left shift of uint64 is not supported")
+    bits = (
+        len(INTEGER_RANGES[narrow]).bit_length() - 1
+        if narrow in INTEGER_RANGES
+        else np.iinfo(dtype_of(x)).bits
+    )
+    amounts = b.cast(b.where(b.lt(amounts, 0), bits, b.minimum(amounts, bits)), "int64")
+    # In two halves, since int64 does not hold 2**63.
+    half, shifted = b.floor_divide(amounts, 2), b.cast(x, "int64")
+    for part in (half, b.sub(amounts, half)):
+        shifted = (b.mul if direction == "LEFT" else b.floor_divide)(shifted, b.pow(2, part))
+    return (
+        Typed(b.cast(shifted, dtype_of(x)), narrow) if direction == "RIGHT" else b.cast(shifted, dtype_of(x))
+    )
+
+
+def _running(accumulate: Callable[..., Op], neutral: int) -> Callable[..., Op]:
+    def convert(b: B, x: Op, axis: Op, *, exclusive: int = 0, reverse: int = 0) -> Op:
+        (dim,), step = b.known_ints(axis, "the axis"), -1 if reverse else 1
+        ordered = b.slice(x, dim, step=step)
+        if exclusive:
+            later_axes = len(x.shape) - 1 - axis_of(dim, len(x.shape))
+            ordered = b.pad(ordered, (0, 0) * later_axes + (1, -1), value=neutral)
+        return b.cast(b.slice(accumulate(b, ordered, dim), dim, step=step), dtype_of(x))
+
+    return convert
+
+
+register_converter("CumSum")(_running(B.cumsum, 0))
+register_converter("CumProd")(_running(B.cumprod, 1))
 
 
 def _log_sum_exp(b: B, x: Op, *how: Any) -> Op:
@@ -149,10 +177,6 @@ def _mean(b: B, x: Op, *how: Any) -> Op:
     return b.trunc_divide(total, x.tensor_type.size // max(total.tensor_type.size, 1))
 
 
-def _product(b: B, x: Op, dims: Any, keepdims: bool) -> Op:
-    return b.constant(b.known(x, "the operand of a product").prod(dims, keepdims=keepdims))
-
-
 _REDUCTIONS: dict[str, Callable[..., Op]] = {
     "ReduceL1": lambda b, x, *how: b.sum(b.abs(x), *how),
     "ReduceL2": lambda b, x, *how: b.root_of_sum(b.cast(b.sum(b.mul(x, x), *how), float), 0.5),
@@ -161,7 +185,7 @@ _REDUCTIONS: dict[str, Callable[..., Op]] = {
     "ReduceMax": B.amax,
     "ReduceMean": _mean,
     "ReduceMin": B.amin,
-    "ReduceProd": _product,
+    "ReduceProd": B.prod,
     "ReduceSum": B.sum,
     "ReduceSumSquare": lambda b, x, *how: b.sum(b.mul(x, x), *how),
 }
@@ -181,6 +205,14 @@ def _softmax(apply: Callable[..., Op]) -> Callable[..., Op]:
 
 register_converter("Softmax")(_softmax(B.softmax))
 register_converter("LogSoftmax")(_softmax(B.log_softmax))
+
+
+@register_converter("Hardmax")
+def _hardmax(b: B, x: Op, *, axis: int | None = None) -> Op:
+    at = axis_of((-1 if b.opset >= 13 else 1) if axis is None else axis, len(x.shape))
+    rows = x if b.opset >= 13 else b.flatten(x, at)
+    positions = np.arange(rows.shape[at]).reshape(-1, *(1,) * (len(rows.shape) - 1 - at))
+    return b.reshape(b.cast(b.eq(b.argmax(rows, at, True), positions), float), x.shape)
 
 
 @register_converter("IsInf")

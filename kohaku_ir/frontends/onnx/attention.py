@@ -6,7 +6,8 @@ import numpy as np
 
 from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.frontends.builder.layers import masked_softmax
-from kohaku_ir.frontends.onnx.registry import OnnxBuilder, register_converter
+from kohaku_ir.frontends.onnx.building import OnnxBuilder
+from kohaku_ir.frontends.onnx.registry import register_converter
 from kohaku_ir.ir.op import Op
 from kohaku_ir.support.errors import KohakuError
 

@@ -1,37 +1,71 @@
-"""Orders the nodes of an ONNX graph, checks them, and hands each to its converter."""
+"""Checks the nodes of an ONNX graph, and hands each to its converter."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
+import numpy as np
 import onnx
 from onnx import inliner
 
-from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.frontends.importing import MALFORMED, missing_ops_error
-from kohaku_ir.frontends.onnx import reading
-from kohaku_ir.frontends.onnx.narrow import narrow_result, narrowed
-from kohaku_ir.frontends.onnx.registry import CONVERTERS, WIDENED_DTYPES, OnnxBuilder, plain_domain
+from kohaku_ir.frontends.onnx import reading, schemas
+from kohaku_ir.frontends.onnx.building import OnnxBuilder, Subgraph, TensorSequence, Typed
+from kohaku_ir.frontends.onnx.element_types import WIDENED_DTYPES
+from kohaku_ir.frontends.onnx.narrow import converted
+from kohaku_ir.frontends.onnx.ordering import described, names_read, needed_in_order, nodes_within
+from kohaku_ir.frontends.onnx.registry import CONVERTERS, plain_domain
 from kohaku_ir.frontends.sizes import bind_shapes
-from kohaku_ir.ir.op import Op
 from kohaku_ir.module import Module
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.plugins import load_plugins
 
-# The converters follow the specification between these opsets. Outside them, unchanged ops still load.
-OLDEST_OPSET, NEWEST_OPSET = 7, 29
+Scope = ChainMap[str, Any]
+"""Values by name. A weight stays ONNX's tensor until it is needed."""
 
 
-def import_model(path: Path, shapes: Mapping[str, Any] | None) -> Module:
-    load_plugins()
+def import_file(path: Path, shapes: Mapping[str, Any] | None) -> Module:
     model = reading.read_model(path)
     try:
-        return _Importer(_inlined(model), path).run(shapes)
+        return Importer(model, path).run(shapes)[0]
     except KohakuError as error:
         raise KohakuError(f"{path}: {error}") from error
+
+
+class Importer:
+    """A model whose ops are all supported. Without a path, it can have no external data."""
+
+    def __init__(self, model: Any, path: Path | None) -> None:
+        load_plugins()
+        self.model, self.path = _inlined(model), path
+        weights = {tensor.name for tensor in self.model.graph.initializer}
+        self.inputs = [value for value in self.model.graph.input if value.name not in weights]
+        self._graph = _Graph(self.model.graph, _opsets(self.model), path, ChainMap())
+
+    def run(
+        self, shapes: Mapping[str, Any] | None, given: Mapping[str, np.ndarray] | None = None
+    ) -> tuple[Module, dict[str, np.ndarray]]:
+        """The module, and those of the given values of inputs that had to be known when compiling."""
+        b, inputs = OnnxBuilder(), {}
+        bound = bind_shapes({value.name: reading.declared_dims(value) for value in self.inputs}, shapes)
+        for value in self.inputs:
+            element_type = value.type.tensor_type.elem_type
+            dtype = reading.dtype_for(element_type, f"input {value.name!r}")
+            inputs[value.name] = _typed(b.input(value.name, bound[value.name], dtype), element_type)
+            if given and value.name in given:
+                b.given[inputs[value.name].value] = given[value.name]
+        results = self._graph.evaluate(b, inputs, ChainMap(self._graph.weights()))
+        outputs = {
+            value.name: each.value for value, each in zip(self.model.graph.output, results, strict=True)
+        }
+        for name, value in outputs.items():
+            if isinstance(value, TensorSequence):
+                raise KohakuError(f"output {name!r} is a sequence; only tensors can leave a model")
+        return b.finish(outputs), b.taken
 
 
 def _inlined(model: Any) -> Any:
@@ -44,37 +78,12 @@ def _inlined(model: Any) -> Any:
         raise KohakuError(f"its functions cannot be inlined: {error}") from error
 
 
-def _needed_in_order(graph: Any) -> list[Any]:
-    """The nodes that the outputs depend on, each after its inputs and otherwise in the file's order."""
-    nodes = list(graph.node)
-    given = {value.name for value in (*graph.input, *graph.initializer)}
-    producers: dict[str, int] = {}
-    for at, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in given or producers.setdefault(name, at) != at:
-                raise KohakuError(f"the value {name!r} is defined twice")
-    end = len(nodes)
-    order: nx.DiGraph[int] = nx.DiGraph()
-    order.add_nodes_from(range(end + 1))
-    reads = [list(filter(None, node.input)) for node in nodes] + [[value.name for value in graph.output]]
-    for at, names in enumerate(reads):
-        for name in names:
-            if name in producers:
-                order.add_edge(producers[name], at, name=name)
-            elif name not in given:
-                user = "an output" if at == end else f"an input of {_described(nodes[at])}"
-                raise KohakuError(f"{name!r}, {user}, is not defined by any node, input or dense initializer")
-    try:
-        ordered = list(nx.lexicographical_topological_sort(order))
-    except nx.NetworkXUnfeasible:
-        names = [repr(order.edges[edge[0], edge[1]]["name"]) for edge in nx.find_cycle(order)]
-        raise KohakuError(f"the graph has a cycle through {', '.join(names[:10])}") from None
-    needed = nx.ancestors(order, end)
-    return [nodes[at] for at in ordered if at in needed]
+def _opsets(model: Any) -> dict[str, int]:
+    return {plain_domain(entry.domain): entry.version for entry in model.opset_import}
 
 
-def _described(node: Any) -> str:
-    return f"{node.op_type} node {node.name or reading.layer_name(node)!r}"
+def _typed(value: Any, element_type: int) -> Typed:
+    return Typed(value, element_type if element_type in WIDENED_DTYPES else None)
 
 
 @functools.cache
@@ -84,95 +93,113 @@ def _keywords(convert: Callable[..., Any]) -> frozenset[str] | None:
     return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else frozenset(p.name for p in parameters)
 
 
-class _Importer:
-    def __init__(self, model: Any, path: Path) -> None:
-        self.graph, self.path, self.b = model.graph, path, OnnxBuilder()
-        self.opsets = {plain_domain(entry.domain): entry.version for entry in model.opset_import}
-        self.weights = {tensor.name: tensor for tensor in self.graph.initializer}
-        self.values: dict[str, Op] = {}
-        self.narrow = {name: t.data_type for name, t in self.weights.items() if t.data_type in WIDENED_DTYPES}
-        self.used = {name for node in self.graph.node for name in node.input} | {
-            v.name for v in self.graph.output
-        }
+class _Graph:
+    """A model's graph, a subgraph or a function's body, with its nodes in order."""
 
-    def run(self, shapes: Mapping[str, Any] | None) -> Module:
-        nodes = _needed_in_order(self.graph)
-        missing: dict[str, list[str]] = {}
-        for node in nodes:
-            if (plain_domain(node.domain), node.op_type) not in CONVERTERS:
-                name = f"{plain_domain(node.domain)}.{node.op_type}".lstrip(".")
-                missing.setdefault(name, []).append(reading.layer_name(node))
-        if missing:
+    def __init__(self, graph: Any, opsets: Mapping[str, int], path: Path | None, outer: Scope) -> None:
+        self.graph, self.opsets, self.path = graph, opsets, path
+        self.nodes = needed_in_order(graph, outer)
+        self.used = {name for node in self.nodes for name in names_read(node)} | {
+            v.name for v in graph.output
+        }
+        # A branch that is never taken may lack ops. Those within are only named beside others.
+        if not all(map(self._is_supported, self.nodes)):
+            missing: dict[str, list[str]] = {}
+            for node in (each for outermost in self.nodes for each in (outermost, *nodes_within(outermost))):
+                if not self._is_supported(node):
+                    name = f"{plain_domain(node.domain)}.{node.op_type}".lstrip(".")
+                    missing.setdefault(name, []).append(reading.layer_name(node))
             raise missing_ops_error(missing, "kohaku_ir.frontends.onnx.register_converter")
-        self._add_inputs(shapes)
-        for node in nodes:
+
+    def _is_supported(self, node: Any) -> bool:
+        has_converter = (plain_domain(node.domain), node.op_type) in CONVERTERS
+        return has_converter or schemas.has_definition(node, self.opsets)
+
+    def weights(self) -> dict[str, Any]:
+        return {tensor.name: tensor for tensor in self.graph.initializer}
+
+    def evaluate(self, b: OnnxBuilder, inputs: Mapping[str, Typed], outer: Scope) -> list[Typed]:
+        """Add the graph's ops. `outer` holds its weights, and the values of the graphs around it."""
+        scope = outer.new_child(dict(inputs))
+        for node in self.nodes:
             try:
-                with self.b.layer(reading.layer_name(node)):
-                    self._convert(node)
+                with self._layer(b, node):
+                    results = self._convert(b, node, scope)
+                for at, name in enumerate(node.output):
+                    if name and at < len(results):
+                        scope[name] = results[at]
+                    elif name in self.used:
+                        raise KohakuError(f"its output {at}, {name!r}, is not supported")
             except (*MALFORMED, onnx.checker.ValidationError, onnx.defs.SchemaError) as error:
                 cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                raise KohakuError(f"{_described(node)}: {cause}") from error
-        return self.b.finish({value.name: self._value(value.name) for value in self.graph.output})
+                raise KohakuError(f"{described(node)}: {cause}") from error
+        return [self._value(b, scope, value.name) for value in self.graph.output]
 
-    def _add_inputs(self, shapes: Mapping[str, Any] | None) -> None:
-        inputs = [value for value in self.graph.input if value.name not in self.weights]
-        bound = bind_shapes({value.name: reading.declared_dims(value) for value in inputs}, shapes)
-        for value in inputs:
-            element_type = value.type.tensor_type.elem_type
-            dtype = reading.dtype_for(element_type, f"input {value.name!r}")
-            self.values[value.name] = self.b.input(value.name, bound[value.name], dtype)
-            if element_type in WIDENED_DTYPES:
-                self.narrow[value.name] = element_type
+    def _layer(self, b: OnnxBuilder, node: Any) -> contextlib.AbstractContextManager[None]:
+        return b.layer(reading.layer_name(node))
 
-    def _value(self, name: str) -> Op:
-        if name not in self.values:
-            self.values[name] = self.b.constant(reading.read_tensor(self.weights[name], self.path))
-        return self.values[name]
+    def _value(self, b: OnnxBuilder, scope: Scope, name: str) -> Typed:
+        values = next(each for each in scope.maps if name in each)
+        if not isinstance(tensor := values[name], Typed):
+            values[name] = _typed(b.constant(reading.read_tensor(tensor, self.path)), tensor.data_type)
+        return values[name]
 
-    def _convert(self, node: Any) -> None:
+    def _convert(self, b: OnnxBuilder, node: Any, scope: Scope) -> list[Typed]:
         domain = plain_domain(node.domain)
-        convert = CONVERTERS[domain, node.op_type]
-        self.b.opset, self.b.output_count = self.opsets.get(domain, 0), len(node.output)
-        if not domain and convert.__module__.startswith("kohaku_ir."):
-            self._check(node)
-        honoured = _keywords(convert)
+        convert, opset = CONVERTERS.get((domain, node.op_type)), self.opsets.get(domain, 0)
+        if not domain and (convert is None or convert.__module__.startswith("kohaku_ir.")):
+            schemas.check_node(node, opset)
+        inputs = [self._value(b, scope, name) if name else Typed(None) for name in node.input]
+        if convert is None:
+            return self._expand(b, node, inputs)
+        while inputs and inputs[-1].value is None:
+            inputs.pop()
+        honoured, attributes = _keywords(convert), {}
         for attribute in node.attribute:
             if honoured is not None and attribute.name not in honoured:
                 raise KohakuError(f"the attribute {attribute.name!r} is not supported")
-        names = list(node.input)
-        while names and not names[-1]:
-            names.pop()
-        attributes = {
-            attribute.name: reading.attribute_value(attribute, self.path) for attribute in node.attribute
-        }
-        element_type = narrow_result(node, self.narrow)
-        results = convert(self.b, *(self._value(name) if name else None for name in names), **attributes)
-        results = [results] if isinstance(results, Op) else list(results)
-        for at, name in enumerate(node.output):
-            if name and at < len(results):
-                self.values[name] = results[at]
-                if element_type is not None and dtype_of(results[at]) == WIDENED_DTYPES[element_type]:
-                    self.values[name] = narrowed(self.b, node, results[at], element_type)
-                    self.narrow[name] = element_type
-            elif name and name in self.used:
-                raise KohakuError(f"its output {at}, {name!r}, is not supported")
-
-    def _check(self, node: Any) -> None:
-        """Refuse a node that does not follow its opset's schema, or whose schema the converters predate."""
-        opset = self.b.opset
-        if not 0 < opset <= onnx.defs.onnx_opset_version():
-            raise KohakuError(f"the installed onnx package does not know opset {opset}; upgrade it")
-        version = onnx.defs.get_schema(node.op_type, opset).since_version
-        outdated = (
-            opset < OLDEST_OPSET and onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version != version
-        )
-        if outdated or version > NEWEST_OPSET:
-            raise KohakuError(
-                f"its form in opset {opset} is not supported; export at an opset from 11 to {NEWEST_OPSET}"
+            attributes[attribute.name] = (
+                self._subgraph(b, attribute.g, scope)
+                if attribute.HasField("g")
+                else reading.attribute_value(attribute, self.path)
             )
-        # The checker would look for a constant's external data in the working directory, and it refuses
-        # the withdrawn form of GroupNormalization, which exporters still write.
-        if node.op_type != "Constant" and (node.op_type, version) != ("GroupNormalization", 18):
-            context = onnx.checker.C.CheckerContext()
-            context.ir_version, context.opset_imports = onnx.IR_VERSION, {node.domain: opset}
-            onnx.checker.check_node(node, context)
+        b.opset, b.output_count, b.narrow_types = opset, len(node.output), [each.narrow for each in inputs]
+        return converted(b, node, functools.partial(convert, b, **attributes), inputs)
+
+    def _expand(self, b: OnnxBuilder, node: Any, inputs: Sequence[Typed]) -> list[Typed]:
+        """By the function that defines the op."""
+        model = schemas.definition(node, self.opsets, inputs)
+        body = _Definition(model.graph, {**self.opsets, **_opsets(model)}, self.path, ChainMap())
+        given = [each for each in inputs if each.value is not None]
+        results = iter(body.evaluate(b, body.by_name(given), ChainMap()))
+        return [next(results) if name else Typed(None) for name in node.output]
+
+    def _subgraph(self, b: OnnxBuilder, graph: Any, scope: Scope) -> Subgraph:
+        @functools.cache
+        def prepared() -> tuple[_Graph, Scope]:
+            inner = type(self)(graph, self.opsets, self.path, scope)
+            return inner, scope.new_child(inner.weights())
+
+        def run(inputs: Sequence[Typed]) -> list[Typed]:
+            inner, outer = prepared()
+            return inner.evaluate(b, inner.by_name(inputs), outer)
+
+        return Subgraph(run, len(graph.output))
+
+    def by_name(self, inputs: Sequence[Typed]) -> dict[str, Typed]:
+        weights = self.weights()
+        names = [
+            value.name
+            for at, value in enumerate(self.graph.input)
+            if inputs[at:] or value.name not in weights
+        ]
+        if len(names) != len(inputs):
+            raise KohakuError(f"its graph takes {len(names)} inputs, not {len(inputs)}")
+        return dict(zip(names, inputs, strict=True))
+
+
+class _Definition(_Graph):
+    """The body of one of ONNX's own functions. Its nodes' names would mean nothing to the model's author."""
+
+    def _layer(self, b: OnnxBuilder, node: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()

@@ -1,15 +1,16 @@
 """ONNX's convolutions, pools, matrix products and normalisations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from kohaku_ir.dialects import tensor
+from kohaku_ir.dialects.tensor.pooling import pool_divisors
 from kohaku_ir.frontends.builder.core import axis_of
 from kohaku_ir.frontends.builder.layers import convolutions, pool_windows
 from kohaku_ir.frontends.builder.max_pools import max_pool, max_pool_indices, row_major_steps
-from kohaku_ir.frontends.onnx.registry import OnnxBuilder as B
+from kohaku_ir.frontends.onnx.building import OnnxBuilder as B
 from kohaku_ir.frontends.onnx.registry import register_converter
 from kohaku_ir.ir.op import Op
 from kohaku_ir.support.errors import KohakuError, unknown
@@ -67,7 +68,7 @@ def _kernel(w: Op, kernel_shape: Ints) -> Sequence[int]:
 
 
 @register_converter("Conv")
-def _conv(
+def conv(
     b: B,
     x: Op,
     w: Op,
@@ -81,8 +82,8 @@ def _conv(
     strides: Ints = None,
 ) -> Op:
     s = _Sliding(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
-    conv, _ = convolutions(b, x)
-    return conv(x, w, bias, s.strides, s.forward_pads(), s.dilations, group)
+    convolve, _ = convolutions(b, x)
+    return convolve(x, w, bias, s.strides, s.forward_pads(), s.dilations, group)
 
 
 @register_converter("ConvTranspose")
@@ -113,8 +114,8 @@ def _conv_transpose(
         # An output larger than the kernel reaches grows at its end.
         padding = s.split([max(total, 0) for total in totals])
         extra = [more - min(total, 0) for more, total in zip(extra, totals, strict=True)]
-    _, conv = convolutions(b, x)
-    return conv(x, w, bias, s.strides, padding, extra, group, s.dilations)
+    _, transpose = convolutions(b, x)
+    return transpose(x, w, bias, s.strides, padding, extra, group, s.dilations)
 
 
 def _windows(x: Op, kernel: Sequence[int], ceil_mode: int, *sliding: Any) -> tuple[tensor.Window, ...]:
@@ -147,7 +148,7 @@ def _max_pool(
 
 
 @register_converter("AveragePool")
-def _average_pool(
+def average_pool(
     b: B,
     x: Op,
     *,
@@ -168,8 +169,61 @@ def _average_pool(
     return b.emit(tensor.AvgPool(x, windows, bool(count_include_pad)))
 
 
+def _norm_of(b: B, x: Op, p: int, add_up: Callable[[Op], Op]) -> Op:
+    return add_up(b.abs(x)) if p == 1 else b.root_of_sum(add_up(b.pow(x if p == 2 else b.abs(x), p)), 1 / p)
+
+
+def _window_sums(b: B, x: Op, windows: Sequence[tensor.Window]) -> Op:
+    means = b.emit(tensor.AvgPool(x, tuple(windows), True))
+    pooled = [window != tensor.Window() for window in windows]
+    return b.mul(
+        means,
+        pool_divisors(
+            tuple(n if p else 1 for n, p in zip(x.shape, pooled, strict=True)), tuple(windows), True
+        ),
+    )
+
+
+@register_converter("LpPool")
+def _lp_pool(
+    b: B,
+    x: Op,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+    p: int = 2,
+) -> Op:
+    windows = _windows(x, kernel_shape, ceil_mode, strides, dilations, pads, auto_pad)
+    return _norm_of(b, x, p, lambda powers: _window_sums(b, powers, windows))
+
+
+@register_converter("GlobalLpPool")
+def _global_lp_pool(b: B, x: Op, *, p: int = 2) -> Op:
+    return _norm_of(b, x, p, lambda powers: b.sum(powers, range(2, len(x.shape)), True))
+
+
+@register_converter("LpNormalization")
+def _lp_normalization(b: B, x: Op, *, axis: int = -1, p: int = 2) -> Op:
+    norm = _norm_of(b, x, p, lambda powers: b.sum(powers, axis, True))
+    return b.div(x, b.where(b.eq(norm, 0), 1, norm))
+
+
+@register_converter("LRN")
+def _local_response_norm(
+    b: B, x: Op, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Op:
+    windows = [tensor.Window()] * len(x.shape)
+    windows[1] = tensor.Window(size, 1, ((size - 1) // 2, size // 2))
+    mean_squares = b.emit(tensor.AvgPool(b.mul(x, x), tuple(windows), True))
+    return b.mul(x, b.pow(b.add(b.mul(mean_squares, alpha), bias), -beta))
+
+
 @register_converter("Gemm")
-def _gemm(
+def gemm(
     b: B,
     x: Op,
     y: Op,

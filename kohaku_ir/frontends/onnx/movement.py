@@ -8,7 +8,10 @@ import numpy as np
 from kohaku_ir.dialects.tensor import broadcast_shapes, dtype_of
 from kohaku_ir.dialects.tensor.known import scalar_of
 from kohaku_ir.frontends.builder.core import Operand, axes_of, axis_of
-from kohaku_ir.frontends.onnx.registry import OnnxBuilder as B
+from kohaku_ir.frontends.onnx.building import OnnxBuilder as B
+from kohaku_ir.frontends.onnx.building import Typed
+from kohaku_ir.frontends.onnx.element_types import PLAIN_TYPES
+from kohaku_ir.frontends.onnx.narrow import cast_to
 from kohaku_ir.frontends.onnx.registry import register_converter
 from kohaku_ir.ir.op import Op
 from kohaku_ir.support.errors import KohakuError, unknown
@@ -21,8 +24,6 @@ register_converter("Identity")(lambda b, x: x)
 register_converter("Size")(lambda b, x: b.constant(x.tensor_type.size))
 register_converter("Shape")(lambda b, x, *, start=0, end=None: b.constant(x.shape[start:end], "int64"))
 register_converter("Concat")(lambda b, *xs, axis: b.cat(xs, axis))
-register_converter("Gather")(lambda b, x, indices, *, axis=0: b.index_select(x, axis, indices))
-register_converter("GatherElements")(lambda b, x, indices, *, axis=0: b.gather(x, axis, indices))
 register_converter("Tile")(lambda b, x, repeats: b.tile(x, b.known_ints(repeats, "the repeats")))
 
 
@@ -156,10 +157,11 @@ def _pad(
     return b.pad(x, flat, _PAD_MODES[mode], 0 if is_zero else value)
 
 
-@register_converter("GatherND")
-def _gather_nd(b: B, x: Op, indices: Op, *, batch_dims: int = 0) -> Op:
-    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
-    return b.take(x, 0, [*batches, *(b.select(indices, -1, at) for at in range(indices.shape[-1]))])
+@register_converter("EyeLike")
+def _eye_like(b: B, x: Op, *, dtype: int | None = None, k: int = 0) -> Typed:
+    rows, columns = x.shape
+    ones = b.eq(np.arange(rows)[:, None] + k, np.arange(columns))
+    return cast_to(b, ones, dtype or b.narrow_types[0] or PLAIN_TYPES[dtype_of(x)])
 
 
 @register_converter("Trilu")

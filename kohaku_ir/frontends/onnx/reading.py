@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from kohaku_ir.frontends.onnx.registry import DTYPES, WIDENED_DTYPES
+from kohaku_ir.frontends.onnx.element_types import DTYPES, WIDENED_DTYPES
 from kohaku_ir.frontends.sizes import Dims
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import require_readable
@@ -57,10 +57,12 @@ def declared_dims(value: Any) -> Dims | None:
     ]
 
 
-def read_tensor(tensor: Any, model_path: Path) -> np.ndarray:
+def read_tensor(tensor: Any, model_path: Path | None) -> np.ndarray:
     what = f"the tensor {tensor.name!r}"
     dtype = dtype_for(tensor.data_type, what)
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        if model_path is None:
+            raise KohakuError(f"{what} is in an external file; load the model with its external data")
         raw = _external_bytes(tensor, model_path)
         tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw)
     try:
@@ -102,10 +104,12 @@ def _byte_count(tensor: Any) -> int:
     )
 
 
-def attribute_value(attribute: Any, model_path: Path) -> Any:
+def attribute_value(attribute: Any, model_path: Path | None) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto):
         return read_tensor(value, model_path)
+    if attribute.type == onnx.AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

@@ -57,7 +57,7 @@ _RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
     "tanh": lambda d, y, a: (d * (1 - y * y),),
     "erf": lambda d, y, a: (d * (-(a * a)).exp() * (2 / math.sqrt(math.pi)),),
     "normal_cdf": lambda d, y, a: (d * (a * a * -0.5).exp() * (1 / math.sqrt(2 * math.pi)),),
-    **dict.fromkeys(("round", "floor", "ceil", "trunc"), lambda d, y, a: (None,)),
+    **dict.fromkeys(("round", "half", "floor", "ceil", "trunc"), lambda d, y, a: (None,)),
     "sin": lambda d, y, a: (d * a.cos(),),
     "cos": lambda d, y, a: (d * -a.sin(),),
     "tan": lambda d, y, a: (d * (y * y + 1),),
@@ -68,7 +68,7 @@ _RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
     "sinh": lambda d, y, a: (d * a.cosh(),),
     "cosh": lambda d, y, a: (d * a.sinh(),),
     "asinh": lambda d, y, a: (d * (a * a + 1).rsqrt(),),
-    "acosh": lambda d, y, a: (d * ((a - 1) * (a + 1)).rsqrt(),),
+    "acosh": lambda d, y, a: (d * ((abs(a) - 1) * (abs(a) + 1)).rsqrt(),),
     "atanh": lambda d, y, a: (d / ((1 - a) * (1 + a)),),
 }
 

@@ -1,7 +1,6 @@
 """The gradient of each tensor op, as more tensor ops."""
 
 import functools
-import math
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from kohaku_ir.dialects.tensor.gradient_marks import (
     SurrogateGradient,
     UnknownGradient,
 )
+from kohaku_ir.dialects.tensor.indexing import GatherAlong, Scatter, resized
 from kohaku_ir.dialects.tensor.patterns import match_gelu, match_normalization, match_softmax
 from kohaku_ir.formula import Formula, argument
 from kohaku_ir.ir.diagnostics import describe
@@ -209,16 +209,49 @@ def _concat(op: t.Concat, d: Op, index: int) -> Op:
 
 @gradient.register
 def _gather(op: t.Gather, d: Op, index: int) -> Op:
-    """A scatter that adds, written as the product with a matrix of ones and zeros."""
     shape, count = op.table.shape, op.indices.tensor_type.size
-    entries = np.arange(shape[op.axis])[:, None]
-    asked = t.Reshape(op.indices, (1, count))
-    hits = [
-        t.Compare(asked, t.constant(names, t.dtype_of(asked)), "eq")
-        for names in (entries, entries - len(entries))
-    ]
-    rows = t.Reshape(d, (math.prod(shape[: op.axis]), count, math.prod(shape[op.axis + 1 :])))
-    return t.Reshape(t.Matmul(t.Cast(t.Maximum(*hits), "float32"), rows), shape)
+    rows = reshaped_to(op.indices, resized((1,) * len(shape), op.axis, count))
+    return Scatter(_filled(0, shape), rows, reshaped_to(d, resized(shape, op.axis, count)), op.axis, "add")
+
+
+@gradient.register
+def _gather_along(op: GatherAlong, d: Op, index: int) -> Op:
+    return Scatter(_filled(0, op.value.shape), op.indices, d, op.axis, "add")
+
+
+@gradient.register
+def _scatter(op: Scatter, d: Op, index: int) -> Op:
+    if op.combine == "mul":
+        return _scattered_product(op, d, index)
+    if op.combine == "replace" and index == 0:
+        return Scatter(d, op.indices, _filled(0, op.updates.shape), op.axis)
+    if op.combine in ("replace", "add"):
+        # As in PyTorch, an update that a later one replaces has a gradient too.
+        return d if index == 0 else GatherAlong(d, op.indices, op.axis)
+    # Equal extremes share the gradient.
+    base_wins = t.Cast(t.Compare(op.base, op, "eq"), "float32")
+    update_wins = t.Cast(t.Compare(op.updates, GatherAlong(op, op.indices, op.axis), "eq"), "float32")
+    share = t.Div(d, Scatter(base_wins, op.indices, update_wins, op.axis, "add"))
+    return (
+        t.Mul(base_wins, share) if index == 0 else t.Mul(update_wins, GatherAlong(share, op.indices, op.axis))
+    )
+
+
+def _scattered_product(op: Scatter, d: Op, index: int) -> Op:
+    """Each factor gets the product of the others. Zeros are counted apart, since nothing divides by them."""
+    if index == 0:
+        return op.copy(base=d)
+    is_zero = t.Cast(t.Compare(op.updates, t.constant(0), "eq"), "float32")
+    factors = t.Add(op.updates, is_zero)
+    zeros = GatherAlong(
+        Scatter(_filled(0, op.shape), op.indices, is_zero, op.axis, "add"), op.indices, op.axis
+    )
+    others = t.Div(GatherAlong(t.Mul(d, op.copy(updates=factors)), op.indices, op.axis), factors)
+    return t.Where(t.Compare(zeros, is_zero, "eq"), others, t.constant(0))
+
+
+def _filled(number: float, shape: t.Shape) -> Op:
+    return broadcast_to(t.constant(number), shape)
 
 
 @gradient.register

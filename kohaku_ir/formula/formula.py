@@ -14,7 +14,8 @@ from kohaku_ir.ir.records import record
 from kohaku_ir.support.errors import KohakuError
 
 # What each primitive means. A comparison gives 1 or 0, and `select` takes its second argument where
-# the first is not 0. `rotate` and `lanes` see the last axis as the 16 lanes of a word.
+# the first is not 0. `half` rounds to FP16. `rotate` and `lanes` see the last axis as the 16 lanes
+# of a word.
 PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
     "add": (2, np.add),
     "sub": (2, np.subtract),
@@ -31,6 +32,7 @@ PRIMITIVES: dict[str, tuple[int, Callable[..., Any]]] = {
     "log2": (1, np.log2),
     "rsqrt": (1, lambda a: 1 / np.sqrt(a)),
     "round": (1, in_steps(np.rint)),
+    "half": (1, lambda a: np.clip(a, -65504, 65504).astype(np.float16).astype(np.result_type(a, 1.0))),
 }
 # A formula may also use `FUNCTIONS`, which `Formula.expanded` spells out in primitives.
 _MEANINGS = PRIMITIVES | {name: (function.arity, function.meaning) for name, function in FUNCTIONS.items()}
@@ -94,7 +96,10 @@ class Formula:
         """The first version of the text form that has all its steps."""
         kinds = {step.kind for step in self.steps}
         return max(
-            [2 if "round" in kinds else 1, *(FUNCTIONS[kind].since for kind in kinds & FUNCTIONS.keys())]
+            [
+                2 if kinds & {"round", "half"} else 1,
+                *(FUNCTIONS[kind].since for kind in kinds & FUNCTIONS.keys()),
+            ]
         )
 
     def apply(self, *args: Term) -> list[Term]:

@@ -114,6 +114,13 @@ def _acosh(x: Term) -> Term:
     return _log1p((x - 1) + 1 / ((x - 1).rsqrt() * (x + 1).rsqrt()))
 
 
+def rounded_to_half(x: Term, bits: int) -> Term:
+    """The nearest FP16, in floats with so many bits. It is Veltkamp's split, or a sum for subnormals."""
+    x = x.max(-65504).min(65504)
+    grown, shifter = x * (2 ** (bits - 11) + 1), 1.5 * 2.0 ** (bits - 25)
+    return (abs(x) < 2.0**-14).select((x + shifter) - shifter, grown - (grown - x))
+
+
 def in_steps(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A function with steps, of the value that float32 holds: a step would magnify any further bits."""
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from kohaku_ir.dialects.tensor.base import ints
 from kohaku_ir.dialects.tensor.discrete import Bitwise
 from kohaku_ir.dialects.tensor.elementwise import ClampMax, ClampMin
 from kohaku_ir.dialects.tensor.gradient_marks import ScaledGradient, SurrogateGradient, UnknownGradient
+from kohaku_ir.dialects.tensor.indexing import GatherAlong
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.frontends.builder import Builder
 from kohaku_ir.frontends.builder.core import Operand, axis_of
@@ -93,17 +94,30 @@ class ImportBuilder(Builder, IndexBuilder):
         surrogate = self.elementwise(lambda total: total.select(total, 1) ** power, total)
         return self.with_gradient_of(surrogate, self.pow(total, power))
 
+    def running(self, x: Op, dim: int, combine: Callable[[Op, Op], Op], neutral: Operand) -> Op:
+        """As `cumsum`, for any way to combine an earlier element with a later one."""
+        return self._running(x, dim, combine, neutral)
+
     def shifted(self, x: Op, dim: int, by: int) -> Op:
         """x moved toward the end of an axis, with zeros coming in."""
         return self._pad_axis(x, axis_of(dim, len(x.shape)), by, -by, 0)
 
     def take(self, x: Op, first: int, indices: Sequence[Operand]) -> Op:
         """numpy's `x[..., i, j, ...]`, with index arrays for the axes from `first` on."""
-        extents = x.shape[first : first + len(indices)]
+        places = self._flat_index(x.shape[first:], indices)
+        return self.index_select(self.flatten(x, first, first + len(indices) - 1), first, places)
+
+    def put(self, x: Op, first: int, indices: Sequence[Operand], src: Operand, reduce: str = "replace") -> Op:
+        """The reverse of `take`: x with src at those places."""
+        places = self._flat_index(x.shape[first:], indices)
+        rows = self.flatten(x, first, first + len(indices) - 1)
+        return self.reshape(self.index_put(rows, first, places, src, reduce), x.shape)
+
+    def _flat_index(self, extents: Shape, indices: Sequence[Operand]) -> Op:
         if len(indices) == 1:
-            return self.index_select(x, first, indices[0])
+            return self._value(indices[0])
         flat, inside = self.constant(0), self.constant(True)
-        for index, extent in zip(indices, extents, strict=True):
+        for index, extent in zip(indices, extents, strict=False):
             inside = self.logical_and(
                 inside, self.logical_and(self.ge(index, -extent), self.lt(index, extent))
             )
@@ -111,13 +125,7 @@ class ImportBuilder(Builder, IndexBuilder):
                 self.mul(flat, extent), self.where(self.lt(index, 0), self.add(index, extent), index)
             )
         # An index beyond its own axis must stay an error, and not land in the next row.
-        flat = self.where(inside, flat, math.prod(extents))
-        return self.index_select(self.flatten(x, first, first + len(indices) - 1), first, flat)
-
-    def gather(self, x: Operand, dim: int, index: Operand) -> Op:
-        indices: list[Operand] = list(np.indices(index.shape, sparse=True))
-        indices[axis_of(dim, len(x.shape))] = index
-        return self.take(x, 0, indices)
+        return self.where(inside, flat, math.prod(extents[: len(indices)]))
 
     def interpolate(self, x: Op, axis: int, positions: np.ndarray) -> Op:
         """x at fractional positions along an axis, linearly; positions outside take the edge."""
@@ -153,7 +161,7 @@ class ImportBuilder(Builder, IndexBuilder):
 def picks_elements(result: Op) -> bool:
     """Whether the op only moves or chooses elements, so that they stay in the range of a narrow type."""
     choices = (tensor.Where, tensor.Maximum, tensor.Minimum, ClampMin, ClampMax, tensor.ReduceMax)
-    return isinstance(result, (tensor.Movement, *choices))
+    return isinstance(result, (tensor.Movement, GatherAlong, *choices))
 
 
 def missing_ops_error(uses: Mapping[str, Sequence[str]], registrar: str) -> KohakuError:

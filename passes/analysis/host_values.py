@@ -1,7 +1,7 @@
 """What the host may compute before a run, and what it packs.
 
-It may turn integer inputs into addresses, counts and masks. Other arithmetic on floats is the model's own
-work and runs on the machine, even if it starts from integers, as it does for an image of bytes.
+It may turn integer inputs into addresses, counts, masks and tables of positions. Other arithmetic on floats
+is the model's own work and runs on the machine, even if it starts from integers, as for an image of bytes.
 """
 
 import numpy as np
@@ -11,6 +11,7 @@ from kohaku_ir.dialects.tensor import dtype_of
 from kohaku_ir.dialects.tensor.contraction import Contraction
 from kohaku_ir.dialects.tensor.indexing import ArgSort
 from kohaku_ir.dialects.tensor.known import scalar_of
+from kohaku_ir.dialects.tensor.state import is_kept_by_machine, is_written_by_machine
 from kohaku_ir.ir.op import Op
 from kohaku_ir.module import Module
 from kohaku_ir.runtime.packing import is_masked
@@ -32,12 +33,16 @@ def is_host_packed(value: Op) -> bool:
 def is_host_source(value: Op) -> bool:
     """An input, a constant or a result of the prologue."""
     source = value.of if isinstance(value, plan.Result) else value
-    return isinstance(source, tensor.Input | tensor.Constant | host.Prologue)
+    return isinstance(source, tensor.Input | tensor.Constant | host.Prologue) and not is_written_by_machine(
+        source
+    )
 
 
 def is_read_by_host(op: Op) -> bool:
     """Whether only outputs use it."""
-    return all(isinstance(user, tensor.Output | host.Unscale) for user in op.users)
+    return all(
+        isinstance(user, tensor.Output | host.Unscale) and not is_kept_by_machine(user) for user in op.users
+    )
 
 
 def host_values(module: Module) -> dict[Op, None]:
@@ -45,6 +50,7 @@ def host_values(module: Module) -> dict[Op, None]:
     derived = derived_from_integers(module)
     simple: set[Op] = set()
     masks: set[Op] = set()
+    angles: set[Op] = set()
     needed: set[Op] = set()
     for op in derived:
         variables = _variables(op)
@@ -60,6 +66,12 @@ def host_values(module: Module) -> dict[Op, None]:
             is_packing = isinstance(op, tensor.Cast) or is_view(op)
             if not is_float or op in masks or (is_packing and needed.issuperset(variables)):
                 needed.add(op)
+        elif (simple.issuperset(variables) and _applies_frequencies(op)) or (
+            variables and angles.issuperset(variables) and _is_mask_arithmetic(op)
+        ):
+            angles.add(op)
+        elif variables and angles.issuperset(variables) and _is_a_wave(op):
+            needed.add(op)
         if any(isinstance(user, tensor.Gather) and user.indices is op for user in op.users):
             needed.add(op)
     for op in reversed(derived):
@@ -103,6 +115,19 @@ def _is_mask_arithmetic(op: Op) -> bool:
     if isinstance(op, tensor.Elementwise):
         return all(step.kind in _MASK_ARITHMETIC for step in op.formula.steps)
     return isinstance(op, tensor.Movement)
+
+
+def _applies_frequencies(op: Op) -> bool:
+    """Each position times each of some constants. FP16 would round away whole turns of such angles."""
+    if not isinstance(op, tensor.Mul | tensor.Div) or len(_variables(op)) != 1:
+        return False
+    return op.tensor_type.size > _variables(op)[0].tensor_type.size
+
+
+def _is_a_wave(op: Op) -> bool:
+    """Of such angles, a sine or a cosine is a table of positions."""
+    steps = op.formula.steps if isinstance(op, tensor.Elementwise) else ()
+    return [step.kind for step in steps] in (["arg", "sin"], ["arg", "cos"])
 
 
 def _is_mask(array: np.ndarray) -> bool:

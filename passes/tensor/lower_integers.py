@@ -64,7 +64,12 @@ class _Lowering:
                     op, "unsupported", f"the machine cannot compute {error} exactly", _ELSEWHERE
                 ) from None
         for output in list(self.module.walk(tensor.Output)):
-            if is_integer(output.value):
+            if output.is_state and output.value in self.computed:
+                message = (
+                    "the host keeps integer state, so it must follow from integer inputs and state alone"
+                )
+                raise refuse(output, "unsupported", message, "keep it in float32")
+            if is_integer(output.value) and not output.is_state:
                 self._give_digits(output)
         for integer in reversed(self.computed):
             self.rewriter.erase(integer)

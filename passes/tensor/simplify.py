@@ -152,6 +152,24 @@ def _pool(op: t.MaxPool | t.AvgPool) -> Op | None:
 
 
 @_simpler.register
+def _matmul(op: t.Matmul) -> Op | None:
+    """An outer product of integers, such as positions, and constants. A cluster would round both."""
+    if op.a.shape[-1] != 1:
+        return None
+    sources = [_unmoved(value) for value in op.operands]
+    has_integers = any(isinstance(each, t.Cast) and dtype_of(each.value) != "bool" for each in sources)
+    return (
+        t.Mul(op.a, op.b) if has_integers and any(isinstance(each, t.Constant) for each in sources) else None
+    )
+
+
+def _unmoved(value: Op) -> Op:
+    while isinstance(value, t.Reshape | t.Transpose | t.BroadcastTo | t.Slice):
+        value = value.value
+    return value
+
+
+@_simpler.register
 def _conv(op: t.Conv2d) -> Op | None:
     pad = op.x
     if not isinstance(pad, t.Pad) or any((*pad.interior, *pad.before[:2], *pad.after[:2])):

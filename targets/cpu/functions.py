@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from kohaku_ir.formula import Formula, Term, as_term
+from kohaku_ir.formula.functions import rounded_to_half
 
 FROM_C_LIBRARY = (
     "sin",
@@ -58,6 +59,7 @@ def _power(base: Term, exponent: Term) -> Term:
 _EXPANSIONS: dict[str, Callable[..., Term]] = {
     "erf": _erf,
     "expm1": _expm1,
+    "half": lambda x: rounded_to_half(x, bits=24),
     "log1p": _log1p,
     "pow": _power,
     "sigmoid": lambda x: 1 / ((-x).exp() + 1),

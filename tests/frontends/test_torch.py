@@ -182,10 +182,15 @@ def test_names_of_inputs_and_outputs():
 @pytest.mark.parametrize(
     "model, message",
     [
-        (Call(lambda x: x.sin() + x.cos() + torch.rand(4)), r"aten\.cos.*aten\.rand.*aten\.sin"),
+        (
+            Call(lambda x: x.lgamma() + x.digamma() + torch.rand(4)),
+            r"aten\.digamma.*aten\.lgamma.*aten\.rand",
+        ),
         (Call(lambda x: x if x.sum() > 0 else -x), "cannot trace Call"),
-        (Call(lambda x: x.max(0)[1]), "result 1 of aten.max.dim"),
-        (nn.BatchNorm1d(4), r"model\.eval\(\)"),
+        (
+            Call(lambda x: torch.native_layer_norm(x, [4], None, None, 0)[1]),
+            "result 1 of aten.native_layer_norm",
+        ),
         (nn.Dropout(), r"model\.eval\(\)"),
         (len, "takes a torch.nn.Module"),
     ],

@@ -32,6 +32,40 @@ MOST_ELEMENTS = 20_000
 RELATIVE, ABSOLUTE = 1e-4, 1e-5
 
 
+def _stable_topk(x, k, dim=-1, largest=True, sorted=True):
+    return [
+        each.narrow(dim, 0, k) if x.ndim else each
+        for each in x.sort(dim=dim, descending=largest, stable=True)
+    ]
+
+
+def _stable_kthvalue(x, k, dim=-1, keepdim=False):
+    found = [each.narrow(dim, k - 1, 1) if x.ndim else each for each in x.sort(dim=dim, stable=True)]
+    return found if keepdim else [each.squeeze(dim) for each in found]
+
+
+def _stable_sort(x, dim=-1, descending=False, stable=True):
+    return x.sort(dim=dim, descending=descending, stable=True)
+
+
+def _copied_into_view(x, source, *view, **options):
+    x = x.clone()
+    x.as_strided(*view, **options).copy_(source)
+    return x
+
+
+# What these are judged by, in place of themselves. torch leaves the order of equal elements open unless a
+# sort is stable, and the gradient of its `as_strided_scatter` fails its own `gradcheck`.
+ORACLES = {
+    torch.topk: _stable_topk,
+    torch.kthvalue: _stable_kthvalue,
+    torch.sort: _stable_sort,
+    torch.argsort: lambda *args, **options: _stable_sort(*args, **options)[1],
+    torch.msort: lambda x: _stable_sort(x, 0)[0],
+    torch.as_strided_scatter: _copied_into_view,
+}
+
+
 class Verdict(NamedTuple):
     kind: str
     """passes, refused, wrong or traceback"""
@@ -47,12 +81,13 @@ class Sample:
         self.places = [at for at, x in enumerate(self.leaves) if torch.is_tensor(x) and x.dtype == dtype]
         self.inputs = [self.leaves[at].detach().clone() for at in self.places]
 
-    def __call__(self, inputs):
+    def __call__(self, inputs, as_oracle=False):
+        operator = ORACLES.get(self.operator, self.operator) if as_oracle else self.operator
         leaves = list(self.leaves)
         for at, x in zip(self.places, inputs, strict=True):
             leaves[at] = x
         first, args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        return [y for y in pytree.tree_leaves(self.operator(first, *args, **kwargs)) if torch.is_tensor(y)]
+        return [y for y in pytree.tree_leaves(operator(first, *args, **kwargs)) if torch.is_tensor(y)]
 
 
 class Calls(torch.nn.Module):
@@ -173,10 +208,10 @@ def _eager(sample, inputs, wide=False):
     inputs = [(x.double() if wide and is_float else x).clone().requires_grad_(is_float) for x in inputs]
     with warnings.catch_warnings(action="ignore"):
         try:
-            results = sample([x.clone() for x in inputs])
+            results = sample([x.clone() for x in inputs], as_oracle=True)
         except Exception:
             try:
-                results = sample([x.detach().clone() for x in inputs])
+                results = sample([x.detach().clone() for x in inputs], as_oracle=True)
             except Exception:
                 return None
         arrays = {f"output_{{}}_{i}": y for i, y in enumerate(results)}

@@ -62,10 +62,12 @@ from kohaku_ir.dialects.tensor.pooling import (
     Window,
 )
 from kohaku_ir.dialects.tensor.reduction import ReduceMax, ReduceMean, ReduceSum, Reduction
+from kohaku_ir.dialects.tensor.state import Assign, State
 
 __all__ = [
     "Abs",
     "Add",
+    "Assign",
     "AvgPool",
     "AvgPoolGrad",
     "Binary",
@@ -111,6 +113,7 @@ __all__ = [
     "Silu",
     "Slice",
     "Sqrt",
+    "State",
     "StopGradient",
     "Sub",
     "Tanh",

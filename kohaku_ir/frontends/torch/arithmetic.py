@@ -53,11 +53,64 @@ def _hardsigmoid(b: B, x: Op) -> Op:
     return b.div(b.add(_hardtanh(b, x, -3, 3), 3), 6)
 
 
+def _round(b: B, x: Op, *, decimals: int = 0) -> Op:
+    if decimals < 0:
+        return b.mul(b.round(b.div(x, 10.0**-decimals)), 10.0**-decimals)
+    return b.div(b.round(b.mul(x, 10.0**decimals)), 10.0**decimals) if decimals else b.round(x)
+
+
+def _is_negative(x: Term) -> Term:
+    """Only its reciprocal shows the sign of a zero."""
+    return x.min(1 / x) < 0
+
+
+def _signbit(b: B, x: Op) -> Op:
+    return b.cast(b.elementwise(_is_negative, x), bool)
+
+
+def _copysign(b: B, x: Op, y: Operand) -> Op:
+    return b.elementwise(lambda x, y: _is_negative(y).select(-abs(x), abs(x)), x, y)
+
+
+def _hypot(b: B, x: Op, y: Op) -> Op:
+    def length(x: Term, y: Term) -> Term:
+        # The squares themselves could overflow.
+        short, long = abs(x).min(abs(y)), abs(x).max(abs(y))
+        return long * (short.equals(long).select(1, short / long) ** 2 + 1).sqrt()
+
+    value = b.elementwise(length, x, y)
+    return b.with_slopes(value, (x, b.div(x, value)), (y, b.div(y, value)))
+
+
+def _sinc(b: B, x: Op) -> Op:
+    def sinc(x: Term) -> Term:
+        # The quotient's derivative cancels near zero, where the series takes over.
+        is_small, angle = abs(x) < 1 / 16, x * math.pi
+        far, square = is_small.select(1, angle), is_small.select(angle, 0) ** 2
+        return is_small.select((square * (1 / 120) - 1 / 6) * square + 1, far.sin() / far)
+
+    return b.elementwise(sinc, x)
+
+
+def log_of_sum(b: B, x: Op, y: Op, rate: float = 1) -> Op:
+    """The logarithm of the sum of two powers of `exp(rate)`."""
+
+    def total(x: Term, y: Term) -> Term:
+        # Equal infinities would differ by a NaN.
+        return x.max(y) + (x.equals(y).select(0, abs(x - y)) * -rate).exp().log1p() * (1 / rate)
+
+    def share(own: Op, other: Op) -> tuple[Op, Op]:
+        return own, b.elementwise(lambda x, y: ((x - y) * rate).sigmoid(), own, other)
+
+    return b.with_slopes(b.elementwise(total, x, y), share(x, y), share(y, x))
+
+
 register_converter("kohaku_ir.unknown_gradient")(B.without_known_gradient)
 
 _SAME_NAMES = (
-    "abs detach eq erf exp floor floor_divide fmod ge gelu gt le leaky_relu log logical_and logical_not "
-    "logical_or lt maximum minimum mul ne neg pow relu remainder rsqrt sigmoid silu sqrt tanh trunc"
+    "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh detach eq erf exp exp2 expm1 floor "
+    "floor_divide fmod ge gelu gt le leaky_relu log log10 log1p log2 logical_and logical_not logical_or lt "
+    "maximum minimum mul ne neg pow relu remainder rsqrt sigmoid silu sin sinh sqrt tan tanh trunc"
 )
 register_aten({name: getattr(B, name) for name in _SAME_NAMES.split()})
 register_aten(
@@ -67,12 +120,21 @@ register_aten(
         "div": _div,
         "where.self": B.where,
         "reciprocal": lambda b, x: b.div(1, x),
-        "ceil": lambda b, x: b.neg(b.floor(b.neg(x))),
+        "round": _round,
+        "signbit": _signbit,
+        "copysign": _copysign,
+        "fmax": lambda b, x, y: b.where(b.logical_or(b.ge(x, y), b.is_nan(y)), x, y),
+        "fmin": lambda b, x, y: b.where(b.logical_or(b.le(x, y), b.is_nan(y)), x, y),
+        "hypot": _hypot,
+        "sinc": _sinc,
+        "ldexp": lambda b, x, y: b.mul(x, b.exp2(y)),
+        "angle": lambda b, x: b.elementwise(lambda x: (x < 0) * math.pi, x),
+        "erfc": lambda b, x: b.elementwise(lambda x: (x * -math.sqrt(2)).normal_cdf() * 2, x),
+        "logaddexp": lambda b, x, y: log_of_sum(b, x, y),
+        "logaddexp2": lambda b, x, y: log_of_sum(b, x, y, math.log(2)),
         "sign": lambda b, x: b.sub(b.cast(b.gt(x, 0), float), b.lt(x, 0)),
         "isnan": B.is_nan,
         "isinf": lambda b, x: b.eq(b.abs(b.cast(x, float)), math.inf),
-        "expm1": lambda b, x: b.elementwise(lambda x: Term("expm1", x), x),
-        "log1p": lambda b, x: b.elementwise(lambda x: Term("log1p", x), x),
         "clamp": _clamp,
         "hardtanh": _hardtanh,
         "hardsigmoid": _hardsigmoid,

@@ -1,5 +1,6 @@
 """ATen's reductions, norms and softmaxes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from kohaku_ir.dialects.tensor import dtype_of
-from kohaku_ir.frontends.builder.core import axes_of, axis_of
+from kohaku_ir.frontends.builder.core import axes_of
 from kohaku_ir.frontends.importing import ImportBuilder as B
+from kohaku_ir.frontends.torch.arithmetic import log_of_sum
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
-
-_EXACT_IN_FP16 = 2048
 
 
 def _reduction(reduce: Callable[..., Op]) -> Callable[..., Op]:
@@ -32,26 +32,6 @@ def _shared_extreme(b: B, reduce: Callable[..., Op], x: Op, dim: Any = None, kee
         share = b.div(b.sum(b.where(chosen, x, 0), dim, True), b.sum(b.cast(chosen, float), dim, True))
         extreme = b.with_gradient_of(share, extreme)
     return extreme if keepdim else b.squeeze(extreme, dim)
-
-
-def _first_extreme(reduce: Callable[..., Op]) -> Callable[..., list[Op]]:
-    """`max(dim)` and `min(dim)` name one element, the first of equals, which has all of the gradient."""
-
-    def convert(b: B, x: Op, dim: int, keepdim: bool = False) -> list[Op]:
-        extreme = reduce(b, x, dim, keepdim)
-        if dtype_of(x) != "float32" or not x.shape:
-            return [extreme]
-        axis = axis_of(dim, len(x.shape))
-        chosen = _attaining(b, x, b.reshape(extreme, (*x.shape[:axis], 1, *x.shape[axis + 1 :])))
-        from_end = np.arange(x.shape[axis])[::-1].reshape(-1, *(1,) * (len(x.shape) - 1 - axis))
-        # Positions are compared digit by digit, since the machine would round larger numbers.
-        units = [_EXACT_IN_FP16**place for place in (2, 1, 0) if _EXACT_IN_FP16**place < x.shape[axis]]
-        for unit in units:
-            digits = b.where(chosen, b.constant(from_end // unit % _EXACT_IN_FP16, float), -1)
-            chosen = b.eq(digits, b.amax(digits, axis, True))
-        return [b.with_gradient_of(b.sum(b.where(chosen, x, 0), axis, keepdim), extreme)]
-
-    return convert
 
 
 def _variance(b: B, x: Op, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Op:
@@ -93,6 +73,26 @@ def _distances(b: B, x: Op, y: Op) -> Op:
     return b.root_of_sum(b.relu(b.sub(squares, b.mul(b.matmul(x, columns), 2))), 0.5)
 
 
+def _pairwise_distances(b: B, x: Op, y: Op, p: float, compute_mode: int | None) -> Op:
+    return _distance(b, b.sub(b.unsqueeze(x, -2), b.unsqueeze(y, -3)), p)
+
+
+def _distances_within(b: B, x: Op, p: float = 2) -> Op:
+    firsts, seconds = (b.index_select(x, 0, rows) for rows in np.triu_indices(x.shape[0], 1))
+    return _distance(b, b.sub(firsts, seconds), p)
+
+
+def _distance(b: B, differences: Op, p: float) -> Op:
+    if not differences.shape[-1]:
+        return b.sum(differences, -1)
+    if p != math.inf:
+        return _norm(b, differences, p, [-1])
+    # Unlike in a norm, each of several largest differences has all of the gradient.
+    sizes = b.abs(differences)
+    largest = b.amax(sizes, -1, True)
+    return b.with_gradient_of(b.sum(b.where(b.eq(sizes, largest), sizes, 0), -1), b.squeeze(largest, -1))
+
+
 def _safe_softmax(b: B, x: Op, dim: int, dtype: Any = None) -> Op:
     """A row of nothing but minus infinity gives zeros."""
     x = b.cast(x, float)
@@ -108,11 +108,12 @@ register_aten(
         "amin": _reduction(B.amin),
         "max.default": lambda b, x: _shared_extreme(b, B.amax, x),
         "min.default": lambda b, x: _shared_extreme(b, B.amin, x),
-        "max.dim": _first_extreme(B.amax),
-        "min.dim": _first_extreme(B.amin),
         "any": lambda b, x, dim=None, keepdim=False: b.amax(b.cast(x, bool), dim, keepdim),
-        "argmax": B.argmax,
-        "argmin": B.argmin,
+        "prod": B.prod,
+        "cumprod": B.cumprod,
+        "logcumsumexp": lambda b, x, dim: b.running(x, dim, functools.partial(log_of_sum, b), -math.inf),
+        "_cdist_forward": _pairwise_distances,
+        "_pdist_forward": _distances_within,
         "cumsum": B.cumsum,
         "linalg_vector_norm": _norm,
         "_euclidean_dist": _distances,

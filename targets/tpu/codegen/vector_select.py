@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from kohaku_ir.formula import Formula, Term
+from kohaku_ir.formula.functions import rounded_to_half
 from kohaku_ir.targets.tpu.isa import Format, vector
 
 _EXP2_LIMIT = 126.0
@@ -39,8 +40,8 @@ class Node(NamedTuple):
 
 def lower(formula: Formula, loads: int, stores: int) -> tuple[list[Node], list[int | float]]:
     """The nodes, each store soon after its value, and the new values of the accumulators."""
-    without_rounding = formula.expanded().expanded(instead={"round": _rounded})
-    return _Lowering(without_rounding, loads, stores).run()
+    roundings = {"round": _rounded, "half": lambda x: rounded_to_half(x, bits=16)}
+    return _Lowering(formula.expanded().expanded(instead=roundings), loads, stores).run()
 
 
 def _rounded(x: Term) -> Term:

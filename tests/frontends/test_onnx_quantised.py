@@ -25,7 +25,8 @@ class Branches(nn.Module):
     def forward(self, x):
         x = functional.max_pool2d(self.stem(x).relu(), 2)
         side = functional.leaky_relu(self.side(x), 0.2)
-        x = functional.avg_pool2d(torch.cat([x + side, x * side.sigmoid()], 1), 2)
+        # A mean of an even number of levels could be a tie, which float32's own errors would decide.
+        x = functional.avg_pool2d(torch.cat([x + side, x * side.sigmoid()], 1), 3, 1)
         x = self.head(functional.adaptive_avg_pool2d(x, 1).flatten(1))
         return self.last(x.reshape(2, 3, 8)).softmax(-1)
 

@@ -11,6 +11,7 @@ from kohaku_ir.dialects.tensor.base import ints
 from kohaku_ir.frontends.builder.core import Operand, whole
 from kohaku_ir.frontends.builder.max_pools import adaptive_bins, adaptive_max_pool, max_pool
 from kohaku_ir.frontends.builder.shapes import ShapeBuilder
+from kohaku_ir.frontends.builder.stateful import StatefulBuilder
 from kohaku_ir.frontends.builder.volumes import convolve_volume, convolve_volume_transposed
 from kohaku_ir.ir.op import Op
 from kohaku_ir.support.errors import KohakuError, unknown
@@ -99,7 +100,7 @@ def _adaptive_avg_pool(b: ShapeBuilder, x: Op, counts: Shape) -> Op:
     return x
 
 
-class LayerBuilder(ShapeBuilder):
+class LayerBuilder(StatefulBuilder):
     def matmul(self, a: Operand, b: Operand) -> Op:
         a, b = self._float(a), self._float(b)
         is_row, is_column = len(a.shape) == 1, len(b.shape) == 1
@@ -323,6 +324,7 @@ class LayerBuilder(ShapeBuilder):
         value: Operand,
         attn_mask: Operand = None,
         *,
+        dropout_p: float = 0.0,
         is_causal: bool = False,
         scale: float | None = None,
     ) -> Op:
@@ -331,13 +333,13 @@ class LayerBuilder(ShapeBuilder):
         scores = self.matmul(query, self.transpose(self._float(key), -2, -1))
         scores = self.mul(scores, max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
         if attn_mask is None and not is_causal:
-            return self.matmul(self.softmax(scores), value)
+            return self.matmul(self.dropout(self.softmax(scores), dropout_p), value)
         bias = self._value(0.0 if attn_mask is None else attn_mask)
         bias = self.where(bias, 0.0, -math.inf) if dtype_of(bias) == "bool" else bias
         if is_causal:
             bias = self.where(np.tri(scores.shape[-2], scores.shape[-1], dtype=bool), bias, -math.inf)
         weights, has_keys = masked_softmax(self, scores, bias)
-        return self.where(has_keys, self.matmul(weights, value), 0)
+        return self.where(has_keys, self.matmul(self.dropout(weights, dropout_p), value), 0)
 
     def _row(self, x: Operand) -> Op:
         x = self._float(x)

@@ -16,11 +16,8 @@ from kohaku_ir.frontends.builder.max_pools import (
 from kohaku_ir.frontends.importing import ImportBuilder as B
 from kohaku_ir.frontends.torch.registry import register_aten
 from kohaku_ir.ir.op import Op
-from kohaku_ir.support.errors import KohakuError
 
 Ints = Sequence[int]
-
-_TRAINING = "training mode is not supported; call model.eval() first"
 
 
 def _convolution(
@@ -96,9 +93,7 @@ def _batch_norm_without_statistics(
 
 
 def _dropout(b: B, x: Op, p: float, train: bool | None) -> list[Op]:
-    if p and train is not False:
-        raise KohakuError(_TRAINING)
-    return [x]
+    return [x if train is False else b.dropout(x, p)]
 
 
 def _attention(
@@ -113,11 +108,11 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Op:
-    if dropout_p:
-        raise KohakuError(_TRAINING)
     if enable_gqa:
         key, value = b.repeat_heads(key, query.shape[-3]), b.repeat_heads(value, query.shape[-3])
-    return b.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale)
+    return b.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale
+    )
 
 
 register_aten(

@@ -35,6 +35,11 @@ def _scatter(b: B, x: Op, indices: Op, updates: Op, *, axis: int = 0, reduction:
     return b.scatter(x, axis, indices, updates, _combining(reduction))
 
 
+@register_converter("ScatterND")
+def _scatter_nd(b: B, x: Op, indices: Op, updates: Op, *, reduction: str = "none") -> Op:
+    return b.put(x, 0, _coordinates(b, indices), updates, _combining(reduction))
+
+
 @register_converter("TensorScatter")
 def _tensor_scatter(
     b: B, cache: Op, update: Op, starts: Operand = 0, *, axis: int = -2, mode: str = "linear"

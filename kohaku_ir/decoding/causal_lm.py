@@ -14,7 +14,6 @@ from kohaku_ir.manager.registry import PassLike
 from kohaku_ir.manager.running import Instrument
 from kohaku_ir.runtime.compiler import compile_together
 from kohaku_ir.runtime.executable import Progress, Result
-from kohaku_ir.runtime.states import States
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.integers import round_up
 
@@ -53,17 +52,13 @@ class CausalLM:
         capacity = round_up(self.max_length, _CHUNK)
         modules = [trace(model, self.batch, tokens, self.max_length, capacity) for tokens in (1, _CHUNK)]
         self._step, self._prefill = compile_together(modules, target, pipeline, instruments, options)
+        self._cache = self._step.state
         self._starts, self._length = np.zeros(self.batch, np.int64), 0
 
     @property
     def length(self) -> int:
         """The places of the cache that are filled. A shorter prompt takes as many as the longest."""
         return self._length
-
-    @property
-    def state(self) -> States:
-        """The cache, as "cache.0.keys", "cache.0.values" and so on."""
-        return self._step.state
 
     def prefill(self, ids: Any, attention_mask: Any = None, *, progress: Progress | None = None) -> Result:
         """Start anew from a prompt for each sequence: an array [batch, length], or lists of any lengths.
@@ -76,7 +71,7 @@ class CausalLM:
 
     def step(self, ids: Any) -> Result:
         """Add one token to each sequence. The result is like that of `prefill`."""
-        with self.state._all_or_nothing():
+        with self._cache._all_or_nothing():
             result = self._step.run(self._step_inputs(ids))
             self._length += 1
         return result
@@ -100,7 +95,7 @@ class CausalLM:
         # The last token is not run, so it needs no place.
         self._require_room(prompts.ids.shape[1] + max_new_tokens - 1, "the prompt with its continuation")
         columns, ended = [prompts.ids], np.zeros(self.batch, bool)
-        with self.state._lock:
+        with self._cache._lock:
             while len(columns) <= max_new_tokens and not ended.all():
                 result = self.step(columns[-1][:, 0]) if columns[1:] else self._start(prompts, None)
                 tokens = np.where(ended, eos_token_id or 0, result["tokens"])
@@ -112,13 +107,13 @@ class CausalLM:
 
     def reset(self) -> None:
         """Empty the cache."""
-        with self.state._lock:
+        with self._cache._lock:
             self._step.reset()
             self._starts, self._length = np.zeros(self.batch, np.int64), 0
 
     def export(self, path: str | os.PathLike[str], ids: Any) -> None:
         """Write the files that reproduce `step(ids)` on the hardware. The cache stays as it is."""
-        with self.state._lock:
+        with self._cache._lock:
             self._step.export(path, self._step_inputs(ids))
 
     def _start(self, prompts: Prompts, progress: Progress | None) -> Result:
@@ -133,7 +128,7 @@ class CausalLM:
                 if progress is not None:
                     progress(end, length)
 
-        with self.state._all_or_nothing():
+        with self._cache._all_or_nothing():
             # What an earlier sequence left would be masked, but would share the scales of MXFP7 blocks.
             self._prefill.reset()
             result = self._prefill._run_in_turn(chunks())

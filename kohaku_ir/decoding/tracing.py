@@ -27,6 +27,7 @@ def _cached_attention(
     value: torch.Tensor,
     visible: torch.Tensor,
     position: torch.Tensor,
+    last: torch.Tensor,
     layer: int,
     scale: float,
 ) -> torch.Tensor:
@@ -60,7 +61,7 @@ class _Chunk(torch.nn.Module):
                     raise KohakuError(f"an attention with {name} is not supported")
             window, scale = options.get("sliding_window"), options.get("scaling") or query.shape[3] ** -0.5
             seen = visible & (slots > places[:, None] - window) if window else visible
-            return _cached_attention(query, key, value, seen, position, next(layers), scale).transpose(
+            return _cached_attention(query, key, value, seen, position, last, next(layers), scale).transpose(
                 1, 2
             ), None
 

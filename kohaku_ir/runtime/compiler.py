@@ -118,12 +118,12 @@ def compile_together(
     instruments: Sequence[Instrument],
     options: Mapping[str, Any],
 ) -> list[Executable]:
-    """Executables that share their states, which all the modules must declare alike."""
+    """Executables that share their states, all of which the last module must declare."""
     backend = make_target(target, **options)
     passes = backend.pipeline() if pipeline is None else Pipeline(pipeline)
     executables = backend._compile_together(modules, passes, instruments)
     for executable in executables:
-        executable._target, executable._states = (target, backend), executables[0]._states
+        executable._target, executable._states = (target, backend), executables[-1]._states
     return executables
 
 

@@ -141,7 +141,10 @@ class States(Mapping[str, np.ndarray]):
             if isinstance(held, Image) and held.layout == layout:
                 return held.raw
             return layout.pack(_as_array(held))
-        return layout.pack(_halves(name, self._whole(name), self._declared[name].encoding, part))
+        array = self._whole(name)
+        if not array.any():
+            return bytes(layout.nbytes(array.shape))
+        return layout.pack(_halves(name, array, self._declared[name].encoding, part))
 
     def _saved(self) -> dict[str, Arrays]:
         """By name and part, the bits of each state that has changed."""

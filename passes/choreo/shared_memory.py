@@ -11,19 +11,18 @@ from kohaku_ir.support.integers import round_up
 
 
 def place_together(modules: Sequence[Module], machine: Machine) -> None:
-    """Equal constants get one address, and so does a state. All modules must have the same states."""
+    """Equal constants get one address, and so does a state. At least one tensor must be in all modules."""
     holders: dict[Hashable, dict[Module, choreo.Tensor]] = {}
-    for role in ("constant", "state"):
-        # States come last. Then each module's highest tensor is the same, and plan-memory goes on from there.
-        for module in modules:
-            for tensor in module.walk(choreo.Tensor):
-                if tensor.role == role and tensor.words:
-                    key: Hashable = tensor.key, tensor.part, tensor.data, tensor.type, tensor.masks
-                    while module in holders.get(key, ()):
-                        key = key, "again"
-                    holders.setdefault(key, {})[module] = tensor
+    for module in modules:
+        for tensor in module.walk(choreo.Tensor):
+            if tensor.role in ("constant", "state") and tensor.words:
+                key: Hashable = tensor.key, tensor.part, tensor.data, tensor.type, tensor.masks
+                while module in holders.get(key, ()):
+                    key = key, "again"
+                holders.setdefault(key, {})[module] = tensor
     end = round_up(max(map(lead, modules)), ALIGNMENT)
-    for tensors in holders.values():
+    # What all share comes last, since plan-memory goes on from a module's own highest tensor.
+    for tensors in sorted(holders.values(), key=len):
         for module, tensor in tensors.items():
             Rewriter(module).update(tensor, address=end)
         end += round_up(tensor.words, ALIGNMENT)

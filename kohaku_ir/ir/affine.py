@@ -15,7 +15,7 @@ class Affine:
 
     def __add__(self, other: "Index") -> "Index":
         if isinstance(other, int):
-            return Affine(self.constant + other, self.terms)
+            return Affine(self.constant + other, self.terms) if other else self
         steps = dict(self.terms)
         for loop, step in other.terms:
             steps[loop] = steps.get(loop, 0) + step

@@ -266,15 +266,18 @@ def op_class(name: str) -> type[Op]:
 def flatten(ops: Iterable[Op]) -> list[Op]:
     """The ops and all inside them, in the order of the text."""
     found: list[Op] = []
-    stack = [iter(ops)]
-    while stack:
-        for current in stack[-1]:
-            found.append(current)
-            if current.has_body:
-                stack.append(iter(current.body))
-                break
-        else:
-            stack.pop()
+    for root in ops:
+        found.append(root)
+        waiting = [root.body.first] if root.has_body else []
+        while waiting:
+            current = waiting.pop()
+            while current is not None:
+                found.append(current)
+                place = current._place
+                current = place.next
+                if place.body is not None:
+                    waiting.append(current)
+                    current = place.body.first
     return found
 
 
@@ -290,10 +293,12 @@ def _collect_ops(value: Any, found: list[Op]) -> None:
         found.append(value)
     elif type(value) is tuple:
         for item in value:
-            _collect_ops(item, found)
+            if type(item) is not int:
+                _collect_ops(item, found)
     else:
         for field in getattr(value, "__attrs_attrs__", ()):
-            _collect_ops(getattr(value, field.name), found)
+            if type(item := getattr(value, field.name)) is not int:
+                _collect_ops(item, found)
 
 
 def substitute(value: Any, replacements: Mapping[Op, Any]) -> Any:

@@ -18,6 +18,7 @@ from kohaku_ir.runtime.host_state import with_state
 from kohaku_ir.runtime.kexe import SUFFIX, Contents, read_kexe
 from kohaku_ir.safety.verification import without_proofs
 from kohaku_ir.support.errors import KohakuError, unknown
+from kohaku_ir.support.garbage import with_rare_collections
 from kohaku_ir.support.plugins import load_plugins
 
 
@@ -91,6 +92,7 @@ def default_pipeline(target: str = "tpu") -> Pipeline:
     return make_target(target).pipeline()
 
 
+@with_rare_collections()
 def compile(
     module: Module,
     target: str = "tpu",
@@ -111,6 +113,7 @@ def compile(
     return executable
 
 
+@with_rare_collections()
 def compile_together(
     modules: Sequence[Module],
     target: str,

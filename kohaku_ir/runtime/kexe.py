@@ -10,12 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import attrs
 import numpy as np
 
 from kohaku_ir.ir.records import mistyped_field
 from kohaku_ir.ir.verifier import check_form
 from kohaku_ir.machine import Machine
+from kohaku_ir.machine.hardware import stored_fields
 from kohaku_ir.module import Module, parse
 from kohaku_ir.support.archives import npz_bytes, read_npz
 from kohaku_ir.support.errors import KohakuError, describe_exception
@@ -24,7 +24,10 @@ from kohaku_ir.text.printer import large_constants
 
 SUFFIX = ".kexe"
 VERSION = 2
-"""Version 2 adds state, and steps that poll the counts of units. Code of version 1 is read as it is."""
+"""Version 2 adds state, steps that poll the counts of units, and a machine's bursts and what is in flight.
+
+Code of version 1 is read as it is.
+"""
 
 T = TypeVar("T")
 
@@ -48,7 +51,7 @@ def kexe_path(path: str | os.PathLike[str]) -> Path:
 def write_kexe(path: Path, contents: Contents) -> None:
     name, options, module, code, state = contents
     others = {key: value for key, value in options.items() if key != "machine"}
-    machine = {"machine": attrs.asdict(options["machine"])} if options.get("machine") else {}
+    machine = {"machine": stored_fields(options["machine"])} if options.get("machine") else {}
     manifest = {"kexe": VERSION, "target": name, "options": others, **machine, "code": code}
     if state:
         manifest["state"] = {key: list(parts) for key, parts in state.items()}

@@ -33,10 +33,10 @@ def _add_host(section: choreo.Section, rewriter: Rewriter) -> None:
     paced: dict[str, tuple[list[tuple[Op, Index]], int]] = {}
     feeds = list(_feeds(engines))
     landings = [buffer for _, _, buffer in feeds]
-    for kind in (choreo.Compute, choreo.WriteTiles):
+    for kind in () if section.trips else (choreo.Compute, choreo.WriteTiles):
         for engine in engines:
             steps: list[Op] = [op for op in engine.nested() if isinstance(op, kind)]
-            if steps and engine.site not in paced and not section.trips:
+            if steps and engine.site not in paced:
                 before, total = _numbered(
                     engine, _by_tile(engine, steps, landings) or dict.fromkeys(steps, 1)
                 )

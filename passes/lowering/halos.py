@@ -28,7 +28,7 @@ def halo_cycles(layout: Layout, shape: Shape, machine: Machine) -> float:
         return 0
     if machine.mover:
         return machine.costs.fence + sum(move_cycles(move, machine) for move in moves)
-    each = (machine.core_read_cycles + machine.burst_write_cycles(1)) / machine.core_ports
+    each = sum(machine.core_word_cycles()) / machine.core_ports
     return machine.costs.fence + each * len(layout.copies(shape)[1])
 
 

@@ -25,7 +25,7 @@ class Progression(NamedTuple):
 
 
 def dot(counters: Sequence[Index], strides: Sequence[int]) -> Index:
-    return sum((counter * stride for counter, stride in zip(counters, strides, strict=True)), 0)
+    return sum([counter * stride for counter, stride in zip(counters, strides, strict=True) if stride], 0)
 
 
 def progressions(vectors: Iterable[Vector]) -> list[Progression]:

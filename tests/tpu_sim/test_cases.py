@@ -46,6 +46,17 @@ def test_the_stored_sample_of_version_1():
     assert cases.replay(case).mismatches == ()
 
 
+def test_only_a_machine_that_needs_version_2_gets_it(tmp_path):
+    case = cases.load_case(DATA / "formats/case-2.json")
+    assert case.machine.reads_in_flight == 4 and cases.replay(case).mismatches == ()
+    for reads, version in ((4, 2), (1, 1)):
+        machine = attrs.evolve(case.machine, reads_in_flight=reads, acc_subtiles=512)
+        cases.save_case(tmp_path / "case", machine, {}, [], {})
+        saved = json.loads((tmp_path / "case.json").read_text())
+        assert (saved["version"], "reads_in_flight" in saved["mesh"]) == (version, version == 2)
+        assert cases.load_case(tmp_path / "case").machine == machine
+
+
 def test_replay_says_where_bytes_differ(tmp_path):
     cases.save_case(
         tmp_path / "c", "2+2", {0: b"\1" * 64}, [round_of(kick((1, 1), DRAIN(addr=32)))], {0: b"\1" * 64}
@@ -69,7 +80,7 @@ def test_a_failed_save_writes_nothing(tmp_path):
         (b"\xff\xfe\x00", "not JSON"),
         (b"[" * 100_000, "not JSON"),
         (b"[]", "not a case"),
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
         ({"rounds": 3}, "not a case"),
         ({"rounds": [{"steps": [[]]}]}, "round 0"),
         ({"machine": "9+9"}, "unknown machine"),

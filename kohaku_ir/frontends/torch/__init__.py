@@ -8,10 +8,11 @@ from typing import Any
 
 from kohaku_ir.frontends.torch import arithmetic, layers, losses, movement, reductions, resize, training  # noqa: F401
 from kohaku_ir.frontends.torch.registry import register_converter, supported_ops
+from kohaku_ir.frontends.torch.runs import record_runs
 from kohaku_ir.module import Module
 from kohaku_ir.support.errors import KohakuError
 
-__all__ = ["from_torch", "load_pt2", "register_converter", "supported_ops"]
+__all__ = ["from_torch", "load_pt2", "record_runs", "register_converter", "supported_ops"]
 
 
 def from_torch(

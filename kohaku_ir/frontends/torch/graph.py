@@ -45,25 +45,19 @@ def import_program(
         program = decomposed(program)
     outputs = _outputs(program)
     changes = changed_buffers(program)
-    nodes = _needed(program.graph, [*outputs.values(), *changes.values()])
+    nodes = needed_nodes(program.graph, [*outputs.values(), *changes.values()])
     b = ImportBuilder()
     inputs = _add_inputs(b, program, input_names, shapes)
     states = add_states(b, program, changes, trainable)
     inputs |= states
-    varying = _varying(nodes, set(inputs))
-    _require_converters([node for node in nodes if node in varying])
-    values = _Values(b, inputs)
     weights = {**program.state_dict, **program.constants}
-    sources = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
-    for node in nodes:
-        with _errors_of(node), b.layer(_layer_name(node)):
-            if node.op == "placeholder" and node not in inputs:
-                spec = sources[node.name]
-                values.known[node] = node.meta["val"] if spec.target is None else weights[spec.target].cpu()
-            elif node.op == "call_function" and node in varying:
-                values.built[node] = _convert(b, node, *map_arg((node.args, node.kwargs), values.for_builder))
-            elif node.op == "call_function":
-                values.known[node] = _compute(node, values)
+    sources = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    known = {
+        node: node.meta["val"] if sources[node.name] is None else weights[sources[node.name]].cpu()
+        for node in nodes
+        if node.op == "placeholder" and node not in inputs
+    }
+    values = convert_nodes(b, nodes, inputs, known)
     if SEED in b._input_names - set(input_names) and not trainable:
         raise KohakuError(
             "the model has dropout in training mode; call model.eval() first, or give trainable=True"
@@ -75,6 +69,26 @@ def import_program(
         if obstacle and isinstance(result, Op):
             results[name] = b.without_known_gradient(result, list(inputs.values()), obstacle)
     return b.finish(results)
+
+
+def convert_nodes(
+    b: ImportBuilder, nodes: list[Any], inputs: Mapping[Any, Op], known: Mapping[Any, Any]
+) -> "_Values":
+    """`inputs` gives the ops that stand for some nodes, and `known` torch's values of others."""
+    varying = _varying(nodes, set(inputs))
+    calls = [
+        node for node in nodes if node.op == "call_function" and node not in inputs and node not in known
+    ]
+    _require_converters([node for node in calls if node in varying])
+    values = _Values(b, inputs)
+    values.known.update(known)
+    for node in calls:
+        with _errors_of(node), b.layer(_layer_name(node)):
+            if node in varying:
+                values.built[node] = _convert(b, node, *map_arg((node.args, node.kwargs), values.for_builder))
+            else:
+                values.known[node] = _compute(node, values)
+    return values
 
 
 class _Values:
@@ -143,7 +157,7 @@ def _outputs(program: Any) -> dict[str, Any]:
     return outputs
 
 
-def _needed(graph: Any, outputs: list[Any]) -> list[Any]:
+def needed_nodes(graph: Any, outputs: list[Any]) -> list[Any]:
     needed = {source for source in outputs if isinstance(source, torch.fx.Node)}
     for node in reversed(graph.nodes):
         if node in needed:

@@ -24,6 +24,8 @@ LONGEST_STRIDE = 131071 // WORD_BYTES
 _MOST_GROUPS = 64
 _MOST_TRIED = 200
 _LOADS_TOGETHER = 4
+_footprint = functools.lru_cache(maxsize=1024)(Footprint)
+"""The trials of one fusion share most of theirs, and a footprint remembers its pages."""
 
 
 class Batching(NamedTuple):
@@ -135,11 +137,16 @@ class Batcher:
 
     def _footprints(self, nest: LoopNest) -> dict[int, Footprint]:
         words: dict[int, list[tuple[int, ...]]] = {}
+        written = nest.written
         for tensor, word in (*nest.loads, *nest.stores):
             if tensor not in self._held:
                 words.setdefault(tensor, []).append(word)
         return {
-            tensor: Footprint(some, nest.loops, tensor, overlap=tensor not in nest.written)
+            tensor: _footprint(
+                tuple(some),
+                tuple((loop.axis, loop.strides[tensor]) for loop in nest.loops),
+                tensor not in written,
+            )
             for tensor, some in sorted(words.items())
         }
 
@@ -169,14 +176,13 @@ class Batcher:
         words = sum(max(size, costs.get(tensor, (0, 0))[0]) for tensor, size in self.pages.items())
         if self.depth * words > self._room:
             return math.inf
-        written = sum(costs[tensor][0] for tensor in nest.written)
-        read = sum(
-            size * _reloaded(nest, batch, tensor)
-            for tensor, (size, _) in costs.items()
-            if tensor not in nest.written
-        )
-        sharing = ceil_div(len(machine.cores), machine.core_ports)
-        port = sharing * (read * machine.core_read_cycles + written * machine.burst_write_cycles(1))
+        moving, written = 0.0, nest.written
+        for tensor, (size, _) in costs.items():
+            read, write = machine.core_word_cycles(
+                footprints[tensor].run(batch) if machine.core_burst_words > 1 else 1
+            )
+            moving += size * (write if tensor in written else read * _reloaded(nest, batch, tensor))
+        port = ceil_div(len(machine.cores), machine.core_ports) * moving
         lanes = passes * lane_cycles(nest.formula, chunks, machine)
         if not nest.stores:
             # A sum stays in its register, and its loads come several at a time.

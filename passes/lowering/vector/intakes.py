@@ -158,8 +158,8 @@ def _keeps_words_whole(table: np.ndarray, size: int) -> bool:
     """Whether runs of so many indices have no word in common. An axis outside the lanes never has."""
     if not (table % LANES).any():
         return True
-    words = np.unique(np.stack([np.arange(len(table)) // size, table // LANES]), axis=1)[1]
-    return len(np.unique(words)) == len(words)
+    order = np.argsort(table // LANES)
+    return not np.diff(order // size)[np.diff(table[order] // LANES) == 0].any()
 
 
 def window_of(vector_op: VectorOp, axis: int) -> tensor.Window:

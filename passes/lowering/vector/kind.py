@@ -54,7 +54,7 @@ class Vector(Kind):
     ) -> float:
         assert isinstance(candidate.schedule, VectorSchedule)
         (layout, shape), walked = as_stored(layout, fusion.inputs[operand].shape), walked_shape(fusion)
-        each = machine.core_read_cycles / machine.core_ports
+        each = machine.core_word_cycles()[0] / machine.core_ports
         if not is_regular(layout, shape):
             return math.prod(shape) * each if is_relayout(fusion) else math.inf
         if isinstance(anchor_op(fusion), tensor.Gather):
@@ -105,4 +105,4 @@ class Vector(Kind):
 
     def _write_cycles(self, fusion: plan.Fusion, layout: Layout, machine: Machine) -> float:
         words = sum(used_words(*as_stored(each, fusion.shape)) for each in (layout, *further_layouts(fusion)))
-        return words * machine.burst_write_cycles(1) / machine.core_ports
+        return words * machine.core_word_cycles()[1] / machine.core_ports

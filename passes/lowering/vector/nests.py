@@ -209,10 +209,13 @@ def _least_among(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _tasks(vector_op: VectorOp, runs: Sequence[Sequence[AxisRun]]) -> Iterator[Task]:
+    def whole(word: Word, total: Term) -> Term:
+        return word.padded(vector_op.trace(word), 0)
+
     reduce = vector_op.reduce
     if reduce is None:
         for chosen in itertools.product(*runs):
-            yield Task(_nest(vector_op, chosen, lambda word, _: word.padded(vector_op.trace(word), 0)))
+            yield Task(_nest(vector_op, chosen, whole))
         return
 
     def finish(word: Word, total: Term) -> Term:
@@ -242,15 +245,43 @@ def _nest(
     trace: Callable[[Word, Term], Term],
     repeats: Sequence[int] | None = None,
 ) -> LoopNest:
+    """Tracing is slow, and the search meets the same groups in many layouts and tiles."""
+    groups, repeats = [run.group for run in runs], repeats or vector_op.frame_repeats
+    known = _traces(
+        (vector_op.work, trace.__name__, *repeats),
+        tuple((source.repeats, source.bit_count) for source in vector_op.sources),
+        tuple(_contents(group.frame, group.weights, *group.sources, *group.bits) for group in groups),
+    )
+    if not known:
+        known.append(_traced(vector_op, groups, trace, repeats))
+    start = tuple(
+        map(sum, zip((0,) * (len(vector_op.sources) + 1), *(run.starts.start for run in runs), strict=True))
+    )
+    loops = tuple(NestLoop(axis, *loop) for axis, run in enumerate(runs) for loop in run.starts.loops)
+    return LoopNest(*known[0], start, loops)
+
+
+_Traced = tuple[Formula, tuple[Load, ...], tuple[Load, ...]]
+"""A formula, its loads and its stores."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _traces(work: Hashable, sources: Hashable, groups: Hashable) -> list[_Traced]:
+    """Where one is kept. Unlike a vector op, these arguments keep no module alive."""
+    return []
+
+
+def _traced(
+    vector_op: VectorOp, groups: list[WordGroup], trace: Callable[[Word, Term], Term], repeats: Sequence[int]
+) -> _Traced:
     """`trace` is also given the sum so far, which starts as the argument after the loads."""
-    groups = [run.group for run in runs]
     loads: dict[Load, int] = {}
     source_repeats = [source.repeats for source in vector_op.sources]
     source_bits = [source.bit_count for source in vector_op.sources]
     total = last = Term("arg")
     stores: dict[Load, Term] = {}
     for members in itertools.product(*(_indices_by_label(group.frame // LANES) for group in groups)):
-        word = Word(groups, members, repeats or vector_op.frame_repeats, source_repeats, source_bits, loads)
+        word = Word(groups, members, repeats, source_repeats, source_bits, loads)
         place = tuple(
             int(group.frame[index[0]]) // LANES for group, index in zip(groups, members, strict=True)
         )
@@ -260,8 +291,4 @@ def _nest(
             stores[store] = stores[store] + share if store in stores else share
     terms = [last] if vector_op.reduce else stores.values()
     total.numbers = argument(len(loads)).numbers
-    start = tuple(
-        map(sum, zip((0,) * (len(vector_op.sources) + 1), *(run.starts.start for run in runs), strict=True))
-    )
-    loops = tuple(NestLoop(axis, *loop) for axis, run in enumerate(runs) for loop in run.starts.loops)
-    return LoopNest(Formula.of(*terms), tuple(loads), tuple(stores), start, loops)
+    return Formula.of(*terms), tuple(loads), tuple(stores)

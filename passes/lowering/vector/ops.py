@@ -1,6 +1,6 @@
 """A fusion as the cores see it: tables of addresses, and the formula of one word."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -67,6 +67,8 @@ class VectorOp:
     """The sources that it writes."""
     reduce: Reduce | None = None
     lookup: Lookup | None = None
+    work: Hashable = attrs.Factory(object)
+    """Equal for vector ops whose traces give the same formula for the same word, whatever their shapes."""
 
     @property
     def layout(self) -> Layout:

@@ -28,6 +28,7 @@ def add_padding(
     return []
 
 
+@functools.lru_cache(maxsize=1024)
 def padding_of(layout: Layout, shape: Shape) -> list[Move]:
     tables = layout.offsets(shape) if is_addressable(layout, shape) else [layout.places(shape).reshape(-1)]
     is_empty = np.ones(ceil_div(layout.elements(shape), LANES), bool)

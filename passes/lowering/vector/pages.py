@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 
 from kohaku_ir.dialects.choreo.access import MAX_DIMS, Dims, simplest, walk
 from kohaku_ir.passes.lowering.progressions import Progression, progressions
-from kohaku_ir.passes.lowering.vector.nests import NestLoop
 
 Word = tuple[int, ...]
 
@@ -36,16 +35,24 @@ class _Dim(NamedTuple):
 class Footprint:
     """The words of one tensor that a group touches, as blocks of evenly spaced ones."""
 
-    def __init__(self, words: Sequence[Word], loops: Sequence[NestLoop], tensor: int, overlap: bool) -> None:
-        """With `overlap`, words that neighbouring groups share are moved once."""
-        self._words, self._loops, self._tensor, self._overlap = set(words), loops, tensor, overlap
+    def __init__(self, words: Sequence[Word], loops: Sequence[tuple[int, int]], overlap: bool) -> None:
+        """A loop is an axis and a stride. With `overlap`, words that neighbours share are moved once."""
+        self._words, self._loops, self._overlap = set(words), loops, overlap
         along = [progressions((word,) for word in sorted(set(column))) for column in zip(*words, strict=True)]
         self._blocks = list(itertools.product(*along))
         self.shapes = math.prod(len({piece.loops for piece in pieces}) for pieces in along)
         """Blocks of one shape have the same strides in a page, and so can share a descriptor."""
+        self._costs: dict[tuple[tuple[int, ...], int], tuple[int, int]] = {}
+        self._pages: dict[tuple[int, ...], Page] = {}
 
     def cost(self, batch: Sequence[int], longest_stride: int) -> tuple[int, int]:
         """The words of the page, and the walks that a core needs for them."""
+        key = tuple(batch), longest_stride
+        if key not in self._costs:
+            self._costs[key] = self._cost(*key)
+        return self._costs[key]
+
+    def _cost(self, batch: Sequence[int], longest_stride: int) -> tuple[int, int]:
         words = walks = 0
         for block in self._blocks:
             dims = [dim for axis in self._dims(block, batch) for dim in axis]
@@ -53,7 +60,22 @@ class Footprint:
             walks += math.prod(dim.size for dim in dims if abs(dim.stride) > longest_stride)
         return words, walks
 
-    def page(self, batch: Sequence[int]) -> Page:
+    def run(self, batch: Sequence[int]) -> int:
+        """How many consecutive words the first block's transfer moves at a time."""
+        dims = [dim for axis in self._dims(self._blocks[0], batch) for dim in axis]
+        run = 1
+        for dim in sorted(dims, key=lambda dim: abs(dim.stride)):
+            if dim.stride != run:
+                break
+            run *= dim.size
+        return run
+
+    def page(self, batch: tuple[int, ...]) -> Page:
+        if batch not in self._pages:
+            self._pages[batch] = self._page(batch)
+        return self._pages[batch]
+
+    def _page(self, batch: Sequence[int]) -> Page:
         transfers, places, size = [], {}, 0
         for block in self._blocks:
             by_axis = self._dims(block, batch)
@@ -91,7 +113,7 @@ class Footprint:
         by_axis = [[_Dim(count, step[0]) for count, step in piece.loops] for piece in block]
         levels = [len(dims) for dims in by_axis]
         for number in reversed(range(len(batch))):
-            axis, stride = self._loops[number].axis, self._loops[number].strides[self._tensor]
+            axis, stride = self._loops[number]
             if batch[number] == 1 or stride == 0:
                 continue
             dims = by_axis[axis]

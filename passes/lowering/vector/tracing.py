@@ -3,12 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.columns import FusedColumns
+from kohaku_ir.dialects.relayout import Relayout
 from kohaku_ir.dialects.tensor.base import identity_map
 from kohaku_ir.dialects.tensor.pooling import Windowed
 from kohaku_ir.formula import LANES, Formula, Term
@@ -54,10 +55,28 @@ def vector_op_of(fusion: plan.Fusion, candidate: Candidate) -> VectorOp:
             else formulas(word, {op: inner(word) for op, inner in anchored.items()})[value]
         )
 
-    vector_op.trace = functools.partial(trace, fusion.root)
+    vector_op.trace, vector_op.work = functools.partial(trace, fusion.root), _work(fusion, vector_op.shape)
     for value in fusion.yielded[1:]:
         vector_op.further[vector_op.add_source(value, indices)] = functools.partial(trace, value)
     return vector_op
+
+
+def _work(fusion: plan.Fusion, walked: Shape) -> Hashable:
+    """All that a trace takes from the body."""
+    numbers = {op: number for number, op in enumerate(fusion.body)}
+
+    def meaning(op: Op) -> Hashable:
+        if isinstance(op, tensor.Elementwise):
+            return op.formula
+        if isinstance(op, plan.Argument):
+            return op.shape == walked
+        shapes = () if isinstance(op, Relayout | plan.Yield) else (each.shape for each in op.operands)
+        return *op.attributes.values(), *shapes
+
+    steps: list[object] = [
+        (type(op), op.type and op.type.dtype, meaning(op), *map(numbers.get, op.operands)) for op in numbers
+    ]
+    return tuple(steps)
 
 
 def _in_layout(fusion: plan.Fusion, layouts: dict[Op, Layout], shape: Shape, layout: Layout) -> VectorOp:
@@ -218,6 +237,7 @@ def _reduction(
         return epilogue(word, {op: total})[fusion.root]
 
     vector_op.reduce = Reduce(op.axes, identity, combine, finish)
+    vector_op.work = _work(fusion, shape), frame
     return vector_op
 
 

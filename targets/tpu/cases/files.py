@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from kohaku_ir.machine import Machine, resolve_machine
+from kohaku_ir.machine.hardware import later_fields, stored_fields
 from kohaku_ir.support.archives import json_and_npz, npz_bytes, read_npz
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import write_files
@@ -16,8 +17,11 @@ from kohaku_ir.targets.tpu.sim import rounds as parsing
 from kohaku_ir.targets.tpu.sim.report import Report
 from kohaku_ir.targets.tpu.sim.rounds import Round
 
-VERSION = 1
-"""Recorded cases carry no version, and count as 1."""
+VERSION = 2
+"""Version 2 adds a machine's bursts and what it has in flight. A case that needs neither is of version 1.
+
+Recorded cases carry no version, and count as 1.
+"""
 _RECORDED_LATENCY, _DDR_LATENCY = 2, 32
 _STRUCTURE = ("version", "name", "machine", "mesh", "load", "rounds", "expect")
 
@@ -69,7 +73,8 @@ def _describe(machine: Machine) -> dict[str, Any]:
     if machine.name in ("6+4", "2+2") and resolve_machine(machine.name) == plain:
         latency = {} if machine.dram_latency == _RECORDED_LATENCY else {"dram_latency": machine.dram_latency}
         return {"machine": machine.name} | ({"mesh": latency} if latency else {})
-    return {"machine": machine.name, "mesh": attrs.asdict(machine, filter=lambda a, _: a.name != "name")}
+    fields = stored_fields(machine)
+    return {"machine": fields.pop("name"), "mesh": fields}
 
 
 def _cycles(report: Report) -> dict[str, Any]:
@@ -102,7 +107,8 @@ def save_case(
             entry = {"addr": _check_region(machine, address, len(data)), "key": f"{prefix}{index}"}
             yield entry | ({"bytes": len(data)} if prefix == "out" else {})
 
-    case = {"version": VERSION, "name": json_path.stem, "about": about, **_describe(machine), "tags": [*tags]}
+    version = VERSION if later_fields(machine) else 1
+    case = {"version": version, "name": json_path.stem, "about": about, **_describe(machine), "tags": [*tags]}
     case["load"] = list(listed(memory, "in"))
     case["rounds"] = [_plain_round(number, round_, machine) for number, round_ in enumerate(rounds)]
     case["expect"] = list(listed(expect, "out"))
@@ -154,9 +160,9 @@ def load_case(path: str | os.PathLike[str]) -> Case:
         raise KohakuError(f"cannot read {json_path}: {error.strerror or error}") from error
     except (ValueError, RecursionError) as error:
         raise KohakuError(f"{json_path} is damaged or is not JSON: {error}") from error
-    if isinstance(case, dict) and case.get("version", VERSION) != VERSION:
+    if isinstance(case, dict) and case.get("version", 1) not in range(1, VERSION + 1):
         raise KohakuError(
-            f"{json_path} has version {case['version']!r:.20}, not {VERSION}; upgrade kohaku_ir"
+            f"{json_path} has version {case['version']!r:.20}, not 1 to {VERSION}; upgrade kohaku_ir"
         )
     lists = ("load", "rounds", "expect")
     if (

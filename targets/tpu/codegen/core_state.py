@@ -14,6 +14,9 @@ from kohaku_ir.targets.tpu.isa import core, vector
 
 _STRIDES = core.DESC_DIM.fields["stride"].values
 _UNIT = ((1, 0),) * core.DIMENSIONS
+_remembered = functools.lru_cache(maxsize=1 << 14)
+_set_base, _set_dimension = _remembered(core.set_base), _remembered(core.set_dimension)
+_imem, _run, _fill, _drain = map(_remembered, (core.IMEM, core.RUN, vector.FILL, vector.DRAIN))
 
 Descriptors = Sequence[tuple[int, Walk]]
 """The first word of L1 and the walk for descriptors 0, 1, ..."""
@@ -89,7 +92,7 @@ class CoreState:
         own: list[Flit] = []
         shared: list[Flit] = []
         for number, (first, steps) in enumerate(descriptors):
-            self._describe(number, core.set_base(number, first), steps, shared, shared)
+            self._describe(number, _set_base(number, first), steps, shared, shared)
         free = list(range(kept, self._machine.core_descriptors)) or [0]
         head = []
         for transfer in transfers:
@@ -100,14 +103,12 @@ class CoreState:
             number = min(free, key=lambda n: (self._walks.get(n) != steps, n in self._walks, -n))
             free.remove(number)
             field = core.DESC_BASE.fields["base"]
-            base = addressed(core.set_base(number, 0), field, transfer.base, transfer.start)
+            base = addressed(_set_base(number, 0), field, transfer.base, transfer.start)
             self._describe(number, base, steps, own, shared)
-            head.append(
-                (vector.FILL if transfer.is_fill else vector.DRAIN)(desc=number, first=transfer.first)
-            )
+            head.append((_fill if transfer.is_fill else _drain)(desc=number, first=transfer.first))
         start = self._load(body, shared) - len(head)
         self._store(start, head, shared)
-        return [*own, *shared, core.RUN(pc=start)]
+        return [*own, *shared, _run(pc=start)]
 
     def _load(self, body: tuple[int, ...], flits: list[Flit]) -> int:
         if body not in self._bodies:
@@ -129,7 +130,7 @@ class CoreState:
         for pc, word in enumerate(words, first):
             if self._program.get(pc) != word:
                 self._program[pc] = word
-                flits.append(core.IMEM(pc=pc, word=word))
+                flits.append(_imem(pc=pc, word=word))
 
     def _describe(self, number: int, base: Flit, steps: Walk, bases: list[Flit], dims: list[Flit]) -> None:
         if self._bases.get(number) != base:
@@ -138,7 +139,7 @@ class CoreState:
         old, self._walks[number] = self._walks.get(number), _padded(steps)
         for dimension, (bound, stride) in enumerate(self._walks[number]):
             if old is None or old[dimension] != (bound, stride):
-                dims.append(core.set_dimension(number, dimension, stride, bound))
+                dims.append(_set_dimension(number, dimension, stride, bound))
 
 
 def _padded(steps: Walk) -> Walk:

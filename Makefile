@@ -27,6 +27,7 @@ lint: install
 
 docs: $(VENV)/.runtime
 	$(BIN)/python docs/generate.py
+	$(BIN)/python docs/images/generate.py
 
 install: $(VENV)/.development
 

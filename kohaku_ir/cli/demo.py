@@ -66,7 +66,7 @@ def demo(
 
     error_of_logits = relative_error(logits, expected)
     cosine = float(np.vdot(saliency, exact) / np.linalg.norm(saliency) / np.linalg.norm(exact))
-    rendering.save_diagram(kir.to_dot(executable.module).source, diagram)
+    rendering.save_diagram(kir.to_dot(executable.module, report=result.report).source, diagram)
     write_files({model_copy: MODEL.read_bytes(), first_digit: npy_bytes(images[0])})
 
     right, agreeing = int((classes == labels).sum()), int((classes == expected.argmax(1)).sum())

@@ -2,15 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
 import kohaku_ir as kir
 from kohaku_ir.cli.options import Lowering, Model
 from kohaku_ir.debug import Snapshots
-from kohaku_ir.dialects.choreo import Section
-from kohaku_ir.draw import MAX_NODES
+from kohaku_ir.dialects.choreo import Section, Tensor
 from kohaku_ir.draw.rendering import format_of, save_diagram
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import reserve_outputs
@@ -33,22 +32,28 @@ def dot(
         str | None, typer.Option(metavar="NAME", help="One section's engines: its number, name or layer.")
     ] = None,
     around: Annotated[
-        str | None, typer.Option(metavar="NAME", help="One op's neighbours: its name or layer.")
+        str | None, typer.Option(metavar="NAME", help="One layer, or one op with its neighbours.")
     ] = None,
     faults: Annotated[
         bool, typer.Option("--faults", help="Draw what the verifier refuses, with the ops at fault marked.")
     ] = False,
-    radius: Annotated[int, typer.Option(min=0, help="How many edges --around follows.")] = 2,
+    radius: Annotated[
+        int | None, typer.Option(min=0, help="How many edges --around follows: 1 from a layer, 2 from an op.")
+    ] = None,
+    depth: Annotated[
+        int | None, typer.Option(min=1, help="Open the modules this far. [default: what fits a screen]")
+    ] = None,
     max_nodes: Annotated[
-        int, typer.Option(min=0, help="Collapse beyond this many nodes; 0 never does.")
-    ] = MAX_NODES,
+        int | None, typer.Option(min=0, help="Draw every op or call, up to this many; 0 for no limit.")
+    ] = None,
 ) -> None:
-    """Draw a module, as it is or after passes.
+    """Draw a module, as it is or after passes. A .kexe file, or --lowered, adds cycles.
 
     \b
     Examples:
       kohaku-ir dot model.onnx -o model.svg
-      kohaku-ir dot model.onnx --lowered -o sections.svg
+      kohaku-ir dot model.onnx --lowered --depth 2 -o cycles.svg
+      kohaku-ir dot model.kexe --around layer1.0 -o layer.svg
       kohaku-ir dot model.onnx --lowered --section 3 -o engines.png
       kohaku-ir dot model.onnx --stop-after assign-layouts --around conv2d4 -o conv.svg
       kohaku-ir dot model.onnx --each-pass -o steps.svg
@@ -57,23 +62,40 @@ def dot(
         raise typer.BadParameter("--each-pass needs --output, and goes with neither --section nor --around")
     if output is not None:
         format_of(output)
-    module = model.read()
+    room: int | Literal["auto"] | None = "auto" if max_nodes is None else max_nodes or None
     if each_pass and output is not None:
-        _draw_each_pass(module, lowering, output, max_nodes or None)
+        _draw_each_pass(model.read(), lowering, output, max_nodes=room, depth=depth)
         return
+    executable = model.executable(lowering)
+    module = executable.module if executable else model.read()
     reserve_outputs(output)
-    if lowered or lowering.edits_pipeline:
+    if executable is None and (lowered or lowering.edits_pipeline):
         module = lowering.lower(module)
+        executable = lowering.backend().build(module) if section is None and _can_run(module) else None
+    report = executable.estimate() if executable and executable.counts_cycles and section is None else None
     marked = _ops_at_fault(module) if faults else []
     at_fault = marked[0].enclosing(Section) if marked else None
     picked = int(section) if section and section.isdecimal() else section or at_fault
     source = kir.to_dot(
-        module, section=picked, around=around, radius=radius, mark=marked, max_nodes=max_nodes or None
+        module,
+        section=picked,
+        around=around,
+        radius=radius,
+        mark=marked,
+        max_nodes=room,
+        depth=depth,
+        report=report,
     ).source
     if output is None:
         sys.stdout.write(source)
     else:
         save_diagram(source, output)
+
+
+def _can_run(module: kir.Module) -> bool:
+    """Whether it is a choreography whose tensors all have their places."""
+    tensors = [tensor for tensor in module.walk(Tensor) if not tensor.is_index]
+    return bool(tensors) and all(tensor.address is not None for tensor in tensors)
 
 
 def _ops_at_fault(module: kir.Module) -> list[kir.Op]:
@@ -85,7 +107,7 @@ def _ops_at_fault(module: kir.Module) -> list[kir.Op]:
     return []
 
 
-def _draw_each_pass(module: kir.Module, lowering: Lowering, output: Path, max_nodes: int | None) -> None:
+def _draw_each_pass(module: kir.Module, lowering: Lowering, output: Path, **options: Any) -> None:
     snapshots, failure = Snapshots(), None
     try:
         lowering.lower(module, snapshots)
@@ -98,7 +120,7 @@ def _draw_each_pass(module: kir.Module, lowering: Lowering, output: Path, max_no
     }
     reserve_outputs(*edited)
     for path, snapshot in edited.items():
-        save_diagram(kir.to_dot(snapshot, max_nodes=max_nodes).source, path)
+        save_diagram(kir.to_dot(snapshot, **options).source, path)
         print(path)
     if failure is not None:
         raise failure

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from kohaku_ir.dialects import plan, tensor
-from kohaku_ir.formula.formula import Step
+from kohaku_ir.dialects import plan
+from kohaku_ir.formula.formula import Formula, Step
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.records import fields_of, record
 
@@ -28,7 +28,8 @@ def note_of(fusion: plan.Fusion) -> FusionNote:
 
 def op_names(op: Op) -> list[str]:
     """Its name, or the functions of its formula."""
-    steps = op.formula.steps if isinstance(op, tensor.Fused) else ()
+    formula = getattr(op, "formula", None) if "formula" in op.fields else None
+    steps = formula.steps if isinstance(formula, Formula) else ()
     names = [
         "relu" if step.kind == "max" and _ZERO in (steps[at] for at in step.args) else step.kind
         for step in steps

@@ -1,36 +1,51 @@
-"""Ops as nodes joined by their data, and ways to show less of them."""
+"""Nodes joined by their data, and ways to show less of them."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import attrs
 
-from kohaku_ir.draw.sheet import RULE, Sheet, bold, escape, faint, stacked, type_text
-from kohaku_ir.formula import Formula
-from kohaku_ir.ir.data import Data
+from kohaku_ir.dialects.fusion_note import op_names
+from kohaku_ir.draw.labels import GROUP, colour_of, counted, field_texts, op_label, shade
+from kohaku_ir.draw.sheet import RULE, Link, Sheet, bold, escape, faint, stacked
 from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.signature import Boundary
-from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.integers import ceil_div
+from kohaku_ir.text.printer import Printer
 
-PLAIN, BOUNDARY = "#ffffff", "#d8f3dc"
-_SOURCE, _GROUP = "#f1f3f5", "#e9e3f8"
-_BY_DIALECT = {"tensor": "#e3effd", "phase": "#ffeccc"}
 _MOST_RUNS = 60
 _EDGES_INTO_A_RUN = 4
-_LONGEST_FIELD = 60
+_KINDS_LISTED = 3
 
 
-@attrs.frozen
+class Box(NamedTuple):
+    key: Hashable
+    title: str
+    fill: str = ""
+    """Without one it is the outline of an op's body, and the op has a node in it."""
+    link: Link | None = None
+
+
+@attrs.frozen(eq=False)
 class Node:
     ops: tuple[Op, ...]
-    """The ops that it stands for. The last gives its value."""
+    """All that it stands for. It is marked if one of them is."""
     colour: str
-    lines: tuple[str, ...] = ()
-    """Its label, unless that is the usual one for its ops."""
+    lines: tuple[str, ...]
+    boxes: tuple[Box, ...] = ()
+    """The outermost first."""
+    layer: str = ""
+    work: tuple[str, ...] = ()
+    """The name of each op or call that it stands for. Inputs, constants and outputs do no work."""
+    cycles: int | None = None
+    link: Link | None = None
+    upward: bool = False
+    """It is in a backward pass that is drawn beside the forward one, and runs against it."""
 
 
 @attrs.frozen
@@ -40,142 +55,159 @@ class Flow:
     nodes: list[Node]
     edges: list[tuple[int, int]]
     notes: tuple[str, ...] = ()
-    boxes: dict[Op, tuple[str, str]] = attrs.field(factory=dict, kw_only=True)
-    """The label and the fill of the box around an op's body, unless they are the usual ones."""
+    unit: str = "op"
+    """What one piece of work is called."""
+    total_cycles: int = 0
 
     @staticmethod
-    def of_ops(module: BaseModule) -> Flow:
+    def of_ops(module: BaseModule, printer: Printer) -> Flow:
         positions = {op: at for at, op in enumerate(module.walk())}
         edges = [
             (positions[used], at) for op, at in positions.items() for used in op.operands if used in positions
         ]
-        return Flow([Node((op,), colour_of(op)) for op in positions], edges)
+        outlines = {
+            op: Box(op, " ".join([bold(op.name), *map(escape, field_texts(op, printer))]))
+            for op in positions
+            if op.has_body
+        }
+        return Flow([op_node(op, printer, boxes_around(op, outlines.__getitem__)) for op in positions], edges)
 
-    def around(self, centre: Op, radius: int) -> Flow:
-        near = {at for at, node in enumerate(self.nodes) if centre in node.ops}
-        if not near:
-            raise KohakuError(f"{centre!r} is not in the diagram, as no call uses it")
+    def near(self, centres: Iterable[int], radius: int) -> set[int]:
+        found = set(centres)
         for _ in range(min(radius, len(self.nodes))):
-            near |= {end for edge in self.edges if edge[0] in near or edge[1] in near for end in edge}
-        kept = {old: new for new, old in enumerate(sorted(near))}
+            found |= {end for edge in self.edges if edge[0] in found or edge[1] in found for end in edge}
+        return found
+
+    def only(self, places: Iterable[int]) -> Flow:
+        kept = {old: new for new, old in enumerate(sorted(places))}
         edges = [(kept[a], kept[b]) for a, b in self.edges if a in kept and b in kept]
-        note = f"{len(kept)} of {len(self.nodes)} nodes are shown."
-        return Flow([self.nodes[at] for at in kept], edges, (note,), boxes=self.boxes)
+        return attrs.evolve(self, nodes=[self.nodes[at] for at in kept], edges=edges)
+
+    def noting(self, *notes: str) -> Flow:
+        return attrs.evolve(self, notes=(*self.notes, *notes))
+
+    def merged(self, keys: Sequence[Hashable], make: Callable[[Hashable, list[Node]], Node]) -> Flow:
+        """One node for all those that have the same key."""
+        members: dict[Hashable, list[Node]] = {}
+        for key, node in zip(keys, self.nodes, strict=True):
+            members.setdefault(key, []).append(node)
+        places = {key: at for at, key in enumerate(members)}
+        edges = dict.fromkeys((places[keys[a]], places[keys[b]]) for a, b in self.edges if keys[a] != keys[b])
+        return attrs.evolve(self, nodes=[make(*each) for each in members.items()], edges=list(edges))
+
+    def without_parameters(self) -> Flow:
+        """Each constant and state is part of the first node that reads or writes it."""
+        hosts: dict[int, int] = {}
+        for edge in sorted(self.edges):
+            for guest, host in (edge, edge[::-1]):
+                if _is_parameter(self.nodes[guest]) and not _is_parameter(self.nodes[host]):
+                    hosts.setdefault(guest, host)
+        nodes = list(self.nodes)
+        for guest, host in hosts.items():
+            nodes[host] = attrs.evolve(nodes[host], ops=(*nodes[guest].ops, *nodes[host].ops))
+        kept = (at for at, node in enumerate(self.nodes) if not _is_parameter(node))
+        return attrs.evolve(self, nodes=nodes).only(kept)
+
+    def summary(self, title: str, members: Sequence[Node]) -> Node:
+        """One node in place of several."""
+        work = tuple(name for node in members for name in node.work)
+        timed = [node.cycles for node in members if node.cycles is not None]
+        kinds = [name for name, _ in Counter(work).most_common()]
+        listed = ", ".join(kinds[:_KINDS_LISTED] + ["…"] * (len(kinds) > _KINDS_LISTED))
+        contents = f"{counted(len(work), self.unit)}: {listed}" if len(work) > 1 else listed
+        return Node(
+            tuple(op for node in members for op in node.ops),
+            GROUP,
+            (bold(title), faint(contents)) if title else (escape(contents or "…"),),
+            work=work,
+            cycles=sum(timed) if timed else None,
+        )
 
     def collapsed(self, max_nodes: int | None) -> Flow:
-        """At most that many nodes: one for each layer if that is few enough, or else one for each run."""
+        """At most that many nodes, each for a run of them."""
         if max_nodes is None or len(self.nodes) <= max_nodes:
             return self
-        # A node without operands, such as a weight, joins its first user.
-        has_operands = {target for _, target in self.edges}
-        hosts = {source: target for source, target in reversed(self.edges) if source not in has_operands}
-        leaders = [at for at in range(len(self.nodes)) if at not in hosts]
-        layers = itertools.groupby(leaders, lambda at: self.nodes[at].ops[-1].origin or at)
-        runs = [list(members) for _, members in layers]
-        if len(runs) > max_nodes:
-            size = ceil_div(len(runs), min(max_nodes, _MOST_RUNS))
-            runs = [list(itertools.chain(*runs[at : at + size])) for at in range(0, len(runs), size)]
-        run_of = {at: number for number, run in enumerate(runs) for at in run}
-        guests: list[list[Op]] = [[] for _ in runs]
-        for guest, host in sorted(hosts.items()):
-            run_of[guest] = run_of[host]
-            guests[run_of[host]] += self.nodes[guest].ops
-        nodes = [
-            self.nodes[run[0]]
-            if len(run) == 1
-            else Node((*guests[number], *(op for at in run for op in self.nodes[at].ops)), _GROUP)
-            for number, run in enumerate(runs)
-        ]
-        joined = sorted({(run_of[b], -run_of[a]) for a, b in self.edges if run_of[a] != run_of[b]})
+
+        def run(_: Hashable, members: list[Node]) -> Node:
+            layers = [node.layer for node in members if node.layer and node.work]
+            keys = [op.key for node in members for op in node.ops[-1:] if isinstance(op, Boundary)]
+            title = " … ".join(dict.fromkeys((layers or keys)[:1] + (layers or keys)[-1:]))
+            return attrs.evolve(self.summary(title, members), link=Link(layers[0]) if layers else None)
+
+        size = ceil_div(len(self.nodes), min(max_nodes, _MOST_RUNS))
+        flow = self.merged([at // size for at in range(len(self.nodes))], run)
+        joined = sorted((target, -source) for source, target in flow.edges)
         edges = [
             (-source, target)
             for _, into in itertools.groupby(joined, lambda edge: edge[0])
             for target, source in itertools.islice(into, _EDGES_INTO_A_RUN)
         ]
-        notes = [
-            f"{len(self.nodes)} nodes are collapsed into {len(nodes)}; pick an op to see its neighbours."
-        ]
+        notes = [f"{len(self.nodes)} nodes are collapsed into {len(flow.nodes)}."]
         if len(edges) < len(joined):
             notes.append(f"The {len(joined) - len(edges)} longest edges are left out.")
-        return Flow(nodes, edges, (*self.notes, *notes), boxes=self.boxes)
+        return attrs.evolve(flow, edges=edges).noting(*notes)
 
     def draw(self, sheet: Sheet) -> None:
         sheet.notes += self.notes
-        boxes: list[Op] = []
+        ranks: dict[Hashable, int] = {}
         for node in self.nodes:
-            wanted = _boxes_around(node)
-            while boxes != wanted[: len(boxes)]:
-                boxes.pop()
+            for key in (*(box.key for box in node.boxes), node):
+                ranks.setdefault(key, len(ranks))
+        most = max((node.cycles or 0 for node in self.nodes), default=0)
+        boxes: tuple[Box, ...] = ()
+        for node in sorted(
+            self.nodes, key=lambda node: [*(ranks[box.key] for box in node.boxes), ranks[node]]
+        ):
+            while boxes != node.boxes[: len(boxes)]:
+                boxes = boxes[:-1]
                 sheet.close_box()
-            for owner in wanted[len(boxes) :]:
-                boxes.append(owner)
-                if owner in self.boxes:
-                    label, fill = self.boxes[owner]
-                    sheet.open_box(label, style="rounded,filled", color=RULE, fillcolor=fill)
-                else:
-                    label = " ".join([bold(owner.name), *map(escape, _fields(owner, sheet))])
-                    sheet.open_box(label, style="rounded", color=RULE)
+            for box in node.boxes[len(boxes) :]:
+                _open(box, sheet)
+            boxes = node.boxes
             if not sheet.marked.isdisjoint(node.ops):
-                sheet.marked.add(node.ops[-1])
-            lines = node.lines or (
-                op_label(node.ops[0], sheet) if len(node.ops) == 1 else _run_label(node.ops)
-            )
-            sheet.node(node.ops[-1], stacked(lines), fillcolor=node.colour)
+                sheet.marked.add(node)
+            lines, colour = node.lines, node.colour
+            if node.cycles is not None:
+                lines = (f"{lines[0]}&nbsp;&nbsp; {self.cycles_text(node.cycles)}", *lines[1:])
+                colour = shade(node.cycles / max(1, most))
+            sheet.node(node, stacked(lines), node.link, fillcolor=colour)
         for _ in boxes:
             sheet.close_box()
-        for source, target in self.edges:
-            sheet.edge(sheet.id(self.nodes[source].ops[-1]), sheet.id(self.nodes[target].ops[-1]))
+        for source, target in ((self.nodes[a], self.nodes[b]) for a, b in self.edges):
+            if source.upward and target.upward:
+                sheet.edge(sheet.id(target), sheet.id(source), dir="back")
+            elif source.upward or target.upward:
+                sheet.edge(sheet.id(source), sheet.id(target), style="dashed", color=RULE, minlen=0)
+            else:
+                sheet.edge(sheet.id(source), sheet.id(target))
+
+    def cycles_text(self, cycles: int) -> str:
+        return f"{cycles:,} cycles, {cycles / max(1, self.total_cycles):.1%}"
 
 
-def _boxes_around(node: Node) -> list[Op]:
-    op: Op | None = node.ops[-1]
-    owners = []
-    while op is not None and (len(node.ops) == 1 or node.lines):
-        if op.has_body:
-            owners.append(op)
-        op = op.parent
-    return owners[::-1]
+def op_node(op: Op, printer: Printer, boxes: tuple[Box, ...] = ()) -> Node:
+    work = tuple(op_names(op)[:1]) if op.operand_fields and not isinstance(op, Boundary) else ()
+    link = Link(op.origin) if op.origin and work else None
+    return Node((op,), colour_of(op), op_label(op, printer), boxes, op.origin, work, link=link)
 
 
-def colour_of(op: Op) -> str:
-    if isinstance(op, Boundary):
-        return BOUNDARY
-    return _BY_DIALECT.get(op.name.partition(".")[0], PLAIN) if op.operand_fields else _SOURCE
+def boxes_around(op: Op, box_of: Callable[[Op], Box]) -> tuple[Box, ...]:
+    owner = op if op.has_body else op.parent
+    boxes = []
+    while owner is not None:
+        boxes.append(box_of(owner))
+        owner = owner.parent
+    return tuple(boxes[::-1])
 
 
-def _fields(op: Op, sheet: Sheet) -> list[str]:
-    texts = []
-    for name, value in op.attributes.items():
-        if isinstance(value, Formula):
-            texts.append(", ".join(step.kind for step in value.steps if step.args))
-        elif not (isinstance(value, Data) and value.array.size > 4) and (
-            name != "key" or not isinstance(op, Boundary)
-        ):
-            texts += sheet.printer.fields(op, [name])
-    return texts
+def _is_parameter(node: Node) -> bool:
+    op = node.ops[-1]
+    return op.is_state if isinstance(op, Boundary) else not node.work
 
 
-def op_label(op: Op, sheet: Sheet) -> tuple[str, ...]:
-    title = bold(op.name) + (f" {faint(sheet.printer.names[op])}" if op in sheet.printer.names else "")
-    lines = [title, escape(op.key)] if isinstance(op, Boundary) else [title]
-    fields = _fields(op, sheet)
-    short = sum(map(len, fields)) < _LONGEST_FIELD
-    lines += [
-        faint(text, _LONGEST_FIELD + len(fields))
-        for text in ([" ".join(fields)] if short else fields)
-        if text
-    ]
-    lines += [escape(type_text(op.type))] if op.type else []
-    if op.origin and op.origin != getattr(op, "key", None):
-        lines.append(faint(op.origin))
-    return tuple(lines)
-
-
-def _run_label(ops: tuple[Op, ...]) -> tuple[str, ...]:
-    origins = [op.origin for op in ops if op.origin and op.operand_fields]
-    counts = Counter(op.name for op in ops).most_common()
-    kinds = [f"{count} {name}" for name, count in counts[:3]] + (["…"] if len(counts) > 3 else [])
-    lines = [bold(f"{len(ops)} ops"), faint(", ".join(kinds))]
-    lines += [escape(" … ".join(dict.fromkeys(origins[:1] + origins[-1:])))] if origins else []
-    lines += [escape(op.key) for op in ops if isinstance(op, Boundary)][:3]
-    return (*lines, escape(type_text(ops[-1].type))) if ops[-1].type else tuple(lines)
+def _open(box: Box, sheet: Sheet) -> None:
+    if box.fill:
+        sheet.open_box("", style="rounded,filled", color=RULE, fillcolor=box.fill)
+        sheet.title(box.key, box.title, box.link)
+    else:
+        sheet.open_box(box.title, style="rounded", color=RULE)

@@ -14,6 +14,7 @@ _LEAST_ROWS = 40
 
 
 def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: int | None) -> None:
+    sheet.direction = "LR"
     engines = section.engines
     rows = None if max_nodes is None else max(_LEAST_ROWS, max_nodes // max(1, len(engines)))
     placed = [op for op in section.body if isinstance(op, choreo.Engine | choreo.Fifo)]

@@ -1,19 +1,21 @@
 """A plan as a diagram: each fusion, group and prologue is a box around its ops."""
 
+import attrs
+
 from kohaku_ir.dialects import plan
+from kohaku_ir.dialects.fusion_note import schedule_fields
 from kohaku_ir.dialects.plan.regions import Region
-from kohaku_ir.draw.flow import Flow, Node, colour_of, op_label
-from kohaku_ir.draw.sheet import Sheet, bold, faint, stacked
+from kohaku_ir.draw.flow import Box, Flow, boxes_around, op_node
+from kohaku_ir.draw.sheet import bold, faint, stacked
 from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
-from kohaku_ir.ir.records import fields_of
+from kohaku_ir.text.printer import Printer
 
 _FILLS = {"gemm": "#fff4e0", "vector": "#eefaf0", "copy": "#f4f0fb"}
-_SHOWN = (int, str, tuple)
-_FIELDS_IN_A_LINE = 3
+_FIELDS_IN_A_LINE = 2
 
 
-def plan_flow(module: BaseModule, sheet: Sheet) -> Flow:
+def plan_flow(module: BaseModule, printer: Printer) -> Flow:
     """Arguments, yields and results get no nodes: edges lead straight through the walls of the boxes."""
     sources = _sources(module)
     hidden: dict[Op, list[Op]] = {}
@@ -27,15 +29,16 @@ def plan_flow(module: BaseModule, sheet: Sheet) -> Flow:
         for v in op.operands
         if sources.get(v, v) in places
     ]
+    boxes: dict[Op, Box] = {op: Box(op, _title(op, printer), _fill(op)) for op in module.walk(Region)}
     nodes = []
     for op in drawn:
-        lines = op_label(op, sheet)
+        node = op_node(op, printer, boxes_around(op, lambda owner: boxes.get(owner, Box(owner, ""))))
+        lines, layer = node.lines, op.origin or (op.parent.origin if op.parent else "")
         fusion = op.parent if isinstance(op.parent, plan.Fusion) else None
         if fusion is not None and fusion in hidden.get(op, ()) and fusion.type and fusion.type.layout:
             lines += (faint(f"in {fusion.type.layout.key}"),)
-        nodes.append(Node((*hidden.get(op, ()), op), colour_of(op), lines))
-    boxes: dict[Op, tuple[str, str]] = {op: (_title(op, sheet), _fill(op)) for op in module.walk(Region)}
-    return Flow(nodes, list(dict.fromkeys(edges)), boxes=boxes)
+        nodes.append(attrs.evolve(node, ops=(*hidden.get(op, ()), op), lines=lines, layer=layer))
+    return Flow(nodes, list(dict.fromkeys(edges)))
 
 
 def _sources(module: BaseModule) -> dict[Op, Op]:
@@ -54,13 +57,11 @@ def _sources(module: BaseModule) -> dict[Op, Op]:
     return sources
 
 
-def _title(region: Region, sheet: Sheet) -> str:
+def _title(region: Region, printer: Printer) -> str:
     name = f"{region.kind} fusion" if isinstance(region, plan.Fusion) else region.name
-    lines = [f"{bold(name)} {faint(sheet.printer.names.get(region, ''))}"]
+    lines = [f"{bold(name)} {faint(printer.names.get(region, ''))}"]
     if isinstance(region, plan.Fusion) and region.schedule is not None:
-        schedule = region.schedule
-        names = [name for name in fields_of(type(schedule)) if isinstance(getattr(schedule, name), _SHOWN)]
-        fields = sheet.printer.fields(schedule, names)
+        fields = schedule_fields(region.schedule)
         lines += [
             faint(" ".join(fields[at : at + _FIELDS_IN_A_LINE]))
             for at in range(0, len(fields), _FIELDS_IN_A_LINE)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import html
 from collections.abc import Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
 from kohaku_ir.ir.types import TensorType
-from kohaku_ir.text.printer import Printer, name_ops
+from kohaku_ir.text.printer import Printer
 
 if TYPE_CHECKING:
     import graphviz
 
-INK, FAINT, RULE, MARK = "#1f2933", "#5f6b7a", "#9aa5b1", "#d92d20"
+INK, FAINT, RULE, MARK = "#1f2933", "#3e4c59", "#9aa5b1", "#d92d20"
 FONT = "Helvetica,Arial,sans-serif"
 _LONGEST_LABEL = 200
 
@@ -45,12 +44,23 @@ def type_text(kind: TensorType) -> str:
     return str(kind) if kind.layout is None else f"{kind} {kind.layout.key}"
 
 
+class Link(NamedTuple):
+    """What a node stands for, by which a page can open it."""
+
+    layer: str
+    call: int | None = None
+    """A call's place in the run."""
+
+
 class Sheet:
     """A diagram that is being written."""
 
-    def __init__(self, module: BaseModule, marked: Iterable[Op]) -> None:
-        self.printer = Printer(name_ops(module))
-        self.marked = set(marked)
+    def __init__(self, printer: Printer, marked: Iterable[Op]) -> None:
+        self.printer = printer
+        self.marked: set[Hashable] = set(marked)
+        self.direction = "TB"
+        self.links: dict[str, Link] = {}
+        """By the id of the node."""
         self.notes: list[str] = []
         self._ids: dict[Hashable, str] = {}
         self._lines: list[str] = []
@@ -58,10 +68,17 @@ class Sheet:
     def id(self, key: Hashable) -> str:
         return self._ids.setdefault(key, f"n{len(self._ids)}")
 
-    def node(self, key: Hashable, label: str, **style: object) -> None:
+    def node(self, key: Hashable, label: str, link: Link | None = None, **style: object) -> None:
         if key in self.marked:
-            style |= {"color": MARK, "penwidth": 3}
+            style |= {"color": MARK, "penwidth": 3, "class": "marked"}
+        if link is not None:
+            self.links[self.id(key)] = link
         self._lines.append(f"{self.id(key)} [label=<{label}>{_attributes(style)}]")
+
+    def title(self, key: Hashable, label: str, link: Link | None) -> None:
+        """The title of the open box. It is a node since edges go round nodes, and straight through labels."""
+        self._ids.setdefault(("title", key), f"title{len(self._ids)}")
+        self.node(("title", key), label, link, shape="plain", style="")
 
     def edge(self, source: str, target: str, **style: object) -> None:
         """Join two ids, each perhaps with a port."""
@@ -69,7 +86,8 @@ class Sheet:
 
     def open_box(self, label: str, **style: object) -> None:
         cluster = f"cluster_{len(self._lines)}"
-        self._lines.append(f'subgraph {cluster} {{ graph [label=<{label}> labeljust="l"{_attributes(style)}]')
+        text = f"<{label}>" if label else '""'
+        self._lines.append(f'subgraph {cluster} {{ graph [label={text} labeljust="l"{_attributes(style)}]')
 
     def close_box(self) -> None:
         self._lines.append("}")
@@ -80,12 +98,12 @@ class Sheet:
         yield
         self.close_box()
 
-    def finish(self, direction: str) -> graphviz.Digraph:
+    def finish(self) -> graphviz.Digraph:
         import graphviz
 
         text = {"fontname": FONT, "fontsize": "11", "fontcolor": INK}
-        graph = text | {"rankdir": direction, "nodesep": "0.25", "labelloc": "t", "pad": "0.2"}
-        graph["ranksep"] = "0.3" if direction == "TB" else "0.5"
+        graph = text | {"rankdir": self.direction, "nodesep": "0.25", "labelloc": "t", "pad": "0.2"}
+        graph["ranksep"] = "0.3" if self.direction == "TB" else "0.5"
         # Bounds on the layout's iterations, without which some large graphs take minutes.
         graph |= {"nslimit": "10", "mclimit": "2"}
         if self.notes:

@@ -7,7 +7,8 @@ from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Pass
 from kohaku_ir.module import Module
 from kohaku_ir.safety.verification import verify
-from kohaku_ir.support.errors import KohakuError, describe_exception
+from kohaku_ir.support.errors import KohakuError
+from kohaku_ir.support.tracebacks import own_line, user_line
 
 
 class PassError(KohakuError):
@@ -58,10 +59,12 @@ def _check_needs(step: Pass, module: Module) -> None:
 def _apply(step: Pass, module: Module, ctx: Context) -> None:
     try:
         returned: object = step.run(module, ctx)  # type: ignore[func-returns-value]
-    except VerifyError:
+    except VerifyError as error:
+        if place := user_line(error, type(step).__module__):
+            error.add_note(f"note: raised at {place}")
         raise
     except Exception as error:
-        raise PassError(f"pass {step.name!r} failed: {describe_exception(error)}") from error
+        raise PassError(f"pass {step.name!r} failed: {_cited(error, step)}") from error
     if isinstance(returned, Module | Op) and returned is not module:
         raise PassError(
             f"pass {step.name!r} returned {returned!r}; a pass edits through ctx.rewriter instead"
@@ -70,3 +73,11 @@ def _apply(step: Pass, module: Module, ctx: Context) -> None:
         verify(module, ctx.machine)
     except VerifyError as error:
         raise VerifyError(error.diagnostics, after_pass=step.name) from None
+
+
+def _cited(error: Exception, step: Pass) -> str:
+    """With the line of the user's pass from which it came, however deep in a library it was raised."""
+    place = user_line(error, type(step).__module__)
+    if isinstance(error, KohakuError):
+        return f"{error} (at {place})" if place else str(error)
+    return f"{type(error).__name__}: {error} (at {place or own_line(error)})"

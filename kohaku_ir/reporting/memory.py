@@ -6,12 +6,15 @@ from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import invocations
 from kohaku_ir.draw.sheet import type_text
 from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.signature import Boundary
 from kohaku_ir.machine import WORD_BYTES
 from kohaku_ir.module import Module
+from kohaku_ir.runtime.summary import layer_name
 from kohaku_ir.text.printer import name_ops
 
 
-def memory_map(module: Module) -> dict[str, Any]:
+def tensor_lives(module: Module) -> list[dict[str, Any]]:
+    """Only activations share their words, so every other tensor is there from the start to the end."""
     calls = list(invocations(module))
     uses: dict[Op, list[int]] = {}
     for at, call in enumerate(calls):
@@ -22,15 +25,19 @@ def memory_map(module: Module) -> dict[str, Any]:
     for tensor in module.walk(choreo.Tensor):
         if tensor.address is None or tensor not in uses:
             continue
-        is_output = any(isinstance(user, choreo.Output) for user in tensor.users)
+        outputs = [user for user in tensor.users if isinstance(user, choreo.Output)]
+        keys = [tensor.key, *(op.key for op in (tensor.source, *outputs) if isinstance(op, Boundary))]
+        is_temporary = tensor.role == "activation"
         tensors.append(
             {
-                "name": f"{names[tensor]} {type_text(tensor.tensor_type)}",
-                "role": "output" if is_output else tensor.role,
+                "name": " ".join([names[tensor], *map(repr, filter(None, keys))]),
+                "type": type_text(tensor.tensor_type),
+                "layer": layer_name(calls[uses[tensor][0]].origin),
+                "role": "output" if outputs and is_temporary else tensor.role,
                 "address": tensor.address * WORD_BYTES,
                 "bytes": tensor.words * WORD_BYTES,
-                "first": uses[tensor][0] if tensor.role == "activation" else 0,
-                "last": len(calls) - 1 if is_output or tensor.role == "constant" else uses[tensor][-1],
+                "first": uses[tensor][0] if is_temporary else 0,
+                "last": uses[tensor][-1] if is_temporary and not outputs else len(calls) - 1,
             }
         )
-    return {"calls": [call.origin or names[call.section] for call in calls], "tensors": tensors}
+    return tensors

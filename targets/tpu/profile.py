@@ -36,7 +36,7 @@ class Fusion:
 
 def resource_kind(resource: str) -> str:
     """Its name without the number, as "port writer" for "port2 writer"."""
-    return re.sub(r"\d+| \(.*\)", "", resource)
+    return re.sub(r"\d+", "", resource)
 
 
 def busiest(busy: Mapping[str, int], cycles: int) -> tuple[str, int]:
@@ -63,7 +63,7 @@ def fusions_of(
     call: Invocation, number: int, cycles: int, macs: int, busy: Mapping[str, int], words: Counter[str]
 ) -> tuple[Fusion, ...]:
     # A choreography that was written by hand, or by an earlier release, has no notes.
-    notes = getattr(call, "fusions", ()) or (FusionNote("gemm" if macs else "vector"),)
+    notes = call.fusions or (FusionNote("gemm" if macs else "vector"),)
     limit, bound = busiest(busy, cycles)
     whole = _Share(cycles, bound, words.total(), macs)
     shares = _split(whole, busy, words) if len(notes) == 2 else (whole,)

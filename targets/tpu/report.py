@@ -17,6 +17,7 @@ from kohaku_ir.runtime.packing import HEAVY_FLUSHING
 from kohaku_ir.targets.tpu.codegen.program import Stage
 from kohaku_ir.targets.tpu.profile import Fusion, busiest, fusions_of, resource_kind, words_moved
 from kohaku_ir.targets.tpu.sim.report import Report
+from kohaku_ir.targets.tpu.sites import site_names
 
 _SMALL_PEAK = 1 / 16
 
@@ -80,14 +81,25 @@ class RunReport:
         return tuple(fusion for call in self.calls for fusion in call.fusions)
 
     @property
+    def sites(self) -> dict[str, str]:
+        """The name in tables and diagrams of each resource, which `simulation` knows by its coordinates."""
+        return site_names(self.simulation.machine)
+
+    @property
+    def busy(self) -> dict[str, int]:
+        """The cycles for which each resource works."""
+        sites = self.sites
+        return {sites[resource]: cycles for resource, cycles in self.simulation.busy.items()}
+
+    @property
     def limit(self) -> str:
         """The busiest resource of the whole run."""
-        return busiest(self.simulation.busy, self.total_cycles)[0]
+        return busiest(self.busy, self.total_cycles)[0]
 
     @property
     def bound(self) -> int:
         """The cycles for which `limit` is busy."""
-        return busiest(self.simulation.busy, self.total_cycles)[1]
+        return busiest(self.busy, self.total_cycles)[1]
 
     @property
     def limits(self) -> dict[str, int]:
@@ -173,14 +185,14 @@ def report_of(
     """`values` gives the counts of trips. Without it they run their most, as in an estimate."""
     calls: list[Layer] = []
     by_layer: dict[str, list[tuple[Layer, Counter[str]]]] = {}
-    first, ends = 0, (0, *simulation.round_ends)
+    first, ends, sites = 0, (0, *simulation.round_ends), site_names(simulation.machine)
     trips_of = functools.cache(lambda section: section.trips)
     words_of = functools.cache(lambda section, trips: words_moved(section, dict(trips)))
     for stage, is_scaled in zip(stages, scaled, strict=True):
         call, last = stage.invocation, first + len(stage.rounds)
         own, cycles = slice(first, last), ends[last] - ends[first]
         macs = sum(simulation.round_macs[own]) if call.call.macs is None else call.call.macs
-        busy = Counter({name: sum(by_round[own]) for name, by_round in simulation.round_busy.items()})
+        busy = Counter({sites[name]: sum(by_round[own]) for name, by_round in simulation.round_busy.items()})
         limit, bound = busiest(busy, cycles)
         trips = tuple((trip, trip_rounds(trip, call, values or {})) for trip in trips_of(call.section))
         calls.append(

@@ -1,7 +1,9 @@
+import json
 import re
 import subprocess
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from support import relay, toy
 
@@ -120,3 +122,64 @@ def test_without_graphviz_there_is_text_and_advice(monkeypatch, tmp_path):
 @needs_dot
 def test_a_module_displays_in_jupyter():
     assert "<svg" in toy.chain(1)._repr_svg_()
+
+
+def tower(blocks):
+    b = kir.Builder()
+    y = b.input("x", (4, 8))
+    for block in range(blocks):
+        for layer in ("first", "second"):
+            with b.layer(f"body.blocks.{block}.{layer}"):
+                y = b.relu(b.add(y, np.ones(8)))
+    with b.layer("head"):
+        return b.finish({"y": b.exp(y)})
+
+
+def titles(diagram, kind="n"):
+    return re.findall(rf"^\t{kind}\d+ .*?<b>(.*?)</b>", diagram.source, re.MULTILINE)
+
+
+def test_a_whole_model_is_opened_as_far_as_fits_a_screen():
+    assert titles(kir.to_dot(tower(30))) == ["x", "body.blocks", "head", "y"]
+    blocks = [f"body.blocks.{block}" for block in range(9)]
+    assert titles(kir.to_dot(tower(9))) == ["x", *blocks, "head", "y"]
+    assert titles(kir.to_dot(tower(9)), "title") == ["body", "body.blocks"]
+    assert titles(kir.to_dot(tower(9), depth=1)) == ["x", "body", "head", "y"]
+    for options in ({"depth": 5}, {"max_nodes": None}, {"max_nodes": 100}):
+        assert titles(kir.to_dot(tower(9), **options)).count("tensor.relu") == 18
+    with pytest.raises(kir.KohakuError, match="from 1"):
+        kir.to_dot(tower(9), depth=0)
+
+
+def test_around_a_layer_shows_all_of_it_and_its_gradient():
+    module = kir.grad(tower(12))
+    diagram = kir.to_dot(module, around="body.blocks.1")
+    assert titles(diagram).count("tensor.relu") == titles(diagram).count("tensor.fused") == 2
+    assert titles(diagram, "title") == ["body.blocks.1", "body.blocks.1.grad"]
+    assert ">body.blocks.2<" in diagram.source and "blocks.10" not in diagram.source
+    with pytest.raises(kir.KohakuError, match=re.escape("did you mean 'body.blocks'")):
+        kir.to_dot(module, around="body.bloks")
+
+
+@needs_dot
+def test_no_edge_crosses_the_title_of_a_box():
+    plan = kir.default_pipeline().until("form-fusions").run(kir.grad(tower(1)))
+    drawn = subprocess.run(["dot", "-Tjson0"], input=kir.to_dot(plan).source, capture_output=True, text=True)
+    graph = json.loads(drawn.stdout)
+    boxes = [each for each in graph["objects"] if each["name"].startswith("title")]
+    assert len(boxes) == len(list(plan.walk("plan.fusion")))
+    points = np.array([point for edge in graph["edges"] for point in along(edge["pos"])])
+    for box in boxes:
+        centre, size = (
+            np.array(box["pos"].split(","), float),
+            72 * np.array([box["width"], box["height"]], float),
+        )
+        assert not (abs(points - centre) < size / 2).all(1).any()
+
+
+def along(spline):
+    """Points on Graphviz's cubic Bézier curves."""
+    controls = np.array([each.split(",") for each in spline.split() if each[0] not in "es"], float)
+    t = np.linspace(0, 1, 30)[:, None]
+    for a, b, c, d in zip(controls[::3], controls[1::3], controls[2::3], controls[3::3], strict=False):
+        yield from (1 - t) ** 3 * a + 3 * (1 - t) ** 2 * t * b + 3 * (1 - t) * t**2 * c + t**3 * d

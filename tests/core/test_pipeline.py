@@ -139,3 +139,24 @@ def test_passes_see_a_registered_machine():
     assert seen == [machine]
     with pytest.raises(kir.KohakuError, match="already named"):
         kir.register_machine(attrs.evolve(machine, dram_latency=9))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "json.loads('{')",
+        "np.linalg.inv(np.zeros((2, 2)))",
+        "np.random.default_rng(-1)",
+        "ctx.rewriter.erase(None)",
+        "module.walk('no.such_op')",
+        "kir.TensorType()",
+    ],
+)
+@pytest.mark.parametrize("path", ["/home/me/mine.py", "/venv/lib/site-packages/mine/passes.py"])
+def test_an_error_in_a_library_cites_the_line_of_the_pass(line, path):
+    source = f"import json, numpy as np, kohaku_ir as kir\ndef helper(module, ctx):\n    {line}\n"
+    names = {"__name__": "mine.passes"}
+    exec(compile(source + "def broken(module, ctx):\n    helper(module, ctx)", path, "exec"), names)
+    with pytest.raises(kir.PassError) as caught:
+        kir.Pipeline(names["broken"]).run(toy.chain(1))
+    assert str(caught.value).endswith(f"(at {path}:3)")

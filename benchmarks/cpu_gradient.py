@@ -1,6 +1,6 @@
-"""The input gradient of a convolution on `cpu`, against oneDNN through PyTorch.
+"""The gradients of a convolution on `cpu`, against oneDNN through PyTorch.
 
-    python benchmarks/cpu_gradient.py [--more] [--weights-as-input] [--plot FILE]
+    python benchmarks/cpu_gradient.py [--more] [--work WORK] [--weights-as-input] [--plot FILE]
     python benchmarks/cpu_gradient.py --scaling
 
 Each time is the best of several calls, and the contestants take turns. On one thread the clock is that
@@ -8,7 +8,6 @@ thread's CPU time. `--scaling` compares two threads with one by the wall clock, 
 """
 
 import argparse
-import functools
 import gc
 import statistics
 import time
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 
 import kohaku_ir as kir
+from kohaku_ir.dialects.tensor.contraction import Conv2dWeightGrad
 
 
 class Layer(NamedTuple):
@@ -77,31 +77,41 @@ FORMATS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last
 
 
 class Case:
-    def __init__(self, layer: Layer, batch: int, weights_as_input: bool = False) -> None:
-        self.layer, self.weights_as_input = layer, weights_as_input
+    def __init__(self, layer: Layer, batch: int, work: str = "input", weights_as_input: bool = False) -> None:
+        self.layer, self.work = layer, work
         kernel, stride, channels, filters, size, padding, groups, dilation = layer
         side = (size + 2 * padding - dilation * (kernel - 1) - 1) // stride + 1
         torch.manual_seed(0)
         self.x = torch.randn(batch, channels, size, size)
         self.d = torch.randn(batch, filters, side, side)
         self.w = torch.randn(filters, channels // groups, kernel, kernel)
-        self.flops = 2 * self.d.numel() * self.w[0].numel()
+        self.flops = 2 * self.d.numel() * self.w[0].numel() * (2 if work == "forward+weights" else 1)
         b = kir.Builder()
-        w = b.input("w", self.w.shape) if weights_as_input else b.constant(self.w.numpy())
         geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-        self.module = b.finish(
-            {"dx": b.conv2d_input_grad(b.input("d", self.d.shape), w, self.x.shape, **geometry)}
-        )
+        if work == "input":
+            w = b.input("w", self.w.shape) if weights_as_input else b.constant(self.w.numpy())
+            dx = b.conv2d_input_grad(b.input("d_y", self.d.shape), w, self.x.shape, **geometry)
+            self.module = b.finish({"d_x": dx})
+        elif work == "weights":
+            d, x = b.input("d_y", self.d.shape), b.input("x", self.x.shape)
+            dw = Conv2dWeightGrad(d, x, self.w.shape, [stride] * 2, [padding] * 4, [dilation] * 2, groups)
+            self.module = b.finish({"d_w": b.emit(dw)})
+        else:
+            y = b.conv2d(b.input("x", self.x.shape), b.input("w", self.w.shape), **geometry)
+            self.module = kir.grad(b.finish({"y": y}), wrt=["w"])
 
     def ours(self, order: str, threads: int = 1) -> Callable[[], np.ndarray]:
         exe = kir.compile(self.module, target="cpu", threads=threads)
-        tensors = {"d": self.d, "w": self.w} if self.weights_as_input else {"d": self.d}
-        inputs = {name: t.contiguous(memory_format=FORMATS[order]).numpy() for name, t in tensors.items()}
-        return lambda: exe.run(inputs)["dx"]
+        tensors, key = {"d_y": self.d, "x": self.x, "w": self.w}, "d_x" if self.work == "input" else "d_w"
+        inputs = {
+            name: tensors[name].contiguous(memory_format=FORMATS[order]).numpy()
+            for name in self.module.inputs
+        }
+        return lambda: exe.run(inputs)[key]
 
-    def theirs(self, order: str) -> Callable[[], torch.Tensor]:
+    def theirs(self, order: str, dtype: torch.dtype = torch.float32) -> Callable[[], torch.Tensor]:
         layer = self.layer
-        tensors = [t.contiguous(memory_format=FORMATS[order]) for t in (self.d, self.x, self.w)]
+        tensors = [t.to(dtype).contiguous(memory_format=FORMATS[order]) for t in (self.d, self.x, self.w)]
         geometry = (
             [layer.stride] * 2,
             [layer.padding] * 2,
@@ -110,10 +120,14 @@ class Case:
             [0, 0],
             layer.groups,
         )
-        backward = functools.partial(
-            torch.ops.aten.convolution_backward, *tensors, None, *geometry, [True, False, False]
-        )
-        return lambda: backward()[0]
+        wanted = [self.work == "input", self.work != "input", False]
+
+        def call() -> torch.Tensor:
+            if self.work == "forward+weights":
+                torch.ops.aten.convolution(*tensors[1:], None, *geometry)
+            return torch.ops.aten.convolution_backward(*tensors, None, *geometry, wanted)[wanted.index(True)]
+
+        return call
 
 
 def best_times(
@@ -137,12 +151,12 @@ def against_onednn(layers: list[Layer], options: argparse.Namespace) -> dict[tup
     print(f"{'kernel/stride, C>O, H':26}batch{'NCHW':>20}{'channels-last':>21}   compile")
     for layer in layers:
         for batch in options.batch:
-            case, line = Case(layer, batch, options.weights_as_input), f"{layer!s:26}{batch:5}"
+            case, line = Case(layer, batch, options.work, options.weights_as_input), f"{layer!s:26}{batch:5}"
+            expected = case.theirs("NCHW", torch.float64)().numpy()
             for order in FORMATS:
                 start = time.thread_time()
                 ours, theirs = case.ours(order), case.theirs(order)
                 compiles += [time.thread_time() - start] * (order == "NCHW")
-                expected = theirs().numpy()
                 np.testing.assert_allclose(ours(), expected, atol=1e-5 * abs(expected).max())
                 mine, other = best_times([ours, theirs], time.thread_time, options.seconds)
                 ratios[order, batch, layer] = other / mine
@@ -164,7 +178,7 @@ def against_onednn(layers: list[Layer], options: argparse.Namespace) -> dict[tup
 def scaling(layers: list[Layer], options: argparse.Namespace) -> None:
     rows, calls = [(layer, batch) for layer in layers for batch in options.batch], []
     for layer, batch in rows:
-        case = Case(layer, batch, options.weights_as_input)
+        case = Case(layer, batch, options.work, options.weights_as_input)
         calls += [case.ours(order, threads) for order in FORMATS for threads in (1, 2)]
     # All rows take turns, so that a moment's disturbance spoils none of them.
     times = np.reshape(best_times(calls, time.perf_counter, 2 * options.seconds * len(rows)), (-1, 2, 2))
@@ -206,6 +220,8 @@ def plot(ratios: dict[tuple[str, int, Layer], float], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--more", action="store_true", help="other kinds of layer, in place of the eleven")
+    works = "input", "weights", "forward+weights"
+    parser.add_argument("--work", choices=works, default="input", help="which gradient, and what else")
     parser.add_argument("--weights-as-input", action="store_true", help="pack the weights in every run")
     parser.add_argument("--scaling", action="store_true", help="two threads against one")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 8])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kohaku_ir.dialects import choreo, plan, tensor
+from kohaku_ir.dialects import choreo, phase, plan, tensor
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.dialects.plan.editing import fill
 from kohaku_ir.dialects.relayout import Relayout
@@ -15,6 +15,7 @@ from kohaku_ir.passes.lowering.interface import Setting, Source
 from kohaku_ir.passes.lowering.selector.kind import selector_candidates
 from kohaku_ir.passes.lowering.selector.programs import SelectorPrograms
 from kohaku_ir.passes.lowering.selector.schedule import SelectorSchedule
+from kohaku_ir.passes.lowering.turn.entries import can_turn_into, plainest_source
 from kohaku_ir.passes.lowering.turn.kind import TurnSchedule, turn_candidates, turn_cycles
 from kohaku_ir.passes.lowering.turn.programs import write_turns
 from kohaku_ir.passes.lowering.vector.kind import Vector
@@ -32,6 +33,11 @@ class Copy(Vector):
         if isinstance(setting.schedule, SelectorSchedule | TurnSchedule):
             return on_clusters
         return super().candidates(fusion, setting, machine) + on_clusters
+
+    def wishes(self, fusion: plan.Fusion, operand: int, wanted: Sequence[Layout]) -> list[Layout]:
+        if not isinstance(fusion.root, phase.Turn):
+            return super().wishes(fusion, operand, wanted)
+        return [plainest_source(each, fusion.shape) for each in wanted if can_turn_into(each, fusion.shape)]
 
     def read_cycles(
         self, fusion: plan.Fusion, candidate: Candidate, operand: int, layout: Layout, machine: Machine

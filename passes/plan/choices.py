@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from kohaku_ir.dialects import phase, plan, tensor
+from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.tensor.state import is_written_by_machine
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
@@ -13,7 +13,6 @@ from kohaku_ir.passes.analysis.host_values import is_read_by_host, is_view
 from kohaku_ir.passes.analysis.layouts import SPREAD, compact, is_regular, is_writable, unviewed, viewed
 from kohaku_ir.passes.lowering.interface import Setting, chosen
 from kohaku_ir.passes.lowering.kinds import KINDS
-from kohaku_ir.passes.lowering.turn.entries import can_turn_into, plainest_source
 from kohaku_ir.passes.plan.twins import Site, Twins
 
 _UNSCHEDULED = plan.Schedule()
@@ -89,11 +88,11 @@ def _wishes(op: Op, operand: int, choices: Collection[Choice], wishes: Iterable[
     ):
         # In the result's own layout, the mover can copy it.
         return [layout for layout in wishes if is_writable(layout, op.inputs[operand].shape)]
-    if isinstance(op, plan.Fusion) and isinstance(op.root, phase.Turn) and not choices:
-        return [plainest_source(layout, op.shape) for layout in wishes if can_turn_into(layout, op.shape)]
     if isinstance(op, plan.Fusion):
         needed = [choice.candidate.operand_layouts[operand] for choice in choices]
-        return [layout for layout in needed if layout is not None] or KINDS[op.kind].preferred(op, operand)
+        return [layout for layout in needed if layout is not None] or KINDS[op.kind].wishes(
+            op, operand, [*wishes]
+        )
     pinned = op.tensor_type.layout
     if isinstance(op, plan.Result):
         return [] if op.index else list(wishes)

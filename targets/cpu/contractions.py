@@ -1,4 +1,4 @@
-"""States phase jobs, convolutions and matrix products as correlations, and makes their steps."""
+"""States convolutions, their gradients and matrix products as problems for kernels, and makes steps."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,12 +7,14 @@ import numpy as np
 
 from kohaku_ir.dialects.phase import AxisPhase, Interleave, Job, axis_phases
 from kohaku_ir.dialects.tensor import Constant, Conv2d, Conv2dInputGrad, Matmul, Shape, TensorOp
+from kohaku_ir.dialects.tensor.contraction import Conv2dWeightGrad
 from kohaku_ir.ir.op import Op
 from kohaku_ir.targets.cpu import costs, forms
 from kohaku_ir.targets.cpu.channels import Channels
 from kohaku_ir.targets.cpu.correlation import Axis, Correlation, ImageStrides, WeightStrides, plain_axis
 from kohaku_ir.targets.cpu.memory import CHANNELS_LAST, LINE, Blank, Strides, dense
 from kohaku_ir.targets.cpu.steps import Setting, Step, arranged
+from kohaku_ir.targets.cpu.taps import WeightGradient, Window
 from kohaku_ir.targets.cpu.weights import Packer
 
 Convolution = Conv2d | Conv2dInputGrad | Job | Interleave
@@ -82,6 +84,33 @@ def _axis(op: Convolution, at: int, source: int, kernel: int) -> Axis:
         phases = axis_phases(extent, kernel, op.stride[i], op.padding[i], op.dilation[i])
     by_first, step = {phase.first: phase.taps for phase in phases}, min(op.stride[i], extent)
     return Axis(source, extent, kernel, tuple(by_first.get(first, ()) for first in range(step)), step)
+
+
+def weight_gradient_step(
+    op: Conv2dWeightGrad, strides: Sequence[Strides], wanted: Strides | None, setting: Setting
+) -> Step:
+    order, source, first, windows = wanted or dense(op.shape), list(strides[1]), 0, []
+    for at in (2, 3):
+        geometry = op.stride[at - 2], op.dilation[at - 2], op.padding[at - 2]
+        window = Window(op.x.shape[at], op.d.shape[at], op.shape[at], *geometry)
+        # A contiguous run is copied faster whole than in part.
+        if source[at] != 1:
+            window, start, spacing = window.thinned()
+            first, source[at] = first + start * source[at], spacing * source[at]
+        windows.append(window)
+    sizes = op.x.shape[0], op.groups, op.shape[0] // op.groups, op.shape[1]
+    problem = WeightGradient(*sizes, windows[0], windows[1], strides[0], tuple(source), order, first)
+    kernel, blank = (
+        forms.weight_gradient_kernel(setting.host, problem, setting.threads),
+        Blank(op.shape, order),
+    )
+
+    def run(d: np.ndarray, x: np.ndarray) -> np.ndarray:
+        result = blank()
+        kernel(d, x, result)
+        return result
+
+    return Step(run, order)
 
 
 def matmul_step(op: Matmul, strides: Sequence[Strides], setting: Setting) -> Step:

@@ -1,4 +1,4 @@
-"""Picks the form and the register block of a correlation, and compiles it."""
+"""Picks the form and the register block of a correlation or a weight gradient, and compiles it."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from llvmlite import ir
 
-from kohaku_ir.targets.cpu import channels, columns, costs
+from kohaku_ir.targets.cpu import channels, columns, costs, taps
 from kohaku_ir.targets.cpu.bands import share
 from kohaku_ir.targets.cpu.channels import Channels
 from kohaku_ir.targets.cpu.channels_code import emit_channels
@@ -16,6 +16,7 @@ from kohaku_ir.targets.cpu.columns_code import emit_columns
 from kohaku_ir.targets.cpu.correlation import Correlation
 from kohaku_ir.targets.cpu.host import Host
 from kohaku_ir.targets.cpu.kernel import Kernel, compiled
+from kohaku_ir.targets.cpu.taps_code import emit_taps
 
 Form = Channels | Columns
 EMITTERS: dict[type, Callable[[Any], ir.Module]] = {Channels: emit_channels, Columns: emit_columns}
@@ -47,3 +48,13 @@ def kernel_of(form: Form, threads: int) -> Kernel:
     form = attrs.evolve(form, chunk=chunk)
     code = compiled(EMITTERS[type(form)], form, form.host)
     return Kernel(code, form.whole.tasks(chunk), form.cycles(), threads, form.scratch_floats, form.tables())
+
+
+@functools.lru_cache(maxsize=256)
+def weight_gradient_kernel(host: Host, problem: taps.WeightGradient, threads: int) -> Kernel:
+    """It takes the gradient, the source and the target."""
+    form = min((each.divided(1) for each in taps.candidates(host, problem)), key=taps.Taps.cycles)
+    threads = costs.worthwhile_threads(form.cycles(), threads)
+    form = form.divided(threads)
+    code = compiled(emit_taps, form, host)
+    return Kernel(code, form.tasks, form.cycles(), threads, form.scratch_floats, form.tables())

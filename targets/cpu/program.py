@@ -7,12 +7,19 @@ import numpy as np
 
 from kohaku_ir.dialects.phase import Interleave
 from kohaku_ir.dialects.tensor import Constant, Elementwise, Input, Matmul, Output, TensorOp, dtype_of
+from kohaku_ir.dialects.tensor.contraction import Conv2dWeightGrad
 from kohaku_ir.ir.diagnostics import describe
 from kohaku_ir.ir.op import Op
 from kohaku_ir.module import Module
 from kohaku_ir.runtime.executable import Arrays, Progress
 from kohaku_ir.support.errors import KohakuError
-from kohaku_ir.targets.cpu.contractions import Convolution, convolution_step, matmul_step, runs_as_one
+from kohaku_ir.targets.cpu.contractions import (
+    Convolution,
+    convolution_step,
+    matmul_step,
+    runs_as_one,
+    weight_gradient_step,
+)
 from kohaku_ir.targets.cpu.elementwise import computes_in_floats, elementwise_step
 from kohaku_ir.targets.cpu.memory import CHANNELS_LAST, Strides, dense
 from kohaku_ir.targets.cpu.pooling import PoolOp, pool_step
@@ -108,6 +115,8 @@ def _step(
         return numpy_step(op, strides)
     if isinstance(op, Convolution):
         return convolution_step(op, strides, wanted, setting)
+    if isinstance(op, Conv2dWeightGrad):
+        return weight_gradient_step(op, strides, wanted, setting)
     if isinstance(op, Matmul):
         return matmul_step(op, strides, setting)
     if isinstance(op, Elementwise) and computes_in_floats(op):

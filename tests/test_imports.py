@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[1]
 FOLDERS = {"kohaku_ir": "kohaku_ir", "passes": "kohaku_ir.passes", "targets": "kohaku_ir.targets"}
 LAYERS = (
     *("support", "ir", "text", "formula", "machine", "layouts", "dialects", "draw", "module", "safety"),
-    *("manager", "repetition", "runtime", "autodiff", "frontends", "debug", "reporting", "sweeps", "demo"),
+    *("manager", "repetition", "runtime", "autodiff", "training", "optim", "frontends", "decoding"),
+    *("debug", "reporting", "sweeps", "demo"),
     *("api", "cli", "passes", "targets"),
 )
 """Each may import only those before it."""

@@ -1,32 +1,23 @@
 """One layer's attention over its cache of keys and values.
 
-Values are summed along their positions, so 16 positions share a word, and to add one the cores must write
-all the words that it touches. A step's cache therefore takes four heads by turns, as one head of four times
-the length: a token then touches a quarter as many words, and a single query no longer leaves three of a
-cluster's four rows empty. A prompt has many rows anyway, so it attends to a cache of its own without that.
+Values are summed along their positions, so positions share words, and to add one the cores must write all
+the words that it touches. A step therefore attends to four heads as one, with four positions of each in a
+word. A token then touches a quarter as many words, and a single query no longer leaves three of a cluster's
+four rows empty. A prompt has many rows anyway, so it attends to a cache of its own, head by head.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
 from kohaku_ir.dialects.prefix_attention import PrefixAttention
 from kohaku_ir.dialects.windows import DynamicSlice, UpdateSlice
-from kohaku_ir.formula import LANES
 from kohaku_ir.frontends.importing import ImportBuilder
 from kohaku_ir.frontends.torch.registry import register_converter
 from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import mxfp7
 
-_HEADS, _SLOTS = 1, 2
-
-
-class _Tokens(NamedTuple):
-    """Each is [batch, heads, tokens, columns]."""
-
-    query: Op
-    key: Op
-    value: Op
+_HEADS, _POSITIONS = 1, 2
+_GROUP = mxfp7.LANES
+"""So many heads, and so many positions, share a word of a step's values."""
 
 
 @register_converter("kohaku_ir.cached_attention")
@@ -45,73 +36,68 @@ def cached_attention(
 
     `visible` is [batch, tokens, capacity]. The tokens after the one numbered `last` are padding.
     """
-    heads, tokens, width = value.shape[1:]
-    value = b.pad(value, (0, -width % mxfp7.LANES)) if width % mxfp7.LANES else value
-    new = _Tokens(b.mul(query, scale), key, value)
-    cache = _Cache(b, f"cache.{layer}", new, visible.shape[2], mxfp7.LANES if heads > 2 else heads)
-    tail = b.state(f"cache.{layer}.tail", np.zeros(cache.shape(LANES, value), np.float32))
-    per_word = LANES // cache.turns
+    (batch, heads, tokens, _), width, capacity = query.shape, value.shape[3], visible.shape[2]
+    # The queries that share a head's keys are more rows of that head.
+    rows = b.reshape(b.mul(query, scale), (batch, key.shape[_HEADS], -1, query.shape[3]))
+    value = _padded(b, value, 3, mxfp7.LANES)
+    all_keys, all_values = _padded(b, key, _HEADS, _GROUP), _padded(b, value, _HEADS, _GROUP)
+    keys = _stored(b, f"cache.{layer}.keys", all_keys, position, capacity)
+    tail = b.state(f"cache.{layer}.tail", _zeros(all_values, _GROUP))
+    length = b.add(position, tokens)
     if tokens == 1:
-        by_position = (*tail.shape[:_SLOTS], per_word, cache.turns, -1)
-        is_new = b.eq(b.remainder(position, per_word), np.arange(per_word)[:, None, None])
-        words = b.where(is_new, b.unsqueeze(cache.slots(value), _SLOTS), b.reshape(tail, by_position))
-        b.assign(tail, words := b.reshape(words, tail.shape))
-        sums = cache.attend(*cache.store(position, words), visible, position)
+        is_new = b.eq(b.remainder(position, _GROUP), np.arange(_GROUP)[:, None])
+        b.assign(tail, words := b.where(is_new, all_values, tail))
+        values = _stored(b, f"cache.{layer}.values", words, position, capacity)
+        sums = _attend_by_groups(b, _padded(b, rows, _HEADS, _GROUP), keys, values, visible, length)
     else:
-        _, values = cache.store(position, cache.slots(value))
-        word = b.floor_divide(b.add(position, last), per_word)
-        b.assign(tail, b.emit(DynamicSlice(values, word, _SLOTS, LANES, step=LANES)))
-        own = _Cache(b, f"prompt.{layer}", new, visible.shape[2], 1)
-        sums = own.attend(*own.store(position, value), visible, position)
+        values = _stored(b, f"cache.{layer}.values", all_values, position, capacity)
+        word = b.floor_divide(b.add(position, last), _GROUP)
+        b.assign(tail, b.emit(DynamicSlice(values, word, _POSITIONS, _GROUP, step=_GROUP)))
+        keys = _stored(b, f"prompt.{layer}.keys", key, position, capacity)
+        values = _stored(b, f"prompt.{layer}.values", value, position, capacity)
+        seen = b.unsqueeze(b.tile(visible, (1, heads // key.shape[_HEADS], 1)), 1)
+        sums = b.emit(PrefixAttention(rows, keys, values, seen, length))
     # The greatest weight is 1, unless the row is padding and sees nothing.
     means = b.elementwise(
         lambda part, total: part / total.max(0.5), b.slice(sums, 3, 0, width), b.slice(sums, 3, -1, None)
     )
-    means = b.reshape(means, (query.shape[0], -1, tokens, width))
-    return b.slice(means, _HEADS, 0, query.shape[_HEADS])
+    return b.slice(b.reshape(means, (batch, -1, tokens, width)), _HEADS, 0, heads)
 
 
-class _Cache:
-    """Slot `position * turns + k` holds the head `k` of each group of so many heads."""
+def _padded(b: ImportBuilder, x: Op, axis: int, multiple: int) -> Op:
+    missing = -x.shape[axis] % multiple
+    return b.pad(x, (*(0, 0) * (len(x.shape) - 1 - axis), 0, missing)) if missing else x
 
-    def __init__(self, b: ImportBuilder, name: str, new: _Tokens, capacity: int, turns: int) -> None:
-        self._b, self._new, self.turns = b, new, turns
-        self._keys, self._values = (
-            b.state(f"{name}.{what}", np.zeros(self.shape(capacity * turns, like), np.float32))
-            for what, like in (("keys", new.key), ("values", new.value))
+
+def _zeros(like: Op, positions: int) -> np.ndarray:
+    return np.zeros((*like.shape[:_POSITIONS], positions, like.shape[3]), np.float32)
+
+
+def _stored(b: ImportBuilder, name: str, window: Op, position: Op, capacity: int) -> Op:
+    """A new state, once the window that holds the position has been put in it."""
+    state, step = b.state(name, _zeros(window, capacity)), window.shape[_POSITIONS]
+    updated = b.emit(UpdateSlice(state, b.floor_divide(position, step), _POSITIONS, window, step=step))
+    b.assign(state, updated)
+    return updated
+
+
+def _attend_by_groups(b: ImportBuilder, rows: Op, keys: Op, values: Op, visible: Op, length: Op) -> Op:
+    """Each row sees only the places of its own head."""
+    batch, heads, count, depth = rows.shape
+    groups, capacity = heads // _GROUP, visible.shape[2]
+
+    def by_turns(x: Op) -> Op:
+        apart = b.reshape(x, (batch, groups, _GROUP, capacity // _GROUP, _GROUP, -1))
+        return b.reshape(b.transpose(apart, 2, 3), (batch, groups, _GROUP * capacity, -1))
+
+    is_own = np.eye(_GROUP, dtype=bool).repeat(count, 0)[:, None, :, None]
+    seen = b.logical_and(b.reshape(visible, (batch, 1, -1, 1, _GROUP)), is_own)
+    return b.emit(
+        PrefixAttention(
+            b.reshape(rows, (batch, groups, _GROUP * count, depth)),
+            by_turns(keys),
+            by_turns(values),
+            b.reshape(seen, (batch, 1, _GROUP * count, _GROUP * capacity)),
+            b.mul(b.floor_divide(b.add(length, _GROUP - 1), _GROUP), _GROUP * _GROUP),
         )
-
-    def shape(self, slots: int, like: Op) -> tuple[int, ...]:
-        return like.shape[0], -(-like.shape[_HEADS] // self.turns), slots, like.shape[3]
-
-    def slots(self, x: Op) -> Op:
-        """New keys or values in the order of the slots."""
-        batch, groups, count, columns = self.shape(x.shape[2] * self.turns, x)
-        by_turn = self._b.reshape(self._whole_groups(x), (batch, groups, self.turns, -1, columns))
-        return self._b.reshape(self._b.transpose(by_turn, 2, 3), (batch, groups, count, columns))
-
-    def store(self, position: Op, values: Op) -> tuple[Op, Op]:
-        """Put in the new keys, and the slots of values that hold that position."""
-        b, updated = self._b, []
-        for state, window in ((self._keys, self.slots(self._new.key)), (self._values, values)):
-            step = window.shape[_SLOTS]
-            offset = b.floor_divide(position, step // self.turns)
-            updated.append(b.emit(UpdateSlice(state, offset, _SLOTS, window, step=step)))
-            b.assign(state, updated[-1])
-        return updated[0], updated[1]
-
-    def attend(self, keys: Op, values: Op, visible: Op, position: Op) -> Op:
-        """The queries of a group's heads are its rows, and each sees only the slots of its own head."""
-        b, (query, key, _) = self._b, self._new
-        batch, tokens, capacity = visible.shape
-        sharing = query.shape[_HEADS] // key.shape[_HEADS]
-        by_key = b.reshape(query, (batch, key.shape[_HEADS], sharing * tokens, -1))
-        rows = b.reshape(self._whole_groups(by_key), self.shape(self.turns * sharing * tokens, key))
-        is_own = np.eye(self.turns, dtype=bool)[:, None, None, None, :].repeat(sharing, 1)
-        seen = b.logical_and(b.reshape(visible, (batch, 1, 1, tokens, capacity, 1)), is_own)
-        seen = b.reshape(seen, (batch, 1, rows.shape[2], capacity * self.turns))
-        return b.emit(PrefixAttention(rows, keys, values, seen, b.mul(b.add(position, tokens), self.turns)))
-
-    def _whole_groups(self, x: Op) -> Op:
-        missing = -x.shape[_HEADS] % self.turns
-        return self._b.pad(x, (0, 0, 0, 0, 0, missing)) if missing else x
+    )

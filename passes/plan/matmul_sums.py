@@ -9,7 +9,7 @@ from kohaku_ir.formula import Formula, Term, argument
 from kohaku_ir.ir.op import Op
 from kohaku_ir.machine.mxfp7 import BLOCK
 from kohaku_ir.passes.analysis.epilogues import epilogue_of
-from kohaku_ir.passes.analysis.host_values import is_view
+from kohaku_ir.passes.analysis.host_values import is_read_by_host
 from kohaku_ir.passes.lowering.gemm.bodies import is_per_column
 from kohaku_ir.passes.plan.sums import sum_fusion
 from kohaku_ir.runtime.packing import is_masked
@@ -30,9 +30,9 @@ def extended_matmul(op: tensor.Elementwise) -> Op | None:
 
 
 def _final_sum(op: tensor.Elementwise, product: tensor.Matmul) -> plan.Fusion | None:
-    """The host reads it, so that no core need write it."""
+    """Only the host reads it, so that no core need touch it."""
     epilogue = epilogue_of(op)
-    if epilogue is None or epilogue.has_activation or not _is_a_result(op) or is_pinned(op):
+    if epilogue is None or epilogue.has_activation or not is_read_by_host(op) or is_pinned(op):
         return None
     others = [term for term in epilogue.terms if term is not product]
     biases = [t for t in others if isinstance(t, tensor.Constant) and _is_a_bias(t, product)]
@@ -42,17 +42,6 @@ def _final_sum(op: tensor.Elementwise, product: tensor.Matmul) -> plan.Fusion | 
     weights = tensor.constant(np.full((BLOCK, op.shape[-1]), _WEIGHT, np.float32))
     addends = [tensor.Matmul(tensor.Mul(row, tensor.constant(_SPREAD)), weights) for row in rows]
     return sum_fusion(product, addends, biases)
-
-
-def _is_a_result(op: Op) -> bool:
-    """Whether the host reads it, or a view of it."""
-    pending = [op]
-    while pending:
-        value = pending.pop()
-        if any(isinstance(user, tensor.Output) and not user.is_state for user in value.users):
-            return True
-        pending += filter(is_view, value.users)
-    return False
 
 
 def _is_a_bias(term: Op, product: tensor.Matmul) -> bool:

@@ -19,9 +19,6 @@ from kohaku_ir.module import Module
 _IN_RANGE = 2.0**15
 """Half of where FP16 saturates, since a value on the way to the one that is measured may be larger."""
 _TINY = 1e-36
-_FRACTION_BITS, _LEAST_POWER = 10, -24
-_MARGIN = 1 / 64
-"""More than the error of a logarithm, so that a step is never too fine."""
 
 
 @register_pass("encode-states")
@@ -116,9 +113,7 @@ def _formula(function: Callable[..., Term], *operands: Op) -> tensor.Fused:
 
 
 def _nearest_half(x: Term) -> Term:
-    """A number that FP16 holds exactly, and within one of its steps of x."""
-    step = ((abs(x).log2() - _FRACTION_BITS + _MARGIN).floor().max(_LEAST_POWER)).exp2()
-    return (x / step).round() * step
+    return Term("half", x)
 
 
 def _encoded(scheme: Scheme, x: Term) -> Term:

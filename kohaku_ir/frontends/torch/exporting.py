@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from kohaku_ir.frontends.torch.autograd import tracing_autograd
-from kohaku_ir.frontends.torch.registry import converter_for
+from kohaku_ir.frontends.torch.decompositions import decomposition_table
+from kohaku_ir.frontends.torch.experts import experts_as_masks
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import require_readable
 
@@ -29,7 +30,7 @@ def export(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Any:
     if "use_cache" in list(inspect.signature(model.forward).parameters)[len(args) :]:
         keywords.setdefault("use_cache", False)
     try:
-        with tracing_autograd():
+        with tracing_autograd(), experts_as_masks(model):
             return torch.export.export(model, args, keywords, strict=False)
     except Exception as error:
         raise KohakuError(
@@ -67,12 +68,9 @@ def decomposed(program: Any) -> Any:
         is_spaced = str(node.target).startswith("aten.linspace.") and node.all_input_nodes
         if is_spaced and not node.meta["val"].is_floating_point():
             raise KohakuError("linspace of integers between tensors is not supported: it would be inexact")
-    table = torch.export.default_decompositions()
-    for target in [target for target in table if converter_for(target)]:
-        del table[target]
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            return program.run_decompositions(table)
+            return program.run_decompositions(decomposition_table())
     except Exception as error:
         raise KohakuError(f"torch cannot decompose the model: {_first_line(error)}") from error
 

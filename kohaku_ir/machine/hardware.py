@@ -17,6 +17,7 @@ WORD_BYTES = 32
 ENTRY_WORDS = {True: 4, False: 8}
 """By whether the entry is pre-quantised."""
 _MEASURED_LATENCIES = (2, 32)
+FITTED_CORES = 4
 _COSTS = Costs()
 _LATER_FIELDS = ("core_burst_words", "reads_in_flight", "writes_in_flight")
 
@@ -138,6 +139,20 @@ def _nearest(ports: tuple[Coord, ...], row: int) -> Coord:
 def core_fence(machine: Machine) -> int:
     """A core's write is in memory once this many later words have left it. Longer bursts need more."""
     return machine.core_fence_words + held_words(machine.core_burst_words) - held_words(1)
+
+
+def with_cores(machine: Machine, count: int) -> Machine:
+    """With no more than so many, which are the first of `cores_by_turns`."""
+    kept = sorted(machine.cores_by_turns[:count])
+    return attrs.evolve(machine, cores=tuple(machine.cores[core] for core in kept))
+
+
+@functools.lru_cache(maxsize=64)
+def plainer(machine: Machine) -> Machine:
+    """Without the cores, bursts and depth that it has beyond those to which the estimates were fitted."""
+    return attrs.evolve(
+        with_cores(machine, FITTED_CORES), core_burst_words=1, reads_in_flight=1, writes_in_flight=1
+    )
 
 
 def later_fields(machine: Machine) -> dict[str, int]:

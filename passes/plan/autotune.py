@@ -12,6 +12,7 @@ from kohaku_ir.ir.types import TensorType
 from kohaku_ir.layouts import Flat
 from kohaku_ir.layouts.views import Quantised
 from kohaku_ir.machine import Machine, resolve_machine
+from kohaku_ir.machine.hardware import plainer
 from kohaku_ir.manager.context import Context, CostModel
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.module import Module
@@ -47,12 +48,20 @@ class Tuner:
     cost_model: CostModel
     effort: int = DEFAULT_EFFORT
 
+    @property
+    def plain(self) -> Machine | None:
+        """A machine with less, whose schedules are timed too. So more hardware is hardly ever slower."""
+        return plain if self.effort and (plain := plainer(self.machine)) != self.machine else None
+
     def best(
         self, fusion: plan.Fusion, setting: Setting, among: Callable[[Candidate], bool] | None = None
     ) -> Candidate:
         """The fastest way for a gemm to write its result to memory."""
         candidates = list(filter(among, _GEMM.candidates(fusion, setting, self.machine)))
         trials, part = self._trials(fusion, candidates, streamed=False)
+        if self.plain and _gemms(fusion, trials[0], False) * part <= _MOST_GEMMS:
+            rivals = list(filter(among, _GEMM.candidates(fusion, setting, self.plain)))
+            trials = list(dict.fromkeys([*trials, *self._trials(fusion, rivals, streamed=False)[0]]))
         if (
             self.effort
             and self.machine.dram_latency > _FAST_MEMORY
@@ -69,14 +78,20 @@ class Tuner:
         work = fusion.signature(planned=False), part
         return self._fastest(trials, work, emit) if len(trials) > 1 else trials[0]
 
-    def best_pair(self, pairs: Sequence[Pair], favourite: plan.Schedule | None = None) -> Pair:
+    def best_pair(
+        self, pairs: Sequence[Pair], favourite: plan.Schedule | None = None, rivals: Sequence[Pair] = ()
+    ) -> Pair:
         """The fastest of some ways to run the same two fusions, which come cheapest first.
 
-        A favourite was the fastest with other layouts, so it alone is timed.
+        A favourite was the fastest with other layouts, so it alone is timed. `rivals` are for `plain`.
         """
         by_sender = {pair.sending: pair for pair in pairs}
         producer, _, consumer, receiving, operand, _ = pairs[0]
         trials, part = self._trials(producer, list(by_sender), streamed=True)
+        if rivals and _gemms(producer, trials[0], True) * part <= _MOST_GEMMS:
+            by_sender |= {pair.sending: pair for pair in rivals}
+            others, _ = self._trials(producer, [pair.sending for pair in rivals], streamed=True)
+            trials = list(dict.fromkeys([*trials, *others]))
         is_contest = len(trials) > 1
         trials = [trial for trial in by_sender if trial.schedule == favourite][:1] or trials
 

@@ -8,6 +8,7 @@ from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
+from kohaku_ir.machine import Machine
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.layouts import has_every_element, has_offsets
 from kohaku_ir.passes.lowering.copy import Copy, relayout_candidate, relayout_of
@@ -24,6 +25,8 @@ _COPY = Copy()
 _LONGEST_TRIAL = 1_000_000
 _SMALL = 20_000
 """Such a pool or relayout is mostly borders, so its estimate can be far too high. A trial of it is quick."""
+_HOPE = 0.5
+"""A stream can take this share of its estimate. Faster ports must not crowd it out before it has a trial."""
 
 
 class Feed(NamedTuple):
@@ -91,11 +94,7 @@ class Estimates:
         if key in self._timed:
             return self._timed[key]
         if key not in self._pairs:
-            consumer, receiving, operand, sending = feed
-            producer = consumer.inputs[operand]
-            assert isinstance(producer, plan.Fusion)
-            given = stored_layouts(producer, sending)
-            self._pairs[key] = pairs_of(producer, given, consumer, receiving, operand, self._machine)
+            self._pairs[key] = _pairs_of(feed, self._machine) or self._rivals(feed)
         return next(iter(self._pairs[key]), None)
 
     def pair_cycles(self, feed: Feed) -> float:
@@ -105,6 +104,8 @@ class Estimates:
             return math.inf
         if key in self._timed:
             return pair.sending.cycles
+        if self._tuner.plain and key.work not in self._surprise:
+            return pair.sending.cycles * _HOPE
         half = math.sqrt(self._surprise.get(key.work, 1))
         return pair.sending.cycles * self._surprise.get(key.sender, half)
 
@@ -113,8 +114,9 @@ class Estimates:
         key, hoped = self._pair_key(feed), self.pair(feed)
         if key in self._timed or hoped is None:
             return False
+        favourite = self._fastest.get(key.sender)
         try:
-            best = self._timed[key] = self._tuner.best_pair(self._pairs[key], self._fastest.get(key.sender))
+            best = self._timed[key] = self._tuner.best_pair(self._pairs[key], favourite, self._rivals(feed))
         except KohakuError:
             self._timed[key] = None
         else:
@@ -126,6 +128,7 @@ class Estimates:
         """Time a fusion that takes `least` cycles or more, if it moves lanes and has not been timed yet.
 
         Only the back end knows how often such a kernel runs out of registers, so the estimate is rough.
+        So is any estimate for a machine that has more than those to which they were fitted.
         """
         return self._time(self._work[fusion], fusion, candidate, least)
 
@@ -134,7 +137,13 @@ class Estimates:
 
     def _time(self, work: Hashable, fusion: plan.Fusion, candidate: Candidate, least: float) -> bool:
         is_worth_it = max(least, WORTH_TIMING) <= self._estimate(work, fusion, candidate) <= _LONGEST_TRIAL
-        return is_worth_it and _is_rough(fusion, candidate) and self._run_trial(work, fusion, candidate)
+        # A trial has no indices for a lookup.
+        if not is_worth_it or isinstance(anchor_op(fusion), tensor.Gather):
+            return False
+        is_rough = _moves_lanes(fusion, candidate) or (
+            self._tuner.plain is not None and fusion.kind in ("vector", "copy")
+        )
+        return is_rough and self._run_trial(work, fusion, candidate)
 
     def _timed_if_small(self, work: Hashable, fusion: plan.Fusion, candidate: Candidate) -> float:
         if self._tuner.effort and WORTH_TIMING <= self._estimate(work, fusion, candidate) <= _SMALL:
@@ -152,6 +161,9 @@ class Estimates:
         except KohakuError:
             self._cycles[work, candidate] = math.inf
         return True
+
+    def _rivals(self, feed: Feed) -> list[Pair]:
+        return _pairs_of(feed, self._tuner.plain) if self._tuner.plain else []
 
     def _pair_key(self, feed: Feed) -> _PairKey:
         consumer, receiving, operand, sending = feed
@@ -174,9 +186,15 @@ class Estimates:
         return self._cycles[work, candidate]
 
 
-def _is_rough(fusion: plan.Fusion, candidate: Candidate) -> bool:
-    """A lookup is left out, since a trial has no indices."""
-    return not isinstance(anchor_op(fusion), tensor.Gather) and any(
+def _pairs_of(feed: Feed, machine: Machine) -> list[Pair]:
+    consumer, receiving, operand, sending = feed
+    producer = consumer.inputs[operand]
+    assert isinstance(producer, plan.Fusion)
+    return pairs_of(producer, stored_layouts(producer, sending), consumer, receiving, operand, machine)
+
+
+def _moves_lanes(fusion: plan.Fusion, candidate: Candidate) -> bool:
+    return any(
         moves_lanes(fusion, candidate, operand, layout)
         for operand, layout in enumerate(candidate.operand_layouts)
         if layout is not None

@@ -60,6 +60,8 @@ class Search:
                 raise refuse(gemms[number], "too-large", message)
         written = {number: next(itertools.chain(*each.values())) for number, each in self._families.items()}
         self._senders = sending_choices(twins, written, self._machine)
+        for number, rivals in sending_choices(twins, written, tuner.plain).items() if tuner.plain else ():
+            self._senders[number] = list(dict.fromkeys([*self._senders[number], *rivals]))
         self._timed: set[tuple[int, Family]] = set()
         self._choices: list[list[Choice]] = []
         self._picks: list[int] = []

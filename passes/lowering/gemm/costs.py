@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kohaku_ir.machine import Machine
+from kohaku_ir.machine.hardware import ENTRY_WORDS
 from kohaku_ir.machine.registers import CHUNKS, register_cuts, registers_for
 from kohaku_ir.passes.lowering.gemm.mappings import GemmMapping, tap_pages
 from kohaku_ir.passes.lowering.gemm.partitions import Traffic
@@ -35,7 +36,7 @@ _MATMUL_DELAY, _MATMUL_HANDOVER = 0.3, 0.1
 """For a matmul's tiles: the share of the lesser of FILLs and cores that is not hidden, and of a handover."""
 _PROGRAM_DELAY = 0.2
 """What each further program for a tile adds, as they crowd each other out of a core."""
-_WORD_GROUPS = 4
+_WORD_GROUPS, _ENTRY_GROUPS = 4, 8
 _KEPT_WORDS = 16
 
 
@@ -81,6 +82,10 @@ class Grid:
             self.a_flits,
             self.b_flits,
         ) = (np.array(column)[picks].T for column in columns)
+        self.reading_ports, self.writing_ports = (
+            loads.sum(0) / loads.max(0) for loads in (self.a_fetches + self.b_fetches, self.writers)
+        )
+        """The load of all ports over that of the busiest."""
 
     def only(self, kept: np.ndarray) -> "Grid":
         some = copy.copy(self)
@@ -116,7 +121,23 @@ class Estimate:
             halos = [overlap] * len(planes_of(mapping))
         self.widest_halo, self.all_halos = functools.reduce(np.maximum, halos), sum(halos)
         self.a_pages, self.b_pages = chunks * len(halos), chunks * len(taps)
-        self.a_entry, self.b_entry = map(self.machine.entry_read_cycles, mapping.quantised[:2])
+
+    def _entry(self, is_quantised: bool) -> np.ndarray:
+        """The ports that read together share DRAM's one channel."""
+        return np.asarray(
+            np.maximum(
+                self.machine.entry_read_cycles(is_quantised),
+                ENTRY_WORDS[is_quantised] * self.grid.reading_ports,
+            )
+        )
+
+    @functools.cached_property
+    def a_entry(self) -> np.ndarray:
+        return self._entry(self.grid.mapping.quantised[0])
+
+    @functools.cached_property
+    def b_entry(self) -> np.ndarray:
+        return self._entry(self.grid.mapping.quantised[1])
 
     def fits(self) -> np.ndarray:
         """Whether L1 holds the resident operand, and two pages of any other."""
@@ -194,7 +215,7 @@ class Estimate:
     def _further_reads(self, latency: np.ndarray) -> np.ndarray:
         """By port, for the addends, the bias and the signs. Clusters share no residual."""
         grid, mapping = self.grid, self.grid.mapping
-        exact, rounded = (self.machine.entry_read_cycles(quantised) for quantised in (True, False))
+        exact, rounded = map(self._entry, (True, False))
         phases = len(mapping.phases)
         ones = np.where(self._a_room.holds_tables, 0, phases if mapping.needs_ones else 0)
         steps = phases * len(STEP_NUMBERS) if mapping.output == "signed" else 0
@@ -253,9 +274,11 @@ class Estimate:
     def _drains(self) -> int:
         return len(self.grid.mapping.phases) * (2 if self.grid.mapping.output == "signed" else 1)
 
-    @property
-    def _word_write(self) -> float:
-        return self.machine.burst_write_cycles(self.costs.burst_words) / self.costs.burst_words
+    @functools.cached_property
+    def _word_write(self) -> np.ndarray:
+        words = self.costs.burst_words
+        channel = (words + 1) * self.grid.writing_ports
+        return np.asarray(np.maximum(self.machine.burst_write_cycles(words), channel) / words)
 
     def _drain(self) -> np.ndarray:
         """The time that the busiest port takes for one phase's results."""
@@ -287,11 +310,14 @@ class Estimate:
         if intake.images:
             swept = 4 * mapping.rows * mapping.stacked * (mapping.stacks.passes if mapping.stacks else 1)
             words = words * mapping.sweep.abreast * intake.images.pixels / swept
-        reading, writing = (
-            words * intake.reads * machine.core_read_cycles,
-            words * intake.writes * machine.burst_write_cycles(1),
+        # An image's entries hold 32 channels, so a narrower tile has no two words that follow each other.
+        is_scattered = (grid.gn < _ENTRY_GROUPS) & bool(intake.images)
+        read, write = (
+            np.where(is_scattered, *cycles)
+            for cycles in zip(machine.core_word_cycles(1), machine.core_word_cycles(), strict=True)
         )
-        reading = reading + tiles * self._margin_words(intake) * machine.core_read_cycles
+        reading, writing = words * intake.reads * read, words * intake.writes * write
+        reading = reading + tiles * self._margin_words(intake) * read
         lanes = self._drains * grid.gm * grid.gn * intake.lane_cycles
         if not intake.images:
             lanes = lanes * list(map(_lane_waste, grid.gm.tolist(), ceiling(grid.gn / _WORD_GROUPS).tolist()))

@@ -76,10 +76,15 @@ def _in_node_order(machine: Machine) -> list[int]:
     return sorted(range(len(machine.clusters)), key=lambda cluster: machine.clusters[cluster][::-1])
 
 
+def _rows(machine: Machine) -> list[list[int]]:
+    """The clusters of each port that has any."""
+    port = {cluster: machine.port_of(machine.clusters[cluster]) for cluster in _in_node_order(machine)}
+    return [row for at in machine.ports if (row := [cluster for cluster in port if port[cluster] == at])]
+
+
 def _by_rows(machine: Machine) -> Iterator[tuple[Worker, ...]]:
-    order = _in_node_order(machine)
-    port = {cluster: machine.port_of(machine.clusters[cluster]) for cluster in order}
-    rows = [row for at in machine.ports if (row := [cluster for cluster in order if port[cluster] == at])]
+    rows = _rows(machine)
+    port = {cluster: number for number, row in enumerate(rows) for cluster in row}
     widths = sorted({1, 2, 4, max(map(len, rows))})
     chosen = [rows[:count] for count in range(1, len(rows) + 1)] + [
         rows[start:] for start in range(1, len(rows))
@@ -121,7 +126,10 @@ def _divisions(count: int) -> list[tuple[int, ...]]:
 
 def _grids(machine: Machine) -> Iterator[tuple[Worker, ...]]:
     """Two by two workers in any places, each sharing A along its row of the grid and B along its column."""
-    order = _in_node_order(machine)
+    rows = _rows(machine)
+    # Further clusters of a long row would only crowd out the grids that use other ports.
+    near = {cluster for row in rows for cluster in row[: 2 if len(rows) > 1 else 4]}
+    order = [cluster for cluster in _in_node_order(machine) if cluster in near]
     for grid in itertools.islice(itertools.permutations(order, 4), _MOST_GRIDS):
         cells = dict(zip(grid, itertools.product((0,), (0, 1), (0, 1)), strict=True))
         a, b = ({cluster: cells[cluster][side] for cluster in order if cluster in cells} for side in (1, 2))

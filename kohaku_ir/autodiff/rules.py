@@ -144,31 +144,6 @@ def _matmul(op: t.Matmul, d: Op, index: int) -> Op:
 
 
 @gradient.register
-def _conv(op: t.Conv2d, d: Op, index: int) -> Op:
-    if index == 0:
-        return t.Conv2dInputGrad(d, op.w, op.x.shape, op.stride, op.padding, op.dilation, op.groups)
-    return _weight_gradient(op, op.x, d)
-
-
-@gradient.register
-def _conv_input_grad(op: t.Conv2dInputGrad, d: Op, index: int) -> Op:
-    if index == 0:
-        return t.Conv2d(d, op.w, op.stride, op.padding, op.dilation, op.groups)
-    return _weight_gradient(op, d, op.d)
-
-
-def _weight_gradient(conv: t.Conv2d | t.Conv2dInputGrad, x: Op, d: Op) -> Op:
-    """A convolution of x by d that sums over the batch, with stride and dilation exchanged."""
-    (batch, _, *plane), groups, width = x.shape, conv.groups, conv.w.shape[1]
-    by_channel = _swapped(t.Reshape(x, (batch, groups, width, *plane)), 0, 2)
-    images = t.Reshape(by_channel, (width, groups * batch, *plane))
-    full = _swapped(
-        t.Conv2d(images, _swapped(d, 0, 1), conv.dilation, conv.padding, conv.stride, groups), 0, 1
-    )
-    return t.Slice(full, (0,) * 4, conv.w.shape, (1,) * 4)
-
-
-@gradient.register
 def _reshape(op: t.Reshape, d: Op, index: int) -> Op:
     return reshaped_to(d, op.value.shape)
 

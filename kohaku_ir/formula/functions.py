@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kohaku_ir.formula.terms import Term, as_term
-from kohaku_ir.formula.trigonometry import arctangent, cosine, other_leg, sine
+from kohaku_ir.formula.trigonometry import arccosine, arcsine, arctangent, cosine, sine
 
 LOG2_E = 1 / math.log(2)
 
@@ -163,8 +163,8 @@ FUNCTIONS: dict[str, Function] = {
     "sin": Function(1, np.sin, sine, since=2),
     "cos": Function(1, np.cos, cosine, since=2),
     "tan": Function(1, np.tan, lambda x: sine(x) / cosine(x), since=2),
-    "asin": Function(1, np.arcsin, lambda x: arctangent(x, other_leg(x)), since=2),
-    "acos": Function(1, np.arccos, lambda x: arctangent(other_leg(x), x), since=2),
+    "asin": Function(1, np.arcsin, arcsine, since=2),
+    "acos": Function(1, np.arccos, arccosine, since=2),
     "atan": Function(1, np.arctan, lambda x: arctangent(x, as_term(1)), since=2),
     "atan2": Function(2, np.arctan2, arctangent, since=2),
     "sinh": Function(1, np.sinh, _sinh, since=2),

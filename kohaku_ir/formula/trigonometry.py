@@ -64,6 +64,15 @@ def arctangent(y: Term, x: Term) -> Term:
     return (y < 0).select(-angle, angle)
 
 
-def other_leg(x: Term) -> Term:
+def arcsine(x: Term) -> Term:
+    return arctangent(x, _other_leg(x))
+
+
+def arccosine(x: Term) -> Term:
+    # A core's maximum and minimum drop a NaN in their second operand, so it is added again.
+    return arctangent(_other_leg(x), x) + _other_leg(x).min(0)
+
+
+def _other_leg(x: Term) -> Term:
     """sqrt(1 - x * x), without cancelling near 1."""
     return 1 / ((1 - x) * (1 + x)).rsqrt()

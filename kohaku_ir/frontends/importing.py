@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -93,10 +93,6 @@ class ImportBuilder(Builder, IndexBuilder):
         """The last step of a norm or a deviation. Where that is zero, so is its gradient."""
         surrogate = self.elementwise(lambda total: total.select(total, 1) ** power, total)
         return self.with_gradient_of(surrogate, self.pow(total, power))
-
-    def running(self, x: Op, dim: int, combine: Callable[[Op, Op], Op], neutral: Operand) -> Op:
-        """As `cumsum`, for any way to combine an earlier element with a later one."""
-        return self._running(x, dim, combine, neutral)
 
     def shifted(self, x: Op, dim: int, by: int) -> Op:
         """x moved toward the end of an axis, with zeros coming in."""

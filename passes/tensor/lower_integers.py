@@ -20,7 +20,8 @@ from kohaku_ir.passes.analysis.integer_spans import UNBOUNDED, Span, integer_spa
 from kohaku_ir.passes.tensor.eliminate_dead_code import eliminate_dead_code
 from kohaku_ir.passes.tensor.fold_constants import fold_constants
 from kohaku_ir.passes.tensor.integers import numerals
-from kohaku_ir.passes.tensor.integers.numerals import Formulas, InexactError, Numeral
+from kohaku_ir.passes.tensor.integers.formulas import Formulas
+from kohaku_ir.passes.tensor.integers.numerals import InexactError, Numeral
 from kohaku_ir.passes.tensor.integers.ranking import MOST_RANKS, Key, extremes, ranked_positions
 from kohaku_ir.passes.tensor.simplify import simplify
 

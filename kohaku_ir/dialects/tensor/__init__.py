@@ -11,7 +11,7 @@ from kohaku_ir.dialects.tensor.base import (
     constant,
     dtype_of,
 )
-from kohaku_ir.dialects.tensor.contraction import Conv2d, Conv2dInputGrad, Matmul
+from kohaku_ir.dialects.tensor.contraction import Conv2d, Conv2dInputGrad, Conv2dWeightGrad, Matmul
 from kohaku_ir.dialects.tensor.elementwise import (
     Abs,
     Add,
@@ -78,6 +78,7 @@ __all__ = [
     "Constant",
     "Conv2d",
     "Conv2dInputGrad",
+    "Conv2dWeightGrad",
     "Div",
     "Elementwise",
     "Erf",

@@ -1,7 +1,6 @@
 """ATen's reading and writing at indices and through masks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +22,7 @@ _COMBINES = {
     "amax": "max",
     "amin": "min",
 }
+_SUM, _MEAN, _MAX = range(3)
 
 
 def _as_vector(b: B, x: Op) -> Op:
@@ -151,12 +151,10 @@ def _put_slices(b: B, x: Op, dim: int, index: Op, src: Operand, reduce: str = "r
 
 def _reducing(place: Callable[..., Op]) -> Callable[..., Op]:
     def convert(b: B, x: Op, dim: int, index: Op, src: Op, reduce: str, *, include_self: bool = True) -> Op:
-        start = x if include_self else place(b, x, dim, index, _neutral(reduce, dtype_of(x)))
-        total = place(b, start, dim, index, src, reduce)
         if reduce in ("amax", "amin") and not include_self:
-            # In torch, an element that is left out still takes a share of the gradient if it ties.
-            rivals = b.where(b.logical_and(b.eq(x, total), b.ne(x, start)), b.detach(x), start)
-            return b.with_gradient_of(place(b, rivals, dim, index, src, reduce), total)
+            return _extreme_of_updates(b, x, src, reduce, lambda base, *how: place(b, base, dim, index, *how))
+        start = x if include_self else place(b, x, dim, index, int(reduce == "prod"))
+        total = place(b, start, dim, index, src, reduce)
         if reduce != "mean":
             return total
         counts = b.maximum(place(b, b.full(x.shape, int(include_self), dtype_of(x)), dim, index, 1, "add"), 1)
@@ -165,11 +163,16 @@ def _reducing(place: Callable[..., Op]) -> Callable[..., Op]:
     return convert
 
 
-def _neutral(reduce: str, dtype: str) -> Any:
-    if reduce not in ("amax", "amin"):
-        return int(reduce == "prod")
-    ends = {"float32": (-np.inf, np.inf), "bool": (False, True)}.get(dtype)
-    return (ends or (np.iinfo(dtype).min, np.iinfo(dtype).max))[reduce == "amin"]
+def _extreme_of_updates(b: B, x: Op, src: Op, reduce: str, place: Callable[..., Op]) -> Op:
+    """Any one of an element's updates serves as its start, where an infinity would not fit the machine."""
+    total = place(place(x, src), src, reduce)
+    if dtype_of(x) != "float32":
+        return total
+    # In torch, an element that is left out still takes a share of the gradient if it ties.
+    worse = -1 if reduce == "amax" else 1
+    rivals = b.elementwise(lambda x, best: x.equals(best).select(x, best + (abs(best) + 1) * worse), x, total)
+    is_named = place(b.full(x.shape, False), True)
+    return b.with_gradient_of(place(b.where(is_named, b.detach(rivals), x), src, reduce), total)
 
 
 def _index_fill(b: B, x: Op, dim: int, index: Op, value: Operand) -> Op:
@@ -205,6 +208,38 @@ def _embedding(
     return rows if surrogate is rows else b.with_gradient_of(surrogate, rows)
 
 
+def _embedding_bag(
+    b: B,
+    weight: Op,
+    indices: Op,
+    offsets: Op,
+    scale_grad_by_freq: bool = False,
+    mode: int = _SUM,
+    sparse: bool = False,
+    per_sample_weights: Op | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> list[Op]:
+    bags, places = offsets.shape[0] - include_last_offset, np.arange(indices.shape[0])
+    # What belongs to no bag goes to one more, which is dropped.
+    owners = b.sub(b.sum(b.le(offsets, places[:, None]), 1), 1)
+    owners = b.where(b.eq(indices, padding_idx), bags, owners)
+    members = b.unsqueeze(b.eq(owners, np.arange(bags)[:, None]), 2)
+    rows = b.embedding(indices, weight)
+    if per_sample_weights is not None:
+        rows = b.mul(rows, b.unsqueeze(per_sample_weights, 1))
+    if mode == _MAX and places.size:
+        first = b.argmax(b.where(members, rows, -np.inf), 1)
+        result = b.where(b.amax(members, 1), b.gather(rows, 0, first), 0)
+    else:
+        sums = b.index_put(b.full((bags + 1, weight.shape[1]), 0.0), 0, owners, rows, "add")
+        result = b.slice(sums, 0, 0, bags)
+        result = b.div(result, b.maximum(b.sum(members, 1), 1)) if mode == _MEAN else result
+    if scale_grad_by_freq:
+        result = b.without_known_gradient(result, [weight], "an embedding bag with scale_grad_by_freq")
+    return [result]
+
+
 register_aten(
     {
         "index.Tensor": _index,
@@ -213,6 +248,7 @@ register_aten(
         "index_select.default": _index_select,
         "gather.default": _gather,
         "embedding": _embedding,
+        "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
         "one_hot": lambda b, x, num_classes=-1: b.one_hot(x, num_classes),
         "index_put.default _unsafe_index_put": _index_put,
         "masked_scatter": _masked_scatter,

@@ -1,6 +1,5 @@
 """ATen's reductions, norms and softmaxes."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -93,6 +92,13 @@ def _distance(b: B, differences: Op, p: float) -> Op:
     return b.with_gradient_of(b.sum(b.where(b.eq(sizes, largest), sizes, 0), -1), b.squeeze(largest, -1))
 
 
+def _logcumsumexp(b: B, x: Op, dim: int) -> Op:
+    for power in range(max((x.shape or (1,))[dim] - 1, 0).bit_length()):
+        by = 1 << power
+        x = b.cat([b.slice(x, dim, 0, by), log_of_sum(b, b.slice(x, dim, 0, -by), b.slice(x, dim, by))], dim)
+    return x
+
+
 def _safe_softmax(b: B, x: Op, dim: int, dtype: Any = None) -> Op:
     """A row of nothing but minus infinity gives zeros."""
     x = b.cast(x, float)
@@ -111,7 +117,7 @@ register_aten(
         "any": lambda b, x, dim=None, keepdim=False: b.amax(b.cast(x, bool), dim, keepdim),
         "prod": B.prod,
         "cumprod": B.cumprod,
-        "logcumsumexp": lambda b, x, dim: b.running(x, dim, functools.partial(log_of_sum, b), -math.inf),
+        "logcumsumexp": _logcumsumexp,
         "_cdist_forward": _pairwise_distances,
         "_pdist_forward": _distances_within,
         "cumsum": B.cumsum,

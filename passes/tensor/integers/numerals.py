@@ -5,17 +5,16 @@ A core computes with 16 bits, so sums and small multiples of digits are exact wi
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from kohaku_ir.dialects import tensor
-from kohaku_ir.formula import Formula, Term, argument, as_term
-from kohaku_ir.ir.op import Op
-from kohaku_ir.ir.types import TensorType
+from kohaku_ir.formula import Formula, Term, as_term
 from kohaku_ir.layouts.numerals import BASE
 from kohaku_ir.passes.analysis.integer_spans import STEP_SPANS, Span, union
 
 _EXACT_IN_A_CORE = 1 << 16
+MOST_DIVIDED = _EXACT_IN_A_CORE // 4
+"""A core's quotient is then within a half of the true one."""
 
 
 class InexactError(Exception):
@@ -72,15 +71,29 @@ def _placewise(combine: Callable[[Term, Term], Term], a: Numeral, b: Numeral) ->
     return [combine(*pair) for pair in itertools.zip_longest(a.digits, b.digits, fillvalue=as_term(0))]
 
 
-def _compared(compare: Callable[[Term, Term], Term], a: Numeral, b: Numeral) -> Term:
-    if len(a.digits) == len(b.digits) == 1:
-        return compare(a.value, b.value)
-    return compare(joined(_placewise(Term.__sub__, a, b)), as_term(0))
+def _aligned(a: Numeral, b: Numeral) -> Iterable[tuple[Term, Term]]:
+    span = union([a.span, b.span])
+    return zip(fitted(a, span).digits, fitted(b, span).digits, strict=True)
+
+
+def _is_less(a: Numeral, b: Numeral) -> Term:
+    (x, y), *higher = _aligned(a, b)
+    is_less = x < y
+    for x, y in higher:
+        is_less = x < y + is_less
+    return is_less
+
+
+def _is_equal(a: Numeral, b: Numeral) -> Term:
+    (x, y), *higher = _aligned(a, b)
+    is_equal = x.equals(y)
+    for x, y in higher:
+        is_equal = (x.equals(y) + is_equal).equals(2)
+    return is_equal
 
 
 def _chosen(test: Term, a: Numeral, b: Numeral) -> Numeral:
-    span = union([a.span, b.span])
-    return Numeral(_placewise(test.select, fitted(a, span), fitted(b, span)), span)
+    return Numeral([test.select(x, y) for x, y in _aligned(a, b)], union([a.span, b.span]))
 
 
 def _product(a: Numeral, b: Numeral, span: Span) -> Numeral:
@@ -106,7 +119,7 @@ def divided_toward_zero(a: Term, b: Term) -> tuple[Term, Term]:
 
 
 def dividend(number: Numeral) -> Term:
-    if _EXACT_IN_A_CORE // 4 < number.span.peak < math.inf:
+    if MOST_DIVIDED < number.span.peak < math.inf:
         raise InexactError(f"a division with numbers up to {number.span.peak:,}")
     return number.value
 
@@ -122,9 +135,9 @@ def _step(kind: str, used: Sequence[Numeral]) -> Numeral:
     if kind == "abs":
         return carried([(a.value < 0).select(-digit, digit) for digit in a.digits], span)
     if kind in ("lt", "eq"):
-        return Numeral([_compared(Term.__lt__ if kind == "lt" else Term.equals, a, b)], span)
+        return Numeral([_is_less(a, b) if kind == "lt" else _is_equal(a, b)], span)
     if kind in ("max", "min"):
-        return fitted(_chosen(_compared(Term.__gt__ if kind == "max" else Term.__lt__, a, b), a, b), span)
+        return fitted(_chosen(_is_less(b, a) if kind == "max" else _is_less(a, b), a, b), span)
     if kind == "select":
         return _chosen(a.value, used[1], b)
     if kind == "mul":
@@ -149,26 +162,3 @@ def whole_number(number: int) -> Numeral:
     span = Span(number, number)
     *lower, top = (number // BASE**place for place in range(digit_count(span)))
     return Numeral([*(as_term(each % BASE) for each in lower), as_term(top)], span)
-
-
-class Formulas:
-    """Terms that stand for ops, and the ops that compute terms."""
-
-    def __init__(self) -> None:
-        self._terms: dict[Op, Term] = {}
-
-    def term(self, value: Op) -> Term:
-        return self._terms.setdefault(value, argument(len(self._terms)))
-
-    def op(self, term: Term, shape: tensor.Shape | None = None, dtype: str = "float32") -> Op:
-        """By default it has the shape of the ops that it reads."""
-        formula, known = Formula.of(term), list(self._terms)
-        used = [int(step.numbers[0]) for step in formula.steps if step.kind == "arg"]
-        inputs = tuple(known[at] for at in used)
-        shape = tensor.broadcast_shapes(*(value.shape for value in inputs)) if shape is None else shape
-        if len(formula.steps) == len(inputs) == 1 and inputs[0].type == TensorType(shape, dtype):
-            return inputs[0]
-        renumbered = formula.apply(
-            *(argument(used.index(at) if at in used else 0) for at in range(len(known)))
-        )
-        return tensor.Fused(inputs, Formula.of(*renumbered), type=TensorType(shape, dtype))

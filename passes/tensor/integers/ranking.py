@@ -1,5 +1,6 @@
 """The positions of the largest elements, from maxima and masks alone."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from kohaku_ir.dialects.tensor.indexing import ArgSort, along, resized
 from kohaku_ir.ir.op import Op
 from kohaku_ir.layouts.numerals import BASE
 from kohaku_ir.passes.analysis.integer_spans import Span
-from kohaku_ir.passes.tensor.integers.numerals import Formulas, carried, digit_count
+from kohaku_ir.passes.tensor.integers.formulas import Formulas
+from kohaku_ir.passes.tensor.integers.numerals import carried, digit_count
 from kohaku_ir.support.integers import ceil_div
 
 MOST_RANKS = 16
@@ -34,6 +36,9 @@ def extremes(keys: Sequence[Key], axes: tensor.Shape, among: Op | None = None) -
     left = None if among is None else formulas.term(among)
     for value, descending in keys:
         rank = formulas.term(value) if descending else -formulas.term(value)
+        if not found:
+            # Only the first key can hold a NaN, which counts as the largest number.
+            rank = abs(rank).min(0).select(math.inf if descending else _LOWEST, rank)
         # Even minus infinity must beat the elements that are out.
         rank = rank if among is None else rank.max(_LOWEST)
         best = tensor.ReduceMax(formulas.op(rank if left is None else left.select(rank, _LOWEST)), axes, True)
@@ -96,7 +101,7 @@ def _first_of_many(key: Key, axis: int) -> list[Op]:
         tensor.constant(along(np.arange(matrix[at]), at, rank + 1)) for at in (axis, axis + 1)
     )
     # Rows count through all folds, and are negated so that a maximum finds the first.
-    peak_rows = term(best).equals(term(peak)).select(term(fold) * -rows - term(row_of), _LOWEST)
+    peak_rows = term(best).equals(term(peak)).select(term(fold) * -rows - term(row_of), -2 * BASE)
     first_rows = tensor.ReduceMax(formulas.op(peak_rows), (axis,), True)
     negated_row, column = extremes([Key(first_rows, True), Key(column_of, False)], (axis + 1,))
     position = carried([term(negated_row) * -columns], Span(0, extent - 1)).digits

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kohaku_ir.formula import Formula
 from kohaku_ir.machine import WORD_BYTES, Machine
+from kohaku_ir.machine.hardware import FITTED_CORES
 from kohaku_ir.machine.registers import even_cuts, register_block, register_cuts
 from kohaku_ir.passes.lowering.vector.nests import (
     MASK_WORDS,
@@ -196,7 +197,9 @@ class Batcher:
             + machine.costs.core_walk * sum(w for _, w in costs.values())
         )
         batches = nest.groups // math.prod(batch)
-        loading = 0 if _program_of(nest, batch) in self._programs else machine.costs.program_word * length
+        # The one host sends the program to each core in turn.
+        word = machine.costs.program_word * max(1, self._cores / FITTED_CORES)
+        loading = 0 if _program_of(nest, batch) in self._programs else word * length
         return (ceil_div(batches, self._cores) + 0.3) * each + loading
 
 

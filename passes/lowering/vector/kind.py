@@ -7,6 +7,7 @@ from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.machine import Machine
+from kohaku_ir.machine.hardware import FITTED_CORES, with_cores
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.analysis.layouts import (
     LaneAxes,
@@ -20,6 +21,7 @@ from kohaku_ir.passes.analysis.layouts import (
 from kohaku_ir.passes.lowering.interface import Intake, Kind, Receiver, Sender, Setting, Source
 from kohaku_ir.passes.lowering.vector.bodies import anchor_op, check_body, is_relayout, walked_shape
 from kohaku_ir.passes.lowering.vector.intakes import intake_of, takes_tiles
+from kohaku_ir.passes.lowering.vector.ops import VectorOp
 from kohaku_ir.passes.lowering.vector.options import main_operands, options
 from kohaku_ir.passes.lowering.vector.padding import add_padding
 from kohaku_ir.passes.lowering.vector.programs import VectorPrograms
@@ -30,6 +32,8 @@ from kohaku_ir.passes.lowering.vector.tracing import vector_op_of
 
 _SHUFFLE_SHARE = 0.1
 """The least that moving the elements of a word to other rows, or other columns, adds to reading it."""
+_WORTH_MORE_CORES = 0.8
+"""The share of its cycles to which further cores must cut a fusion. Each costs the host time."""
 
 
 class Vector(Kind):
@@ -66,15 +70,17 @@ class Vector(Kind):
         return used_words(layout, shape) * each * (1 + _SHUFFLE_SHARE * shuffles)
 
     def cycles(self, fusion: plan.Fusion, candidate: Candidate, machine: Machine) -> float:
-        return VectorPrograms(SectionBuilder(), vector_op_of(fusion, candidate), machine).cycles()
+        vector_op = vector_op_of(fusion, candidate)
+        return VectorPrograms(SectionBuilder(), vector_op, _useful_part(vector_op, machine)).cycles()
 
     def emit(
         self, section: SectionBuilder, fusion: plan.Fusion, candidate: Candidate, machine: Machine
     ) -> Sequence[Source]:
         vector_op = vector_op_of(fusion, candidate)
-        cores = VectorPrograms(section, vector_op, machine)
+        cores = VectorPrograms(section, vector_op, _useful_part(vector_op, machine))
         cores.write_shares(
-            [*cores.plans, *add_padding(section, cores, vector_op, machine)], machine.cores_by_turns
+            [*cores.plans, *add_padding(section, cores, vector_op, machine)],
+            machine.cores_by_turns[: len(cores.machine.cores)],
         )
         return [source.value for source in vector_op.sources]
 
@@ -106,3 +112,17 @@ class Vector(Kind):
     def _write_cycles(self, fusion: plan.Fusion, layout: Layout, machine: Machine) -> float:
         words = sum(used_words(*as_stored(each, fusion.shape)) for each in (layout, *further_layouts(fusion)))
         return words * machine.core_word_cycles()[1] / machine.core_ports
+
+
+def _useful_part(vector_op: VectorOp, machine: Machine) -> Machine:
+    """The machine with as many of its cores as help."""
+    if len(machine.cores) <= FITTED_CORES:
+        return machine
+    best, least, count = machine, math.inf, FITTED_CORES
+    while count < 2 * len(machine.cores):
+        part = with_cores(machine, count)
+        cycles = VectorPrograms(SectionBuilder(), vector_op, part).cycles()
+        if cycles < _WORTH_MORE_CORES * least:
+            best, least = part, cycles
+        count *= 2
+    return best

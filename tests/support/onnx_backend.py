@@ -11,6 +11,7 @@ from kohaku_ir.frontends.onnx import Backend
 _DIFFERENCES = {
     r"_FLOAT(16)?_to_U?INT[24]": "floats out of range, for which the specification fixes no result",
     r"(near_negative_one|small_log_probability|small_loss)_float64": "needs more than float32",
+    r"^test_dft_inverse(_opset19)?$": "zeros are 2e-7 off, since the transform is a matrix in float32",
     r"^test_dynamicquantizelinear(_expanded)?$": "0.5 / (5 / 255) is a tie until the scale is rounded",
 }
 

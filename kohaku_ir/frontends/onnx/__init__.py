@@ -16,7 +16,9 @@ from kohaku_ir.frontends.onnx import (  # noqa: F401
     quantised,
     recurrent,
     resize,
+    sampling,
     sequences,
+    spectra,
 )
 from kohaku_ir.frontends.onnx.registry import register_converter, supported_ops
 from kohaku_ir.module import Module

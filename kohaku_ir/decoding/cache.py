@@ -9,13 +9,17 @@ four rows empty. A prompt has many rows anyway, so it attends to a cache of its 
 import numpy as np
 
 from kohaku_ir.dialects.prefix_attention import PrefixAttention
+from kohaku_ir.dialects.tensor import State
 from kohaku_ir.dialects.windows import DynamicSlice, UpdateSlice
 from kohaku_ir.frontends.importing import ImportBuilder
 from kohaku_ir.frontends.torch.registry import register_converter
+from kohaku_ir.ir.data import Data
 from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.types import TensorType
+from kohaku_ir.layouts.matrices import Lanes
 from kohaku_ir.machine import mxfp7
 
-_HEADS, _POSITIONS = 1, 2
+_HEADS, _POSITIONS, _COLUMNS = 1, 2, 3
 _GROUP = mxfp7.LANES
 """So many heads, and so many positions, share a word of a step's values."""
 
@@ -36,13 +40,13 @@ def cached_attention(
 
     `visible` is [batch, tokens, capacity]. The tokens after the one numbered `last` are padding.
     """
-    (batch, heads, tokens, _), width, capacity = query.shape, value.shape[3], visible.shape[2]
+    (batch, heads, tokens, _), width, capacity = query.shape, value.shape[_COLUMNS], visible.shape[2]
     # The queries that share a head's keys are more rows of that head.
-    rows = b.reshape(b.mul(query, scale), (batch, key.shape[_HEADS], -1, query.shape[3]))
-    value = _padded(b, value, 3, mxfp7.LANES)
+    rows = b.reshape(b.mul(query, scale), (batch, key.shape[_HEADS], -1, query.shape[_COLUMNS]))
+    value = _padded(b, value, _COLUMNS, mxfp7.LANES)
     all_keys, all_values = _padded(b, key, _HEADS, _GROUP), _padded(b, value, _HEADS, _GROUP)
     keys = _stored(b, f"cache.{layer}.keys", all_keys, position, capacity)
-    tail = b.state(f"cache.{layer}.tail", _zeros(all_values, _GROUP))
+    tail = _tail(b, f"cache.{layer}.tail", all_values)
     length = b.add(position, tokens)
     if tokens == 1:
         is_new = b.eq(b.remainder(position, _GROUP), np.arange(_GROUP)[:, None])
@@ -59,7 +63,9 @@ def cached_attention(
         sums = b.emit(PrefixAttention(rows, keys, values, seen, length))
     # The greatest weight is 1, unless the row is padding and sees nothing.
     means = b.elementwise(
-        lambda part, total: part / total.max(0.5), b.slice(sums, 3, 0, width), b.slice(sums, 3, -1, None)
+        lambda part, total: part / total.max(0.5),
+        b.slice(sums, _COLUMNS, 0, width),
+        b.slice(sums, _COLUMNS, -1, None),
     )
     return b.slice(b.reshape(means, (batch, -1, tokens, width)), _HEADS, 0, heads)
 
@@ -69,8 +75,15 @@ def _padded(b: ImportBuilder, x: Op, axis: int, multiple: int) -> Op:
     return b.pad(x, (*(0, 0) * (len(x.shape) - 1 - axis), 0, missing)) if missing else x
 
 
+def _tail(b: ImportBuilder, name: str, values: Op) -> Op:
+    """The last word of each column of values once more. Those are far apart, and so slow to read back."""
+    data = Data(_zeros(values, _GROUP))
+    in_words = TensorType(data.array.shape, layout=Lanes(_HEADS, _POSITIONS))
+    return b.emit(State(name, data=data, type=in_words))
+
+
 def _zeros(like: Op, positions: int) -> np.ndarray:
-    return np.zeros((*like.shape[:_POSITIONS], positions, like.shape[3]), np.float32)
+    return np.zeros((*like.shape[:_POSITIONS], positions, like.shape[_COLUMNS]), np.float32)
 
 
 def _stored(b: ImportBuilder, name: str, window: Op, position: Op, capacity: int) -> Op:

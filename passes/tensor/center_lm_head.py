@@ -44,21 +44,25 @@ def _last_products(module: Module) -> list[t.Matmul]:
     return last
 
 
-def _keeps_rows(op: t.Reshape | t.Slice) -> bool:
+def _keeps_rows(op: Op) -> bool:
+    if isinstance(op, t.Gather):
+        return op.axis < len(op.table.shape) - 1
+    if not isinstance(op, t.Reshape | t.Slice):
+        return False
     return op.value.shape[-1:] == op.shape[-1:] and (isinstance(op, t.Reshape) or op.starts[-1] == 0)
 
 
 def _centred(head: t.Matmul, weights: np.ndarray) -> Op | None:
     views, value = [], head.a
-    while isinstance(value, t.Reshape | t.Slice) and _keeps_rows(value):
+    while _keeps_rows(value):
         views.append(value)
-        value = value.value
+        value = value.operands[0]
     value, bias = peeled(value, t.Add, 0)
     value, gain = peeled(value, t.Mul, 1)
     if match_normalization(value) is None or not np.isfinite(weights).all():
         return None
     for view in reversed(views):
-        value = view.copy(value=value)
+        value = view.copy({view.operands[0]: value})
     centred = weights * gain[:, None]
     shared = centred.mean(1, dtype=np.float64).astype(np.float32)
     centred -= shared[:, None]

@@ -9,7 +9,7 @@ import typer
 import kohaku_ir as kir
 from kohaku_ir.cli.options import Lowering, Model
 from kohaku_ir.debug import Snapshots
-from kohaku_ir.dialects.choreo import Section, Tensor
+from kohaku_ir.dialects.choreo import Section
 from kohaku_ir.draw.rendering import format_of, save_diagram
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.support.files import reserve_outputs
@@ -69,10 +69,12 @@ def dot(
     executable = model.executable(lowering)
     module = executable.module if executable else model.read()
     reserve_outputs(output)
-    if executable is None and (lowered or lowering.edits_pipeline):
+    report = None
+    if executable is not None:
+        report = executable.estimate() if executable.counts_cycles and section is None else None
+    elif lowered or lowering.edits_pipeline:
         module = lowering.lower(module)
-        executable = lowering.backend().build(module) if section is None and _can_run(module) else None
-    report = executable.estimate() if executable and executable.counts_cycles and section is None else None
+        report = lowering.estimate(module) if section is None else None
     marked = _ops_at_fault(module) if faults else []
     at_fault = marked[0].enclosing(Section) if marked else None
     picked = int(section) if section and section.isdecimal() else section or at_fault
@@ -90,12 +92,6 @@ def dot(
         sys.stdout.write(source)
     else:
         save_diagram(source, output)
-
-
-def _can_run(module: kir.Module) -> bool:
-    """Whether it is a choreography whose tensors all have their places."""
-    tensors = [tensor for tensor in module.walk(Tensor) if not tensor.is_index]
-    return bool(tensors) and all(tensor.address is not None for tensor in tensors)
 
 
 def _ops_at_fault(module: kir.Module) -> list[kir.Op]:

@@ -13,6 +13,7 @@ import typer
 
 import kohaku_ir as kir
 from kohaku_ir.debug.numbers import sample_inputs
+from kohaku_ir.dialects import choreo
 from kohaku_ir.runtime.compiler import Target, make_target
 from kohaku_ir.runtime.kexe import SUFFIX
 from kohaku_ir.support.archives import read_npy, read_npz
@@ -194,6 +195,14 @@ class Lowering:
         return self.passes().run(
             module, backend.hardware(), instruments=instruments, precision=backend.rounding()
         )
+
+    def estimate(self, lowered: kir.Module, *, trace: bool = False) -> Any:
+        """Its report, if it is a choreography with every tensor placed and the target counts cycles."""
+        tensors = [tensor for tensor in lowered.walk(choreo.Tensor) if not tensor.is_index]
+        if not tensors or any(tensor.address is None for tensor in tensors):
+            return None
+        executable = self.backend().build(lowered)
+        return executable.estimate(trace=trace) if executable.counts_cycles else None
 
     def compile(self, module: kir.Module, *instruments: kir.Instrument) -> kir.Executable:
         return kir.compile(

@@ -30,7 +30,7 @@ def report(
     """Write a web page of the cycles by fusion, the passes, timeline and memory.
 
     The page is one file that needs no network. Cycles come from the cycle model, so no input is needed.
-    With --stop-after, or a target that counts no cycles, it shows no cycles.
+    With part of a pipeline, or a target that counts no cycles, it shows the passes.
 
     \b
     Examples:
@@ -41,8 +41,7 @@ def report(
     reserve_outputs(output, trace)
     snapshots, statistics = Snapshots(), Statistics()
     module = lowering.lower(model.read(), snapshots, statistics)
-    executable = None if lowering.stop_after else lowering.backend().build(module)
-    estimate = executable.estimate(trace=True) if executable and executable.counts_cycles else None
+    estimate = lowering.estimate(module, trace=True)
     if trace is not None and estimate is None:
         raise KohakuError("--trace needs a whole pipeline and a target that counts cycles, such as tpu")
     title = _title(model, lowering, module, timed=estimate is not None)

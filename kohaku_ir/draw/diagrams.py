@@ -7,6 +7,7 @@ from typing import Any
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.plan.regions import Region
 from kohaku_ir.draw.flow import Flow
+from kohaku_ir.draw.labels import PLAIN
 from kohaku_ir.draw.lanes import draw_section
 from kohaku_ir.draw.modules import MOST_IN_FULL, Modules
 from kohaku_ir.draw.overview import choreography_flow, cycles_of_calls, section_colours
@@ -85,11 +86,13 @@ class Diagrams:
         near = flow.near(centres, radius)
         if len(ops) > 1:
             near = set(sorted(near)[: self.max_nodes])
-        return self._drawn(flow.only(near).noting(f"{len(near)} of {len(flow.nodes)} nodes are shown."))
+        if len(near) < len(flow.nodes):
+            flow = flow.only(near).noting(f"{len(near)} of {len(flow.nodes)} nodes are shown.")
+        return self._drawn(flow)
 
     def section(self, section: choreo.Section) -> Sheet:
         sheet = Sheet(self.printer, self.marked)
-        draw_section(sheet, section, self._colours[section], self.max_nodes)
+        draw_section(sheet, section, PLAIN, self.max_nodes)
         return sheet
 
     def _drawn(self, flow: Flow) -> Sheet:

@@ -24,9 +24,12 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
     semaphores = [op for op in section.body if isinstance(op, choreo.Semaphore) and op not in dispatch]
     sites = sorted({op.site for op in placed} | {site for each in semaphores for site in each.sites})
     calls = [user for user in section.users if isinstance(user, choreo.Call)]
-    origins = ", ".join(dict.fromkeys(op.origin for op in (section, *calls) if op.origin))
+    layers = [section.origin, *(name for call in calls for name in (call.origin, *call.origins))]
+    origins = ", ".join(dict.fromkeys(filter(None, layers)))
     title = f"{bold(sheet.printer.value(section))} {faint(origins, 120)}"
 
+    # A page that cannot show the whole picture begins at this engine.
+    starts = {engine: {"id": "start"} for engine in sorted(engines, key=lambda engine: engine.site)[:1]}
     shown: set[Op] = set()
     with sheet.box(title, style="filled,rounded", fillcolor=colour, color=RULE):
         for number, param in enumerate(section.params):
@@ -43,7 +46,8 @@ def draw_section(sheet: Sheet, section: choreo.Section, colour: str, max_nodes: 
             with sheet.box(bold(site), style="filled,rounded", fillcolor=_LANE, color=RULE):
                 for op in placed:
                     if op.site == site and isinstance(op, choreo.Engine):
-                        sheet.node(op, _program(sheet, op, rows, shown, dispatch), shape="plain", style="")
+                        program = _program(sheet, op, rows, shown, dispatch)
+                        sheet.node(op, program, shape="plain", style="", link=None, **starts.get(op, {}))
                     elif op.site == site and isinstance(op, choreo.Fifo):
                         size = faint(f"{op.depth} x {op.page_tiles} tiles, {op.space}")
                         sheet.node(op, stacked([bold(sheet.printer.value(op)), size]), fillcolor=_BUFFER)

@@ -13,7 +13,7 @@ from kohaku_ir.ir.signature import Boundary, ModuleInput
 
 MOST_IN_FULL = 32
 """So many ops or calls can still be read one by one."""
-_ROWS_ON_A_SCREEN, _NODES_ON_A_SCREEN = 12, 32
+_ROWS_ON_A_SCREEN, _NODES_IN_A_ROW = 12, 3
 _MOST_BOUNDARIES = 4
 _FILLS = ("#f8f9fb", "#eef1f5")
 
@@ -67,7 +67,7 @@ def _opened(flow: Flow, shown: Sequence[ModulePath], depth: int | None) -> Flow:
     best = _grouped(flow, shown, base + 1)
     for each in range(base + 2, deepest + 1):
         deeper = _grouped(flow, shown, each)
-        if len(deeper.nodes) > _NODES_ON_A_SCREEN or _rows(deeper) > _ROWS_ON_A_SCREEN:
+        if not _fits_a_screen(deeper):
             break
         best = deeper
     return best
@@ -77,13 +77,14 @@ def _is_shown(path: ModulePath, shown: Sequence[ModulePath]) -> bool:
     return not shown or any(each.holds(path) for each in shown)
 
 
-def _rows(flow: Flow) -> int:
-    """The longest chain of nodes within one direction."""
+def _fits_a_screen(flow: Flow) -> bool:
+    """A node's row is its place in the longest chain that leads to it, within its own pass."""
     rows = [1] * len(flow.nodes)
     for source, target in sorted(flow.edges):
         if source < target and flow.nodes[source].upward == flow.nodes[target].upward:
             rows[target] = max(rows[target], rows[source] + 1)
-    return max(rows, default=0)
+    widths = Counter((row, node.upward) for row, node in zip(rows, flow.nodes, strict=True) if node.work)
+    return max(rows) <= _ROWS_ON_A_SCREEN and max(widths.values(), default=0) <= _NODES_IN_A_ROW
 
 
 @attrs.frozen
@@ -118,6 +119,8 @@ def _grouped(flow: Flow, shown: Sequence[ModulePath], depth: int | None) -> Flow
             keys.append(_Group(_beside(path, shown[0]), "outside"))
         elif depth is None:
             keys.append(_Group(path, "single", at))
+        elif path.part == "update" and not shown:
+            keys.append(_Group(path.cut(1), "module"))  # its parameters would all stand side by side
         elif len(path.names) < depth and (path in parents or not path.names):
             keys.append(_Group(path, "own", stretch))
         else:

@@ -21,6 +21,7 @@ from kohaku_ir.formula.formula import PRIMITIVES
 from kohaku_ir.formula.functions import FUNCTIONS
 from kohaku_ir.ir.module import BaseModule
 from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.origins import UNNAMED
 from kohaku_ir.ir.signature import Boundary, ModuleInput, ModuleOutput
 from kohaku_ir.support.errors import KohakuError
 from kohaku_ir.text.printer import Printer
@@ -169,7 +170,7 @@ def _call_node(
         boxes_around(call, _repeat_box) if rolled else (),
         layer,
         (_chief_op(run),),
-        link=Link(run.origin, number),
+        link=Link(run.origin or UNNAMED, number),
     )
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from kohaku_ir.ir.op import OPS
 
 PARTS = ("forward", "backward", "update")
+UNNAMED = "(unnamed)"
 _UPDATE, _OPTIMIZER = " (update)", "optimizer"
 
 

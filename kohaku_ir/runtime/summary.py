@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kohaku_ir.dialects.fusion_note import ops_text
+from kohaku_ir.ir.origins import UNNAMED
 from kohaku_ir.support.tables import Table
 
 _TOTALS = ("total_cycles", "share_of_peak", "rounds", "host_waits")
@@ -54,7 +55,7 @@ def _share(cycles: int, report: Any) -> str:
 
 
 def layer_name(name: str) -> str:
-    return name or "(unnamed)"
+    return name or UNNAMED
 
 
 def fusion_name(fusion: Any) -> str:

@@ -23,11 +23,11 @@ function setUpPicture(pane, key, open) {
 
   const view = (size, centre) => ({ [key]: [+size.toPrecision(4), ...centre.map(Math.round)].join("_") });
 
-  // Where reading begins: at the first change, or else at the top.
+  // Where reading begins: at the first change, at a section's first engine, or else at the top.
   function start() {
     const boxes = [...svg.querySelectorAll(".node")].map((node) => node.getBoundingClientRect());
     const highest = boxes.reduce((best, box) => (box.top < best.top ? box : best), boxes[0]);
-    const box = marks[0]?.getBoundingClientRect() ?? highest;
+    const box = (marks[0] ?? svg.querySelector(".start"))?.getBoundingClientRect() ?? highest;
     const [x, y] = box ? inDiagram([middle(box)[0], box.top]) : [0, 0];
     return [x, y + frame.clientHeight / scale / 4];
   }
@@ -74,11 +74,12 @@ function setUpPicture(pane, key, open) {
       for (const title of [...svg.querySelectorAll("title")].sort((a, b) => rank(a) - rank(b))) {
         const node = title.parentNode;
         if (node.classList.contains("marked")) marks.push(node);
-        if (Object.hasOwn(drawn.links, title.textContent) && program) {
+        if (Object.hasOwn(drawn.links, title.textContent) && nearestModule(drawn.links[title.textContent][0])) {
           node.link = drawn.links[title.textContent];
           node.classList.add("opens");
           nodes.push(node);
         }
+        node.classList.toggle("start", node.id === "start");
         node.removeAttribute("id");
         title.remove();
       }

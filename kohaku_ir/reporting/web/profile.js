@@ -7,6 +7,7 @@ program?.calls.reduce((start, call, at) => {
   return Object.assign(call, { name, start, end: start + sum(call.fusions, (fusion) => fusion.cycles ?? 0) }).end;
 }, 0);
 
+const moduleNames = new Set(program?.layers.flatMap(({ modules }) => modules));
 const pickedCall = () => address.index("call", program.calls.length);
 const isWithin = (layer, module) => layerNamed.get(layer).modules.includes(module);
 
@@ -22,12 +23,15 @@ function pick(layer, call = null, movesTimeline = true) {
   address.change({ layer, call, view: null, full, ...(movesTimeline && { time }) });
 }
 
-// From another part of the page. A layer that was fused away gives way to the nearest module that has calls.
+// A layer that was fused into another gives way to the nearest module around it that has calls, if any has.
+function nearestModule(layer) {
+  const [, path, part = ""] = layer.match(/^(.*?)(\.grad| \(update\))?$/s), names = path.split(".");
+  return names.map((_, cut) => names.slice(0, names.length - cut).join(".") + part).find((name) => moduleNames.has(name));
+}
+
+// From another part of the page. An earlier pass may have numbered the calls otherwise.
 function showInProfile(layer, call = null) {
-  const known = new Set(program.layers.flatMap(({ modules }) => modules));
-  const [, path, part] = layer.match(/^(.*?)(\.grad| \(update\))?$/s), names = path.split(".");
-  const nearest = names.map((_, cut) => names.slice(0, names.length - cut).join(".") + (part ?? ""));
-  pick(nearest.find((name) => known.has(name)) ?? null, program.calls[call]?.layer === layer ? call : null);
+  pick(nearestModule(layer), program.calls[call]?.layer === layer ? call : null);
   $("profile").scrollIntoView();
   $("layers").querySelector("tbody [tabindex='0']").focus({ preventScroll: true });
 }
@@ -55,17 +59,20 @@ function runningTime(row) {
 
 function setUpProfile() {
   const pane = $("layer-pane"), pictures = new Map(program.pictures);
-  const picture = setUpPicture(pane, "view", (layer, call) => pick(program.calls[call]?.layer ?? layer, call));
+  const picture = setUpPicture(pane, "view", (layer, call) => pick(layer, call));
   const table = setUpTable($("layers"), "sort", profileColumns(), null, (row) => {
     if (row.fusions) return pick(address.get("layer") === row.name ? null : row.name);
     const layer = program.calls[row.call].layer;
+    // The rows that are open stay open, so that none moves under the pointer.
     pick(isWithin(layer, address.get("layer")) ? address.get("layer") : layer, row.call);
     pane.scrollIntoView({ block: "nearest" });
   });
 
   function showTable() {
-    const call = pickedCall();
-    const isOpen = (layer) => layer.modules.includes(address.get("layer")) || layer.name === program.calls[call]?.layer;
+    const call = pickedCall(), name = address.get("layer");
+    // A module that does no work of its own opens all the layers within it.
+    const isChosen = (layer) => (layerNamed.has(name) ? layer.name === name : layer.modules.includes(name));
+    const isOpen = (layer) => isChosen(layer) || layer.name === program.calls[call]?.layer;
     const rows = table.sorted(program.layers).flatMap((layer) => {
       // The fusions of a group stay together.
       const calls = new Set(isOpen(layer) ? table.sorted(layer.fusions).map((fusion) => fusion.call) : []);

@@ -13,9 +13,10 @@ from kohaku_ir.runtime.summary import layer_name
 from kohaku_ir.text.printer import name_ops
 
 
-def tensor_lives(module: Module) -> list[dict[str, Any]]:
+def memory_map(module: Module) -> dict[str, Any]:
     """Only activations share their words, so every other tensor is there from the start to the end."""
     calls = list(invocations(module))
+    layers = [layer_name(call.origin) for call in calls]
     uses: dict[Op, list[int]] = {}
     for at, call in enumerate(calls):
         for tensor, _ in call.bindings:
@@ -32,7 +33,7 @@ def tensor_lives(module: Module) -> list[dict[str, Any]]:
             {
                 "name": " ".join([names[tensor], *map(repr, filter(None, keys))]),
                 "type": type_text(tensor.tensor_type),
-                "layer": layer_name(calls[uses[tensor][0]].origin),
+                "layer": layers[uses[tensor][0]],
                 "role": "output" if outputs and is_temporary else tensor.role,
                 "address": tensor.address * WORD_BYTES,
                 "bytes": tensor.words * WORD_BYTES,
@@ -40,4 +41,4 @@ def tensor_lives(module: Module) -> list[dict[str, Any]]:
                 "last": uses[tensor][-1] if is_temporary and not outputs else len(calls) - 1,
             }
         )
-    return tensors
+    return {"calls": layers, "tensors": tensors}

@@ -18,7 +18,7 @@ from kohaku_ir.module import Module
 from kohaku_ir.reporting import timeline
 from kohaku_ir.reporting.changes import changed_ops, described
 from kohaku_ir.reporting.contents import Contents
-from kohaku_ir.reporting.memory import tensor_lives
+from kohaku_ir.reporting.memory import memory_map
 from kohaku_ir.runtime import summary
 
 _SCRIPTS = ("basics", "address", "picture", "table", "profile", "timeline", "memory", "passes", "start")
@@ -44,7 +44,7 @@ def report_page(
         "steps": _steps(snapshots, statistics, contents),
         "program": _program(module, report, contents),
         "run": report and _run(report, contents),
-        "tensors": tensor_lives(module),
+        "memory": memory_map(module),
         "contents": contents.finish(progress),
     }
     folder = resources.files(__package__).joinpath("web")

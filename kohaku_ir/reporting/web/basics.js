@@ -1,6 +1,6 @@
 "use strict";
 const $ = (id) => document.getElementById(id);
-const { steps, program, run, tensors, contents } = JSON.parse($("data").textContent);
+const { steps, program, run, memory, contents } = JSON.parse($("data").textContent);
 const INK = "#1f2933", FAINT = "#4a5565", RULE = "#e4e7eb", ACCENT = "#1d4ed8";
 const LINES_IN_A_PAGE = 200, LINE_HEIGHT = 18;
 

@@ -1,11 +1,11 @@
 function setUpMemory() {
   const COLOURS = { activation: "#93c5fd", input: "#86efac", output: "#fdba74", state: "#d8b4fe", constant: "#d1d5db" };
   const PEAK = "#b42318", LEFT = 76, TOP = 40, CURVE = 90, GAP = 22, HEIGHT = 290, canvas = $("map");
-  const { calls } = program, total = (some) => sum(some, (tensor) => tensor.bytes);
+  const { calls, tensors } = memory, total = (some) => sum(some, (tensor) => tensor.bytes);
   let shown = [], alive = [], peak = 0, moment = 0, boxes = [], column = 1;
   const aliveAt = (at) => shown.filter(({ first, last }) => first <= at && at <= last);
   const callAt = (x) => clamp(Math.floor((x - LEFT) / column), 0, calls.length - 1);
-  const describe = (at) => `call ${number(at + 1)} of ${number(calls.length)}, in ${calls[at].layer}`;
+  const describe = (at) => `call ${number(at + 1)} of ${number(calls.length)}, in ${calls[at]}`;
   const table = setUpTable($("alive"), "tensors", [
     { title: "size", value: (tensor) => tensor.bytes, text: bytes, share: (tensor) => tensor.bytes / alive[moment] },
     { title: "layer", kind: "text", value: (tensor) => tensor.layer },

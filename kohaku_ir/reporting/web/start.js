@@ -2,7 +2,7 @@ $("headlines").append(...(run?.headlines ?? []).map((line) => element("p", line)
 for (const [id, isThere, setUp] of [
   ["profile", program, setUpProfile],
   ["time", program && run, setUpTimeline],
-  ["memory", tensors.length, setUpMemory],
+  ["memory", memory.tensors.length, setUpMemory],
   ["passes", true, setUpPasses],
 ]) {
   if (!isThere) continue;

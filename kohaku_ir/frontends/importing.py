@@ -17,7 +17,6 @@ from kohaku_ir.dialects.tensor.indexing import GatherAlong
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.frontends.builder import Builder
 from kohaku_ir.frontends.builder.core import Operand, axis_of
-from kohaku_ir.frontends.builder.indexing import IndexBuilder
 from kohaku_ir.ir.op import Op
 from kohaku_ir.support.errors import KohakuError
 
@@ -25,7 +24,7 @@ MALFORMED = (KohakuError, ValueError, TypeError, LookupError, ArithmeticError, A
 """What a converter may raise when a file gives it nonsense."""
 
 
-class ImportBuilder(Builder, IndexBuilder):
+class ImportBuilder(Builder):
     """Folds each op of constants at once, so that shape arithmetic never enters the module."""
 
     def emit(self, op: Op) -> Op:

@@ -211,18 +211,29 @@ class Filters(Layout):
         return channels[:: -1 if self.transposed else 1] + kernel
 
     def offsets(self, shape: Shape) -> list[np.ndarray]:
-        if self.groups > 1:
+        if self.groups == 1:
+            return [table[:size] for table, size in zip(self._tables(shape), shape, strict=True)]
+        channels = self._channel_places(shape)
+        if not channels.size or np.diff(channels - channels[:, :1], axis=0).any():
             return super().offsets(shape)
-        return [table[:size] for table, size in zip(self._tables(shape), shape, strict=True)]
+        return [channels[:, 0], channels[0] - channels[0, 0], *self._tables(shape)[2:]]
 
     def places(self, shape: Shape) -> np.ndarray:
-        outs, ins, ys, xs = self._tables(shape)
+        return np.asarray(np.add.outer(self._channel_places(shape), np.add.outer(*self._tables(shape)[2:])))
+
+    def _channel_places(self, shape: Shape) -> np.ndarray:
+        """Of the first tap, at `[O][C/groups]`."""
+        outs, ins, _, _ = self._tables(shape)
         each = max(shape[0] // self.groups, 1)
         group, out = np.divmod(np.arange(shape[0]), each)
         bundle, member = np.divmod(group, self.bundled)
         starts = bundle * math.prod(self._bundle(shape)) * shape[2] * shape[3] + outs[member * each + out]
-        channels = starts[:, None] + ins[np.add.outer(member * shape[1], np.arange(shape[1]))]
-        return np.asarray(np.add.outer(channels, np.add.outer(ys, xs)))
+        return np.asarray(starts[:, None] + ins[np.add.outer(member * shape[1], np.arange(shape[1]))])
+
+
+def has_regular_groups(shape: Shape, groups: int) -> bool:
+    """Whether the cores can write them as `Filters`: each group lies in one word, or alone in a bundle."""
+    return 16 % shape[1] == 0 or shape[1] % 32 == shape[0] // groups % 32 == 0
 
 
 @record

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kohaku_ir.dialects.host import IntegerOutput
 from kohaku_ir.dialects.phase import Interleave
 from kohaku_ir.dialects.tensor import Constant, Elementwise, Input, Matmul, Output, TensorOp, dtype_of
 from kohaku_ir.dialects.tensor.contraction import Conv2dWeightGrad
@@ -45,7 +46,9 @@ class Program:
         unshared: set[Op] = set()
         for op, operands in _needed(module):
             given = [strides[value] for value in operands]
-            if isinstance(op, Output):
+            if isinstance(op, IntegerOutput):
+                step = Step(op.evaluate, dense(op.shape))
+            elif isinstance(op, Output):
                 ready = op.value in unshared and given[0] == wanted[op.value]
                 unshared.discard(op.value)
                 step = Step(np.asarray, given[0]) if ready else arranged(op, wanted[op.value])
@@ -84,7 +87,9 @@ def _result_strides(
     image = next((op for op in inputs if len(op.shape) == 4), None)
     last = image is not None and dense(image.shape) != strides[image] == dense(image.shape, CHANNELS_LAST)
     return {
-        op.value: dense(op.shape, CHANNELS_LAST if last and len(op.shape) == 4 else None) for op in outputs
+        op.value: dense(op.shape, CHANNELS_LAST if last and len(op.shape) == 4 else None)
+        for op in outputs
+        if not isinstance(op, IntegerOutput)
     }
 
 

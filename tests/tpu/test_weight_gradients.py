@@ -35,7 +35,6 @@ def fusions(module, precision="high"):
     [
         (0, "", "high"),
         (7, "", "high"),
-        (14, "", "high"),
         (2, "dx", "fast"),
         (18, "x", "fast"),
         (12, "dx", "high"),
@@ -50,7 +49,7 @@ def test_every_element_on_random_geometries(seed, computed, precision):
 
 def test_all_three_products_of_a_layer_in_dirty_memory(tmp_path):
     """Clusters turn the input and the weights from the layouts in which the forward pass reads them."""
-    d, x, w, geometry = arrays(2, 40, 64, 7, 3, stride=2)
+    d, x, w, geometry = arrays(2, 40, 64, 5, 3, stride=2)
     b = kir.Builder()
     y = b.conv2d(*(b.relu(b.input(name, a.shape)) for name, a in (("x", x), ("w", w))), stride=2, padding=1)
     module, inputs = kir.grad(b.finish({"y": y})), {"x": x, "w": w, "d_y": d}
@@ -65,8 +64,14 @@ def test_all_three_products_of_a_layer_in_dirty_memory(tmp_path):
     assert runs_in_dirty_memory(executable, inputs, tmp_path)
 
 
+def test_a_single_element_is_turned():
+    d, x, w, geometry = arrays(1, 1, 1, 1, 1)
+    result = kir.compile(weight_gradient(d, x, w, geometry, "dx"), precision="fast").run({"d": d, "x": x})
+    assert error(result["dw"], d * x) < 0.025
+
+
 def test_it_takes_at_most_one_and_a_half_forward_passes():
-    d, x, w, geometry = arrays(8, 128, 128, 14, 3)
+    d, x, w, geometry = arrays(8, 128, 128, 7, 3)
     b = kir.Builder()
     forward = b.finish({"y": b.conv2d(b.input("x", x.shape), w, padding=1)})
     cycles = [

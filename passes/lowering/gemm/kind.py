@@ -16,7 +16,7 @@ from kohaku_ir.layouts.views import innermost
 from kohaku_ir.machine import Machine
 from kohaku_ir.machine.registers import CHUNKS
 from kohaku_ir.manager.steering import Candidate
-from kohaku_ir.passes.analysis.host_values import is_read_by_host
+from kohaku_ir.passes.analysis.host_values import is_host_packed, is_read_by_host
 from kohaku_ir.passes.lowering.gemm.mappings import (
     GemmMapping,
     image_by_image,
@@ -24,7 +24,7 @@ from kohaku_ir.passes.lowering.gemm.mappings import (
     without_crossings,
 )
 from kohaku_ir.passes.lowering.gemm.partitions import partitions_of
-from kohaku_ir.passes.lowering.gemm.problems import Matmul, problem_of
+from kohaku_ir.passes.lowering.gemm.problems import Convolution, Matmul, problem_of
 from kohaku_ir.passes.lowering.gemm.programs import GemmPrograms
 from kohaku_ir.passes.lowering.gemm.ranking import Ranked, estimated, ranked, tile_sizes
 from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, fitted, free_mappings, output_of, tiling_of
@@ -187,10 +187,14 @@ def _candidates(options: Iterable[Ranked]) -> list[Candidate]:
 
 
 def _width_unit(fusion: plan.Fusion) -> int:
-    """Turned weights come 32 columns at a time. A result that only the host reads need not be whole words."""
-    if is_turned(outside(fusion.inputs[1])):
+    """Turned weights come 32 columns at a time. What the cores write or read needs whole words."""
+    weights, problem = outside(fusion.inputs[1]), problem_of(fusion)
+    if is_turned(weights):
         return TURNED_GROUPS
-    return 1 if is_read_by_host(fusion) else _WORD_GROUPS
+    has_written_groups = (
+        isinstance(problem, Convolution) and problem.groups > 1 and not is_host_packed(weights)
+    )
+    return 1 if is_read_by_host(fusion) and not has_written_groups else _WORD_GROUPS
 
 
 def _turnable(fusion: plan.Fusion, candidates: list[Candidate]) -> list[Candidate]:

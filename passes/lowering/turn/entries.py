@@ -54,7 +54,8 @@ def channel_lanes(target: Layout, shape: Shape) -> np.ndarray:
 @functools.lru_cache(maxsize=256)
 def sources_of(source: Layout, target: Layout, shape: Shape) -> np.ndarray | None:
     """At `[square][8]`, the operand's entries. None unless it has each four elements in the same lanes."""
-    if not is_target(source, shape):
+    # Others need not be whole entries, or have zeros where they hold no element.
+    if not isinstance(source, Bands | Filters) or not is_target(source, shape):
         return None
     wanted, homes = _squares(target, shape).reshape(-1, LANES), _firsts(source, shape) // BLOCK
     held = np.full(LANES * ceil_div(source.elements(shape), ENTRY), ZEROS)

@@ -28,6 +28,8 @@ class Costs:
     """From a unit's last completion to the first instruction of the next kick."""
     fence: int = 1000
     """From a section's last completion until another can read what it wrote."""
+    fence_writes: int = 768
+    """The part of that in which a port writes, with one burst in flight."""
     burst_words: int = 8
     """In one write of a cluster."""
     port_queue_words: int = 168

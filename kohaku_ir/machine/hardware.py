@@ -64,9 +64,10 @@ class Machine:
     writes_in_flight: int = 1
     """Bursts that a port writes at once."""
 
-    @property
+    @functools.cached_property
     def costs(self) -> Costs:
-        return _COSTS
+        saved = _COSTS.fence_writes - ceil_div(_COSTS.fence_writes, self.writes_in_flight)
+        return attrs.evolve(_COSTS, fence=_COSTS.fence - saved)
 
     @property
     def agent(self) -> Coord:

@@ -1,10 +1,12 @@
 """One distinct section as rounds whose addresses are still to be filled in."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeGuard
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.machine import Coord, Machine
+from kohaku_ir.machine.ports import PORT_FLITS
 from kohaku_ir.support.garbage import without_collections
 from kohaku_ir.targets.tpu.codegen.actions import (
     Action,
@@ -27,7 +29,7 @@ from kohaku_ir.targets.tpu.codegen.rounds import Round, rounds_of
 from kohaku_ir.targets.tpu.codegen.stream import Stream
 
 _FEW_WORDS = 16
-"""As many as a bias has. Two cores' reads of so many do not fill a port."""
+"""As many as a bias has."""
 
 
 class Template(NamedTuple):
@@ -93,17 +95,17 @@ def template_of(
     cores.flush()
     clusters.finish()
     # Only a host that can drive the mover can poll.
-    rounds = rounds_of(stream.items, machine, runs_on=machine.mover and not _could_deadlock(actions))
+    rounds = rounds_of(stream.items, machine, runs_on=machine.mover and not _could_deadlock(actions, machine))
     return Template(rounds, cores.constants, stream.unfenced_ports())
 
 
-def _could_deadlock(actions: Sequence[Action]) -> bool:
+def _could_deadlock(actions: Sequence[Action], machine: Machine) -> bool:
     """If clusters drifted apart. A follower that lags stops its port, and cores' reads then fill that."""
     loads = [action for action in actions if isinstance(action, Load)]
     has_followers = any(len(load.places) > 1 for load in loads)
-    return has_followers and any(
-        not load.op.buffer.holds_entries and load.tiles > _FEW_WORDS for load in loads
-    )
+    clusters, cores = (Counter(map(machine.port_of, units)) for units in (machine.clusters, machine.cores))
+    few = min([_FEW_WORDS, *((PORT_FLITS - 1 - clusters[port]) // count for port, count in cores.items())])
+    return has_followers and any(not load.op.buffer.holds_entries and load.tiles > few for load in loads)
 
 
 def _is_handover(action: Action) -> TypeGuard[Drain]:

@@ -50,6 +50,14 @@ class Digits(nn.Module):
         return self.head(self.pool(self.down(x).relu()).flatten(1))
 
 
+def shuffled_digits() -> tuple[torch.Tensor, torch.Tensor]:
+    """The images and their labels. The first `HELD_OUT` are not for training."""
+    digits = load_digits()
+    order = torch.randperm(len(digits.target))
+    small = torch.tensor(digits.images / 16, dtype=torch.float32)[order, None]
+    return nn.functional.interpolate(small, SIZE, mode="bilinear"), torch.tensor(digits.target)[order]
+
+
 def train(model: nn.Module, images: torch.Tensor, labels: torch.Tensor, epochs: int) -> None:
     batch_size = 64
     optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
@@ -72,12 +80,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    digits = load_digits()
-    order = torch.randperm(len(digits.target))
-    small = torch.tensor(digits.images / 16, dtype=torch.float32)[order, None]
-    images = nn.functional.interpolate(small, SIZE, mode="bilinear")
-    labels = torch.tensor(digits.target)[order]
-
+    images, labels = shuffled_digits()
     model = Digits()
     train(model, images[HELD_OUT:], labels[HELD_OUT:], arguments.epochs)
     right = (model(images[:HELD_OUT]).argmax(1) == labels[:HELD_OUT]).sum()

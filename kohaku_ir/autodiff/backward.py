@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypeVar
 
 from kohaku_ir.autodiff import windows  # noqa: F401
+from kohaku_ir.autodiff.batch_norm import batch_norm_gradients
 from kohaku_ir.autodiff.rules import composite_gradient, gradient, has_gradient
 from kohaku_ir.dialects.tensor import Add, BroadcastTo, Input, Output, constant, dtype_of
 from kohaku_ir.dialects.tensor.gradient_marks import StopGradient, SurrogateGradient
@@ -82,12 +83,13 @@ class _Tape:
 
 def _propagate(op: Op, tape: _Tape, active: set[Op]) -> None:
     d = tape.gradients[op]
-    composite = composite_gradient(op, d)
-    shares = (
-        [composite]
-        if composite
-        else [(x, gradient(op, d, i)) for i, x in enumerate(op.operands) if x in active]
-    )
+    shares: Sequence[tuple[Op, Op | None]]
+    if both := batch_norm_gradients(op, d):
+        shares = [(value, share) for value, share in both if value in active]
+    elif composite := composite_gradient(op, d):
+        shares = [composite]
+    else:
+        shares = [(x, gradient(op, d, i)) for i, x in enumerate(op.operands) if x in active]
     for value, share in shares:
         if share is not None:
             if share.shape != value.shape:

@@ -45,14 +45,15 @@ def _stays_linear(op: Op, flags: list[bool]) -> bool:
         return not op.is_state
     if isinstance(op, CONDUITS):
         return True
-    if isinstance(op, tensor.Elementwise):
-        return op.tensor_type.dtype == "float32" and _formula_is_linear(op.formula, flags)
     if isinstance(op, FusedColumns):
         return _formula_is_linear(op.formula, [flags[read.input] for read in op.reads])
     if not isinstance(op, tensor.TensorOp):
         return False
     # Zeros are the same at any scale, so they may count as scaled.
     with_zeros = [flag or _is_zero(outside(value)) for flag, value in zip(flags, op.operands, strict=True)]
+    if isinstance(op, tensor.Elementwise):
+        is_float = op.tensor_type.dtype == "float32"
+        return is_float and any(_formula_is_linear(op.formula, each) for each in (flags, with_zeros))
     return op.is_linear(flags) or op.is_linear(with_zeros)
 
 

@@ -11,8 +11,9 @@ import sys
 import time
 from pathlib import Path
 
-# In place of this folder, whose transformers.py would hide Hugging Face's.
-sys.path[0] = str(Path(__file__).parents[1] / "examples")
+# This folder's transformers.py would hide Hugging Face's.
+sys.path.remove(str(Path(__file__).resolve().parent))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 
 import numpy as np
 import torch

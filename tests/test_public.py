@@ -4,6 +4,7 @@ New names are added to it by running this file. A parameter may be added only at
 """
 
 import ast
+import functools
 import importlib
 import inspect
 from pathlib import Path
@@ -14,6 +15,9 @@ from kohaku_ir import Executable
 from kohaku_ir.manager.patterns import Rule
 from kohaku_ir.manager.steering import Candidate
 from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule
+from kohaku_ir.reporting.comparison import Comparison, LayerChange
+from kohaku_ir.runtime.states import States
+from kohaku_ir.targets.tpu.profile import Fusion
 from kohaku_ir.targets.tpu.report import HostStep, Layer, RunReport
 
 ROOT = Path(__file__).parents[1]
@@ -27,9 +31,10 @@ MODULES = {
     ".dialects.plan": None,
     ".dialects.tensor": None,
     ".formula": ("Formula", "Term"),
-    ".frontends.onnx": ("register_converter",),
-    ".frontends.torch": ("register_converter",),
+    ".frontends.onnx": ("Backend", "register_converter"),
+    ".frontends.torch": ("record_runs", "register_converter"),
     ".layouts": None,
+    ".optim": None,
     ".passes": ("rescale_channels",),
     ".targets.tpu": None,
     ".targets.tpu.cases": ("disassemble", "load_case", "replay", "save_case"),
@@ -43,7 +48,7 @@ HANDED_OUT = (
 INTERNAL = {
     "Certificate": ("orders", "program", "proofs"),
     "Context": ("cost_model",),
-    "Machine": ("core_ports", "cores_by_turns", "costs"),
+    "Machine": ("core_ports", "core_word_cycles", "cores_by_turns", "costs"),
     "Candidate": ("operand_layouts",),
     "GemmSchedule": ("adapt", "check", "check_limits", "of", "tiling"),
     "Executable": ("counts_cycles",),
@@ -51,6 +56,9 @@ INTERNAL = {
     "Report": ("round_counts",),
     "Rewriter": ("extend", "missing"),
     "Target": ("cost_model", "disassemble", "needs_proofs", "replay", "restore", "rounding"),
+    "Formula": ("since",),
+    "LayerChange": ("fusions",),
+    "RunReport": ("calls",),
     "Layer": ("loses_small_values", "scaled"),
 }
 """Members that only the package's own modules use."""
@@ -77,7 +85,7 @@ def members(cls, with_fields):
     found = {
         name: parameters(definition)
         for name, definition in inspect.getmembers(cls)
-        if inspect.isfunction(definition) or isinstance(definition, property)
+        if inspect.isfunction(definition) or isinstance(definition, property | functools.cached_property)
     }
     if with_fields and attrs.has(cls):
         found |= {name: [] for name in attrs.fields_dict(cls)}
@@ -92,6 +100,10 @@ def surface():
         "result.report": RunReport,
         "result.report.layers[]": Layer,
         "result.report.host[]": HostStep,
+        "result.report.fusions[]": Fusion,
+        "exe.state": States,
+        "kir.compare()": Comparison,
+        "kir.compare().rows[]": LayerChange,
         "kir.candidates()[]": Candidate,
         "kir.candidates()[].schedule": GemmSchedule,
     }.items():

@@ -1,8 +1,9 @@
 """The one family of errors and warnings that users can cause."""
 
 import difflib
-import traceback
 from collections.abc import Iterable
+
+from kohaku_ir.support.tracebacks import own_line, user_line
 
 
 class KohakuError(Exception):
@@ -32,7 +33,5 @@ def describe_exception(error: BaseException) -> str:
     """An exception from a user's code in one line, with the place that raised it."""
     if isinstance(error, KohakuError | SyntaxError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
-    place = f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    place = user_line(error) or own_line(error)
+    return f"{type(error).__name__}: {error}" + (f" (at {place})" if place else "")

@@ -86,6 +86,22 @@ def test_integer_sums_are_exact_beyond_float32(op_type, shapes, tmp_path):
     assert np.array_equal(kir.compile(load_model(model, tmp_path), "reference").run(inputs)["y"], expected)
 
 
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_weights_of_four_bits(has_zeros, tmp_path):
+    rng = np.random.default_rng(0)
+    inputs = {"x": rng.standard_normal((2, 40), np.float32)}
+    weights = {
+        "w": rng.integers(256, size=(5, 3, 8), dtype=np.uint8),
+        "scales": rng.random((5, 3), np.float32),
+    }
+    weights |= {"zeros": rng.integers(256, size=(5, 2), dtype=np.uint8)} if has_zeros else {}
+    node = make_node("MatMulNBits", ["x", *weights], ["y"], domain="com.microsoft", K=40, N=5, block_size=16)
+    model = make_model([node], inputs, weights=weights)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    y = kir.compile(load_model(model, tmp_path), "reference").run(inputs)["y"]
+    np.testing.assert_allclose(y, run_onnxruntime(model, inputs)[0], atol=1e-4)
+
+
 def test_bytes_come_back_from_the_tpu(tmp_path):
     inputs = {"x": np.arange(-40, 40, dtype=np.float32).reshape(5, 16) * 1.25}
     weights = {"scale": np.float32(0.25), "zero": np.uint8(100)}

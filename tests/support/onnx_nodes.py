@@ -11,6 +11,13 @@ BEYOND_THE_FORMATS = {
     "test_softmax_large_number": "FP16 cannot tell 10001 from 10002",
     "test_logsoftmax_large_number": "FP16 cannot tell 10001 from 10002",
     "test_matmul_1d_3d": "its few sums cancel",
+    "test_reduce_prod_default_axes_keepdims_example": "12! is beyond FP16",
+    "test_tan": "next to a pole, rounding the input to FP16 moves the result",
+    **{
+        f"test_{name}_float{bits}": "FP16 cannot tell the inputs from 0 or -1"
+        for name in ("expm1_small_inputs", "log1p_small_inputs", "log1p_near_negative_one")
+        for bits in (32, 64)
+    },
 }
 
 

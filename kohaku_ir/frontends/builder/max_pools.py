@@ -1,6 +1,5 @@
 """Builds max-pools."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -35,14 +34,16 @@ def max_pool(b: ShapeBuilder, x: Op, windows: Windows) -> Op:
 
 def max_pool_indices(b: ShapeBuilder, x: Op, windows: Windows, steps: Sequence[int]) -> Op:
     """Where each window's first maximum lies in x: the sum of its coordinates, each times its axis's step."""
+    sizes, indices = tuple(window.size for window in windows), b.constant(0)
     winners = b.cast(b.emit(tensor.MaxPoolArgmax(b.cast(x, float), windows)), "int64")
-    taps = [np.arange(w.size) * w.dilation * step for w, step in zip(windows, steps, strict=True)]
-    indices = b.index_select(functools.reduce(np.add.outer, taps).ravel(), 0, winners)
-    for axis, (window, step) in enumerate(zip(windows, steps, strict=True)):
+    # The clamp changes nothing, but tells the passes how large the integers can be.
+    winners = b.clamp(winners, 0, math.prod(sizes) - 1)
+    for axis, (window, step, later) in enumerate(zip(windows, steps, row_major_steps(sizes), strict=True)):
         if step:
-            starts = window.positions(x.shape[axis])[:, 0] * step
-            indices = b.add(indices, starts.reshape(-1, *(1,) * (len(x.shape) - 1 - axis)))
-    return indices
+            tap = b.remainder(b.floor_divide(winners, later), window.size)
+            starts = window.positions(x.shape[axis])[:, 0].reshape(-1, *(1,) * (len(x.shape) - 1 - axis))
+            indices = b.add(b.add(indices, starts * step), b.mul(tap, window.dilation * step))
+    return b.broadcast_to(indices, winners.shape)
 
 
 def row_major_steps(shape: Shape) -> Shape:

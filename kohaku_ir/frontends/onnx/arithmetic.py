@@ -108,7 +108,7 @@ for _name, _convert in _SIMPLE.items():
 # round_mode concerns a type that no cast may give.
 @register_converter("Cast")
 def _cast(b: B, x: Op, *, to: int, saturate: int = 1, round_mode: str = "up") -> Typed:
-    return cast_to(b, x, to, bool(saturate))
+    return Typed(x, to) if to == b.narrow_types[0] else cast_to(b, x, to, bool(saturate))
 
 
 @register_converter("CastLike")

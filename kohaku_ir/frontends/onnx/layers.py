@@ -218,8 +218,9 @@ def _local_response_norm(
 ) -> Op:
     windows = [tensor.Window()] * len(x.shape)
     windows[1] = tensor.Window(size, 1, ((size - 1) // 2, size // 2))
-    mean_squares = b.emit(tensor.AvgPool(b.mul(x, x), tuple(windows), True))
-    return b.mul(x, b.pow(b.add(b.mul(mean_squares, alpha), bias), -beta))
+    # Scaled first, since FP16 holds no square beyond that of 255.
+    mean_squares = b.emit(tensor.AvgPool(b.mul(b.mul(x, alpha), x), tuple(windows), True))
+    return b.mul(x, b.pow(b.add(mean_squares, bias), -beta))
 
 
 @register_converter("Gemm")

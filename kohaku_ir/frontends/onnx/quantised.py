@@ -320,6 +320,41 @@ def _dynamic_matmul(b: B, x: Op, w: Op, w_scale: Op, w_zero: Op | None = None, b
     return y if bias is None else b.add(y, bias)
 
 
+# accuracy_level allows a runtime to round the input, which no target needs.
+@register_converter("MatMulNBits", domain=ONNXRUNTIME)
+def _matmul_of_packed_weights(
+    b: B,
+    x: Op,
+    w: Op,
+    scales: Op,
+    zeros: Op | None = None,
+    groups: Op | None = None,
+    bias: Op | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Op:
+    if bits not in (2, 4, 8) or groups is not None:
+        raise KohakuError("only weights of 2, 4 or 8 bits in consecutive blocks are supported")
+
+    def unpacked(packed: Op) -> np.ndarray:
+        """A row for each output. The first of a byte's numbers is in its low bits."""
+        octets = b.known(packed, "packed weights").astype(np.uint8).reshape(N, -1, 1)
+        return (octets >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1).reshape(N, -1)
+
+    if zeros is None:
+        zeros = b.constant(1 << bits - 1)
+    else:
+        zeros = (
+            b.reshape(zeros, (N, -1)) if tensor.dtype_of(zeros) == "float32" else b.constant(unpacked(zeros))
+        )
+    levels = b.constant(unpacked(w)[:, :K], float)
+    return b.linear(x, _real(b, levels, b.reshape(scales, (N, -1)), zeros, 1, block_size), bias)
+
+
 @register_converter("DynamicQuantizeLSTM", domain=ONNXRUNTIME)
 def _dynamic_lstm(b: B, x: Op, w: Op, r: Op, *inputs: Op, **attributes: Any) -> list[Op]:
     *plain, w_scale, w_zero, r_scale, r_zero = inputs

@@ -12,15 +12,11 @@ from kohaku_ir.frontends.onnx import Backend
 from kohaku_ir.passes.pipelines import TENSOR_PASSES
 
 
-# The expanded tests repeat the others in simpler ops, which is what the passes meet in exported models.
-@pytest.mark.parametrize(
-    "pattern, pipeline", [("^(?!.*_expanded)", ()), ("", TENSOR_PASSES)], ids=["plain", "passes"]
-)
-def test_each_case_passes_or_is_refused(pattern, pipeline):
-    outcomes = run_node_tests(pattern, pipeline=pipeline)
+def test_each_case_passes_or_is_refused():
+    outcomes = run_node_tests(pipeline=TENSOR_PASSES)
     wrong = [name for name, outcome in outcomes.items() if isinstance(outcome, AssertionError)]
     assert [name for name in wrong if not known_difference(name)] == []
-    assert sum(outcome is None for outcome in outcomes.values()) >= 0.85 * len(outcomes) > 1000
+    assert sum(outcome is None for outcome in outcomes.values()) >= 0.88 * len(outcomes) > 1000
 
 
 def test_a_prepared_model_is_compiled_for_each_shape_that_it_is_given():

@@ -21,7 +21,7 @@ def known_difference(name):
     return next((why for pattern, why in _DIFFERENCES.items() if re.search(pattern, name)), None)
 
 
-def run_node_tests(pattern="", **options):
+def run_node_tests(**options):
     """By name, each test's exception: None if it passes, and a `KohakuError` if it is refused."""
 
     class WithOptions(Backend):
@@ -34,7 +34,7 @@ def run_node_tests(pattern="", **options):
     outcomes = {}
     for method in dir(tests):
         name = method.removesuffix("_cpu")
-        if name != method and re.search(pattern, name):
+        if name != method:
             try:
                 outcomes[name] = getattr(tests(method), method)()
             except (kir.KohakuError, AssertionError) as error:

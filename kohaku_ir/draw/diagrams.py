@@ -53,10 +53,15 @@ class Diagrams:
             )
         return Modules(self.flow)
 
-    @property
+    @cached_property
     def is_large(self) -> bool:
-        """Whether it has named layers, and too much in them to read on one screen."""
-        return bool(self.modules.members) and sum(map(bool, self.modules.paths)) > MOST_IN_FULL
+        """Whether it has too much to read on one screen, and its modules show it in fewer nodes.
+
+        They may not, since a repeat shows its layers just once.
+        """
+        if not self.modules.members or sum(map(bool, self.modules.paths)) <= MOST_IN_FULL:
+            return False
+        return len(self.modules.whole().nodes) < len(self.flow.nodes)
 
     def in_full(self, *, with_sections: bool = True) -> Sheet:
         """A small choreography also shows its sections."""

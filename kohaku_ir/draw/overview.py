@@ -158,6 +158,8 @@ def _call_node(
     if layer != title:
         lines.append(escape(" … ".join([layer, *(call.origins[-1:] if rolled else ())])))
     lines.append(faint(about))
+    if run.iteration and not rolled:
+        lines.append(faint(f"choreo.repeat, iteration {', '.join(map(str, run.iteration))}"))
     lines += [faint(type_text(tensor.tensor_type), _LONGEST_TYPE) for tensor in written[:_TENSORS_LISTED]]
     if hidden := len(written[_TENSORS_LISTED:]):
         lines.append(faint(f"and {counted(hidden, 'more result')}"))
@@ -181,4 +183,4 @@ def _chief_op(run: Invocation) -> str:
 
 def _repeat_box(repeat: Op) -> Box:
     assert isinstance(repeat, choreo.Repeat)
-    return Box(repeat, bold(f"repeat x {repeat.count}"), "#fafbfc")
+    return Box(repeat, bold(f"{repeat.name} x {repeat.count}"), "#fafbfc")

@@ -1,5 +1,6 @@
 """The lanes and layouts that are worth considering for a fusion on the cores."""
 
+import math
 from collections.abc import Iterator
 
 from kohaku_ir.dialects import plan, tensor
@@ -157,7 +158,7 @@ def _beside_a_product(fusion: plan.Fusion, lanes: LaneAxes, setting: Setting) ->
     )
     if not (is_joined or (has_row_term and isinstance(anchor, tensor.Elementwise))):
         return None
-    if not any(map(is_from_a_matmul, whole)):
+    if not any(map(is_from_a_matmul, whole)) or (not is_joined and math.prod(shape[:-1]) == 1):
         return None
     meeting = (len(shape) - 2, len(shape) - 1) if len(whole) == 1 else lanes
     return tuple(

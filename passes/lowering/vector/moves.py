@@ -85,6 +85,10 @@ def _pads_alike(vector_op: VectorOp) -> bool:
             np.array_equal(indices[axis].ravel(), np.arange(value.shape[axis])) for axis in in_lanes
         ):
             return False
+        # A result that spreads one word's elements over several has zeros where the source has none.
+        tables = vector_op.layouts[value].offsets(value.shape), vector_op.result
+        if any(len({len(np.unique(each[axis] // LANES)) for each in tables}) > 1 for axis in in_lanes):
+            return False
     return True
 
 

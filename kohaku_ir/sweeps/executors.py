@@ -4,6 +4,7 @@ import contextlib
 import queue
 import signal
 import sys
+import warnings
 from collections.abc import Generator, Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -104,7 +105,10 @@ def _in_processes(tasks: Mapping[int, Task], workers: int) -> Finished:
         # In a thread, which Ctrl-C cannot stop with a worker half started.
         with ThreadPoolExecutor(1) as starter:
             starter.submit(_start_workers, pool).result()
-        yield from _on(tasks, pool, cancel=False)
+        with warnings.catch_warnings():
+            # The compiler's caches grow with each machine. loky then renews the worker, and loses nothing.
+            warnings.filterwarnings("ignore", "A worker (was restarted|stopped) while", UserWarning)
+            yield from _on(tasks, pool, cancel=False)
     finally:
         pool.shutdown(kill_workers=True)
 

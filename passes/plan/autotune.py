@@ -22,6 +22,7 @@ from kohaku_ir.passes.lowering.gemm.problems import Matmul, problem_of
 from kohaku_ir.passes.lowering.gemm.schedule import GemmSchedule, tiling_of
 from kohaku_ir.passes.lowering.gemm.shares import sampled_part
 from kohaku_ir.passes.lowering.interface import Setting
+from kohaku_ir.passes.lowering.kinds import KINDS
 from kohaku_ir.passes.lowering.streams import Pair, emit_pair
 from kohaku_ir.support.garbage import without_collections
 
@@ -132,12 +133,22 @@ class Tuner:
             if trial not in known:
                 section = SectionBuilder()
                 part = emit(section, trial)
-                known[trial] = round(self.time(section.finish()) / part)
+                known[trial] = round(self._time(section.finish()) / part)
         best = min(trials, key=known.__getitem__)
         return attrs.evolve(best, cycles=known[best])
 
+    def alone(self, fusion: plan.Fusion, candidate: Candidate) -> int:
+        """The cycles of a fusion that has no stream."""
+
+        def emit(section: SectionBuilder, trial: Candidate) -> float:
+            KINDS[fusion.kind].emit(section, fusion, trial, self.machine)
+            return 1
+
+        work = fusion.signature(planned=False), *(result.type for result in fusion.results[1:])
+        return round(self._fastest([candidate], work, emit).cycles)
+
     @without_collections()
-    def time(self, section: choreo.Section) -> int:
+    def _time(self, section: choreo.Section) -> int:
         """The cycles of one call. Where its tensors lie hardly matters, so they take no room."""
         layouts = [Quantised(Flat(), "a") if param.dtype == "mxfp7" else Flat() for param in section.params]
         tensors = [choreo.Tensor(address=0, type=TensorType((0,), layout=layout)) for layout in layouts]

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from kohaku_ir.dialects import plan, tensor
-from kohaku_ir.dialects.choreo.builder import SectionBuilder
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
 from kohaku_ir.machine import Machine
@@ -154,10 +153,8 @@ class Estimates:
         if (work, candidate) in self._timed_alone:
             return False
         self._timed_alone.add((work, candidate))
-        section = SectionBuilder()
-        KINDS[fusion.kind].emit(section, fusion, candidate, self._machine)
         try:
-            self._cycles[work, candidate] = self._tuner.time(section.finish())
+            self._cycles[work, candidate] = self._tuner.alone(fusion, candidate)
         except KohakuError:
             self._cycles[work, candidate] = math.inf
         return True

@@ -185,15 +185,12 @@ class Word:
     def _places(self, source: int, tap: Tap) -> list[tuple[int, tuple[int, ...], int]]:
         """For each lane whose element is present: the lane, the element's word, and its lane there."""
         offsets = self._picked([group.sources[source] for group in self._groups], tap)
-        free = self._source_repeats[source]
+        words, lanes = np.divmod(offsets, LANES)
+        free, is_present = self._source_repeats[source], offsets.min(1, initial=0) > ABSENT // 2
+        rows = zip(self.lanes, words.tolist(), lanes.sum(1).tolist(), strict=True)
         return [
-            (
-                lane,
-                tuple(offset // LANES for offset in row),
-                sum(offset % LANES for offset in row) | lane & free,
-            )
-            for lane, row in zip(self.lanes, offsets.tolist(), strict=True)
-            if min(row, default=0) > ABSENT // 2
+            (lane, tuple(word), at | lane & free)
+            for lane, word, at in itertools.compress(rows, is_present.tolist())
         ]
 
 

@@ -85,25 +85,47 @@ def tasks_of(vector_op: VectorOp, machine: Machine, is_repeated: bool = False) -
     The tasks for a tile are repeated, so even a rare kernel must leave room for the others.
     """
     axes, tolerated = range(len(vector_op.shape)), 0 if is_repeated else _RARE
+    room = program_room(machine) * _MOST_RUNS
+
+    def fits(nest: LoopNest) -> bool:
+        masks = sum(step.kind == "lanes" for step in nest.formula.steps)
+        return program_words(nest.formula) <= room and masks <= MASK_WORDS
+
     # A group of a reduction has one accumulator, so it may be wide only along the reduced axes.
-    for merge in (() if vector_op.lookup else vector_op.reduce.axes if vector_op.reduce else axes, ()):
-        tasks = list(_tasks(vector_op, [axis_runs(vector_op, axis, axis in merge) for axis in axes]))
-        nests = [nest for task in tasks for nest in (task.nest, *task.accumulate)]
-        room = program_room(machine) * _MOST_RUNS
-        # A wide group has more values than there are registers, so some are computed twice.
-        heavy = [nest for nest in nests if merge and program_words(nest.formula) > program_room(machine) // 2]
-        if sum(nest.groups for nest in heavy) <= tolerated * sum(nest.groups for nest in nests) and all(
-            program_words(nest.formula) <= room
-            and sum(step.kind == "lanes" for step in nest.formula.steps) <= MASK_WORDS
-            for nest in nests
-        ):
+    if merged := () if vector_op.lookup else vector_op.reduce.axes if vector_op.reduce else axes:
+        runs = [axis_runs(vector_op, axis, axis in merged) for axis in axes]
+        tasks, heavy, most_heavy = [], 0, tolerated * _groups(vector_op, runs)
+        for task in _tasks(vector_op, runs):
+            nests = [task.nest, *task.accumulate]
+            # A wide group has more values than there are registers, so some are computed twice.
+            heavy += sum(
+                each.groups for each in nests if program_words(each.formula) > program_room(machine) // 2
+            )
+            if heavy > most_heavy or not all(map(fits, nests)):
+                break
+            tasks.append(task)
+        else:
             return tasks
+    tasks = list(_tasks(vector_op, [axis_runs(vector_op, axis, merge=False) for axis in axes]))
+    nests = [nest for task in tasks for nest in (task.nest, *task.accumulate)]
+    if all(map(fits, nests)):
+        return tasks
     longest = max(program_words(nest.formula) for nest in nests)
     raise refuse(
         vector_op.fusion,
         "too-large",
         f"one word of it takes a vector program of about {longest} words, and the limit is {room}",
         "split it into smaller ops, or use a smaller window",
+    )
+
+
+def _groups(vector_op: VectorOp, runs: Sequence[Sequence[AxisRun]]) -> int:
+    """Those of all the nests that `_tasks` would give."""
+    counts = [sum(math.prod(run.starts.counts) for run in along) for along in runs]
+    if vector_op.reduce is None:
+        return math.prod(counts)
+    return math.prod(counts) + math.prod(
+        n for axis, n in enumerate(counts) if axis not in vector_op.reduce.axes
     )
 
 
@@ -148,7 +170,7 @@ def axis_runs(vector_op: VectorOp, axis: int, merge: bool) -> list[AxisRun]:
     return _runs(_Axis(*own, tables, bits, tuple(vector_op.further)), merge)
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=2048)
 def _runs(axis: _Axis, merge: bool) -> list[AxisRun]:
     frame, weights, tables, bits = axis.frame, axis.weights, axis.tables, axis.bits
     labels = frame // LANES
@@ -178,9 +200,10 @@ def first_word(table: np.ndarray) -> int:
 
 def _indices_by_label(labels: np.ndarray) -> list[np.ndarray]:
     """The indices with each label, in the order of their first."""
-    order = np.argsort(labels, kind="stable")
-    parts = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-    return sorted(parts, key=lambda part: part[0])
+    parts: dict[int, list[int]] = {}
+    for index, label in enumerate(labels.tolist()):
+        parts.setdefault(label, []).append(index)
+    return list(map(np.array, parts.values()))
 
 
 def _merged(labels: np.ndarray, table: np.ndarray) -> np.ndarray:

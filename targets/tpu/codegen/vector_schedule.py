@@ -5,7 +5,7 @@ L1 holds only FP16, so nothing is spilled: a value that loses its register is co
 
 import itertools
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kohaku_ir.support.errors import KohakuError
@@ -43,7 +43,7 @@ def allocate(sequence: list[Node], free: range, passes: int) -> list[list[Operat
 
     Accumulator `j` lives in register `j`, below the `free` ones.
     """
-    needed = max([1, *_pressures(sequence, list(range(len(sequence))), _uses(sequence), {})])
+    needed = max([1, *_pressures(sequence, range(len(sequence)), _uses(sequence), 0)])
     rounds = ceil_div(passes, max(1, len(free) // needed))
     copies = ceil_div(passes, rounds)
     return [_allocated(sequence, free[copy::copies]) for copy in range(copies)]
@@ -124,11 +124,13 @@ def _grouped(sequence: list[Node], room: int) -> list[Node]:
     order: dict[int, int] = {}
     uses = _uses(sequence)
     last: int | None = None
+    alive = 0
     while remaining:
-        pressures = _pressures(sequence, remaining[:_LOOK_AHEAD], uses, order)
+        coming = remaining[:_LOOK_AHEAD]
+        pressures = itertools.chain([0], _pressures(sequence, coming, uses, alive))
         moving = last is None or sequence[last].form in _MOVES
         options = []
-        for at, number in enumerate(remaining[:_LOOK_AHEAD]):
+        for at, (number, pressure) in enumerate(zip(coming, pressures, strict=False)):
             node = sequence[number]
             if (
                 (node.form in _MOVES) == moving
@@ -136,30 +138,31 @@ def _grouped(sequence: list[Node], room: int) -> list[Node]:
                 and all(value in order for value in node.values)
             ):
                 freed = sum(uses[value] == 1 and _defines(sequence[value]) for value in set(node.values))
-                if at == 0 or pressures[at - 1] + _defines(node) - freed <= room:
+                if at == 0 or pressure + _defines(node) - freed <= room:
                     options.append(at)
                     if moving or last not in node.values:
                         options = [at]
                         break
         last = remaining.pop(options[0] if options else 0)
         order[last] = len(order)
-        uses.subtract(set(sequence[last].values))
+        alive += uses[last] > 0 and _defines(sequence[last])
+        for value in set(sequence[last].values):
+            uses[value] -= 1
+            alive -= not uses[value] and _defines(sequence[value])
     return [_renumbered(sequence[number], order) for number in order]
 
 
-def _pressures(
-    sequence: list[Node], coming: list[int], uses: Counter[int], done: dict[int, int]
-) -> list[int]:
+def _pressures(sequence: list[Node], coming: Iterable[int], uses: Counter[int], alive: int) -> Iterator[int]:
     """The most values alive at any time up to each of the coming nodes."""
-    left, alive = Counter(uses), sum(uses[number] > 0 and _defines(sequence[number]) for number in done)
-    counts = [alive]
+    used: dict[int, int] = {}
+    most = alive
     for number in coming:
         for value in set(sequence[number].values):
-            left[value] -= 1
-            alive -= not left[value] and _defines(sequence[value])
+            used[value] = used.get(value, 0) + 1
+            alive -= used[value] == uses[value] and _defines(sequence[value])
         alive += _defines(sequence[number])
-        counts.append(alive)
-    return list(itertools.accumulate(counts, max))[1:]
+        most = max(most, alive)
+        yield most
 
 
 def _allocated(sequence: list[Node], registers: range) -> list[Operation]:

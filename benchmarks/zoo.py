@@ -48,15 +48,15 @@ def from_torch(model, **inputs):
     )
 
 
-def as_bytes(path, form, samples, **options):
+def as_bytes(path, form, samples):
     link = Path(FOLDER.name) / Path(path).name
     link.unlink(missing_ok=True)
     link.symlink_to(path)
-    return quantised(link, form, samples, signed=True, **options)
+    return quantised(link, form, samples, signed=True, per_channel=True)
 
 
 def quantised_resnet(form):
-    path = as_bytes(resnets.onnx_file(), form, [{"x": x} for x in PHOTOGRAPHS[1:]], per_channel=True)
+    path = as_bytes(resnets.onnx_file(), form, [{"x": x} for x in PHOTOGRAPHS[1:]])
     return from_file(path, {"x": PHOTOGRAPH})
 
 

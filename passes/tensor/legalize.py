@@ -5,6 +5,7 @@ import numpy as np
 from kohaku_ir.dialects import phase, tensor
 from kohaku_ir.dialects.folds import FoldedMax
 from kohaku_ir.dialects.tensor.editing import is_pinned, replace_value, unplanned
+from kohaku_ir.dialects.tensor.indexing import GatherAlong, Scatter
 from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.dialects.tensor.pooling import Windowed
 from kohaku_ir.formula import LANES, Formula
@@ -13,6 +14,7 @@ from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
 from kohaku_ir.passes.analysis.host_values import is_host_packed
+from kohaku_ir.passes.tensor.lower_indexing import lower_indexing
 from kohaku_ir.passes.tensor.pool_splitting import split_pool
 
 _MOST_INPUTS = 16
@@ -24,6 +26,9 @@ _SWAP = (0, 1, 3, 2)
 @register_pass("legalize")
 def legalize(module: Module, ctx: Context) -> None:
     """Fold away empty tensors, and rewrite large pools, long concatenations and some convolutions."""
+    # Older pipelines do not name this pass, and the gradient of any lookup needs it.
+    if any(isinstance(op, GatherAlong | Scatter) and tensor.dtype_of(op) == "float32" for op in module.body):
+        lower_indexing(module, ctx)
     version = None
     while version != module.version:
         version = module.version

@@ -52,7 +52,7 @@ def as_bytes(path, form, samples):
     link = Path(FOLDER.name) / Path(path).name
     link.unlink(missing_ok=True)
     link.symlink_to(path)
-    return quantised(link, form, samples, signed=True, per_channel=True)
+    return quantised(link, form, samples, signed=form != "dynamic", per_channel=True)
 
 
 def quantised_resnet(form):
@@ -126,7 +126,7 @@ MODELS = {
     "c3d": ("a 3-D network* on 8 frames of 56x56", video),
     "lstm": ("an LSTM* of 2 layers of 256, ONNX, 4 x 50 steps", lstm),
     "minilm": ("MiniLM, ONNX, 6 x 20 tokens", sentences),
-    "minilm-dynamic": ("MiniLM, int8 ONNX in the dynamic form", lambda: sentences("dynamic")),
+    "minilm-dynamic": ("MiniLM, uint8 ONNX in the dynamic form", lambda: sentences("dynamic")),
     "distilgpt2": ("distilgpt2, 128 tokens", distilgpt2),
     "llama": (
         "a Llama* of 2 layers of 512, 128 tokens with `position_ids`",

@@ -1,8 +1,8 @@
 """A formula as a list of steps: how it is written, expanded and evaluated."""
 
 import functools
-import math
 import re
+import struct
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
@@ -65,13 +65,17 @@ class Formula:
         names: dict[Term, str] = {}
         stack = terms[::-1]
         while stack:
-            term = stack[-1]
-            missing = [arg for arg in term.args if arg not in names]
-            if missing:
-                stack.extend(reversed(missing))
+            term = stack.pop()
+            if term in names:
                 continue
-            parts = [names[arg] for arg in term.args] + [repr(n).removesuffix(".0") for n in term.numbers]
-            names[stack.pop()] = steps.setdefault(f"{term.kind}({','.join(parts)})", f"t{len(steps)}")
+            try:
+                parts = [names[arg] for arg in term.args]
+            except KeyError:
+                stack += (term, *term.args[::-1])
+                continue
+            if term.numbers:
+                parts.append(_spelt(struct.pack(f"{len(term.numbers)}d", *term.numbers)))
+            names[term] = steps.setdefault(f"{term.kind}({','.join(parts)})", f"t{len(steps)}")
         lines = [f"{name}={step}" for step, name in steps.items()]
         return Formula("; ".join([*lines, ",".join(names[term] for term in terms)]))
 
@@ -106,8 +110,13 @@ class Formula:
         """Trace the formula into a larger one."""
         terms: list[Term] = []
         for kind, uses, numbers in self.steps:
-            used = [terms[use] for use in uses]
-            terms.append(args[int(numbers[0])] if kind == "arg" else Term(kind, *used, numbers=numbers))
+            if kind == "arg":
+                terms.append(as_term(args[int(numbers[0])]))
+                continue
+            # A step needs none of the constructor's conversions, which would double the time.
+            term = Term.__new__(Term)
+            term.kind, term.args, term.numbers = kind, tuple([terms[use] for use in uses]), numbers
+            terms.append(term)
         return [terms[result] for result in self.results]
 
     def expanded(
@@ -150,6 +159,28 @@ class Formula:
 
 
 @functools.lru_cache(maxsize=4096)
+def _spelt(numbers: bytes) -> str:
+    """As bytes, 0 and -0 differ."""
+    return ",".join(repr(n).removesuffix(".0") for (n,) in struct.iter_unpack("d", numbers))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _parse_step(line: str) -> tuple[str, str, list[str], tuple[float, ...]]:
+    """Its name, its kind, the names that it uses, and its numbers."""
+    match = re.fullmatch(r"(\w+)\s*=\s*(\w+)\((.*)\)", line)
+    if match is None:
+        raise ValueError
+    name, kind, parts = match[1], match[2], [part.strip() for part in match[3].split(",")]
+    terms, count = _WITH_NUMBERS.get(kind) or (_MEANINGS[kind][0], 0)
+    numbers = tuple(map(float, parts[terms:]))
+    if len(parts) != terms + count:
+        raise ValueError
+    if kind in ("arg", "rotate") and not (numbers[0] >= 0 and numbers[0].is_integer()):
+        raise ValueError
+    return name, kind, parts[:terms], numbers
+
+
+@functools.lru_cache(maxsize=4096)
 def _parse(text: str) -> tuple[tuple[Step, ...], tuple[int, ...]]:
     *lines, last = (line.strip() for line in str(text).split(";"))
     names: dict[str, int] = {}
@@ -157,16 +188,8 @@ def _parse(text: str) -> tuple[tuple[Step, ...], tuple[int, ...]]:
     line = last
     try:
         for line in lines:
-            match = re.fullmatch(r"(\w+)\s*=\s*(\w+)\((.*)\)", line)
-            if match is None:
-                raise ValueError
-            name, kind, parts = match[1], match[2], [part.strip() for part in match[3].split(",")]
-            terms, count = _WITH_NUMBERS.get(kind) or (_MEANINGS[kind][0], 0)
-            numbers = tuple(map(float, parts[terms:]))
-            whole = all(math.isfinite(n) and n >= 0 and n == int(n) for n in numbers)
-            if len(parts) != terms + count or (kind in ("arg", "rotate") and not whole):
-                raise ValueError
-            steps.append(Step(kind, tuple(names[part] for part in parts[:terms]), numbers))
+            name, kind, used, numbers = _parse_step(line)
+            steps.append(Step(kind, tuple([names[each] for each in used]), numbers))
             names[name] = len(steps) - 1
         line = last
         return tuple(steps), tuple(names[name.strip()] for name in last.split(","))

@@ -157,6 +157,9 @@ def _reducing(place: Callable[..., Op]) -> Callable[..., Op]:
         total = place(b, start, dim, index, src, reduce)
         if reduce != "mean":
             return total
+        if dtype_of(x) == "int32":
+            # It may stand for a narrower type, whose sum would have wrapped before the division.
+            raise KohakuError("a mean of integers of fewer than 64 bits is not supported; cast them to int64")
         counts = b.maximum(place(b, b.full(x.shape, int(include_self), dtype_of(x)), dim, index, 1, "add"), 1)
         return b.div(total, counts) if dtype_of(x) == "float32" else b.floor_divide(total, counts)
 

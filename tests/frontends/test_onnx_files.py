@@ -180,7 +180,7 @@ def test_what_is_not_honoured_is_refused(refused, opset, message, tmp_path):
 
 def test_missing_ops_are_listed_and_can_be_registered(tmp_path, monkeypatch):
     nodes = [
-        node("Tan", ["x"], ["t"]),
+        node("Det", ["x"], ["t"]),
         node("Det", ["t"], ["u"]),
         node("Twice", ["u"], ["y"], domain="my", plus=1.0),
     ]

@@ -73,14 +73,10 @@ def resnet18(precision: str) -> None:
     twin = copy.deepcopy(model)
     (loss := twin(**inputs)).backward()
     print(f"loss {float(result['output']):.3f}, in torch {loss.item():.3f}")
-    cosines = [
-        float(
-            torch.cosine_similarity(
-                (weight - torch.from_numpy(exe.state[name])).ravel(), weight.grad.ravel(), 0
-            )
-        )
-        for name, weight in twin.named_parameters()
-    ]
+    cosines = []
+    for name, weight in twin.named_parameters():
+        change = weight.detach() - torch.from_numpy(exe.state[name])
+        cosines.append(torch.cosine_similarity(change.ravel(), weight.grad.ravel(), 0).item())
     print(f"cosine of each change with torch's: median {np.median(cosines):.3f}, least {min(cosines):.3f}")
 
 

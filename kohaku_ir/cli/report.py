@@ -65,5 +65,7 @@ def _title(model: Model, lowering: Lowering, module: Module, *, timed: bool) -> 
         words.append("with its gradient")
     words.append(f"on {lowering.backend().hardware().name if timed else lowering.target}")
     options = [f"{name}={value}" for name, value in lowering.options().items() if name != "machine"]
-    options += [*(model.shape or ()), *["an edited pipeline"] * lowering.edits_pipeline]
+    options += model.shape or ()
+    if lowering.edits_pipeline:
+        options.append("an edited pipeline")
     return " ".join(words) + (f" ({', '.join(options)})" if options else "")

@@ -113,7 +113,7 @@ class Flow:
         work = tuple(name for node in members for name in node.work)
         timed = [node.cycles for node in members if node.cycles is not None]
         kinds = [name for name, _ in Counter(work).most_common()]
-        listed = ", ".join(kinds[:_KINDS_LISTED] + ["…"] * (len(kinds) > _KINDS_LISTED))
+        listed = ", ".join([*kinds[:_KINDS_LISTED], "…"] if len(kinds) > _KINDS_LISTED else kinds)
         contents = f"{counted(len(work), self.unit)}: {listed}" if len(work) > 1 else listed
         return Node(
             tuple(op for node in members for op in node.ops),

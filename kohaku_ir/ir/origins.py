@@ -23,7 +23,7 @@ class ModulePath(NamedTuple):
     def __str__(self) -> str:
         if self.part == "update":
             return ".".join(self.names[1:] or self.names) + _UPDATE
-        return ".".join(self.names + ("grad",) * (self.part == "backward"))
+        return ".".join((*self.names, "grad") if self.part == "backward" else self.names)
 
 
 def path_of(origin: str) -> ModulePath:

@@ -95,8 +95,11 @@ def closing_lines(comparison: Comparison) -> list[str]:
     before, after, change, ratio = _figures(comparison.before, comparison.after)
     same = sum(not (row.change or _differing(row)) for row in comparison.rows)
     lines = [f"{before} -> {after} cycles: {change}" + (f" ({ratio})" if ratio else "")]
-    lines += [f"{same:,} of {len(comparison.rows):,} layers are the same"] * bool(same)
-    return lines + ["extrapolated: a machine here was never measured"] * comparison.extrapolated
+    if same:
+        lines.append(f"{same:,} of {len(comparison.rows):,} layers are the same")
+    if comparison.extrapolated:
+        lines.append("extrapolated: a machine here was never measured")
+    return lines
 
 
 def _differing(row: LayerChange) -> list[tuple[Any, Any]]:

@@ -47,7 +47,9 @@ def shares(report: Any) -> list[str]:
 
     limits, parts = listed(getattr(report, "limits", {})), getattr(report, "parts", {})
     lines = [f"cycles by what limits them: {limits}"] if limits else []
-    return lines + [f"cycles by part: {listed(parts)}"] * (sum(map(bool, parts.values())) > 1)
+    if parts.get("backward") or parts.get("update"):
+        lines.append(f"cycles by part: {listed(parts)}")
+    return lines
 
 
 def _share(cycles: int, report: Any) -> str:

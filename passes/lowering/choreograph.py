@@ -248,12 +248,6 @@ class _Lowering:
             warn_of_clamping(op, op in self.maskable)
         if region in self.in_place:
             results = [self.tensors[region.inputs[0]]]
-        else:
-            for result in results:
-                self._add(result, fusions[-1])
-            if is_update(region):
-                layout = results[0].layout
-                self._copy(self._tensor(region.inputs[0], layout, region), layout, results[0], region)
         written: dict[Op | Scratch, choreo.Tensor] = dict(zip(fusions[-1].yielded, results, strict=True))
 
         def bound(pick: _Pick) -> choreo.Tensor:
@@ -269,13 +263,20 @@ class _Lowering:
             op = inside[pick]
             return written[op] if op in written else self._tensor(outside(op), op.tensor_type.layout, region)
 
+        calls = [(stage, tuple(map(bound, picks))) for stage, picks in self._stages(region)]
         self.tensors.update(zip(region.results, results, strict=True))
+        if region not in self.in_place:
+            for result in results:
+                self._add(result, fusions[-1])
+            if is_update(region):
+                layout = results[0].layout
+                self._copy(self._tensor(region.inputs[0], layout, region), layout, results[0], region)
         sums = [sum_of(fusion) for fusion in fusions if fusion.kind == "gemm"]
         macs = sum(
             op.macs for each in sums for op in (each.main, *each.addends) if isinstance(op, Contraction)
         )
-        for stage, picks in self._stages(region):
-            tensors, notes = tuple(map(bound, picks)), tuple(map(note_of, fusions))
+        notes = tuple(map(note_of, fusions))
+        for stage, tensors in calls:
             self._add(choreo.Call(stage.section, tensors, macs=macs + stage.macs, fusions=(notes,)), region)
         if not KINDS[fusions[-1].kind].writes_copies(chosen(fusions[-1])):
             self._write_halos(results[0], region)

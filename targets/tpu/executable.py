@@ -41,6 +41,8 @@ class TpuExecutable(Executable):
         self._outputs = [op for op in module.body if isinstance(op, choreo.Output)]
         self._images = Images(module)
         self._memory = self._new_memory() if self._states else None
+        self._known_to_flush: set[str] = set()
+        """A program with state runs in a loop, so each of its layers warns of small results just once."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Its tables are keyed by ops, which are pickled only as a whole module.
@@ -114,7 +116,9 @@ class TpuExecutable(Executable):
             )
             scale = scaling.better_scale(report, packing.gradient_peak(self.module, inputs), ceiling)
         self._images.warn_of_losses(values, report.scale)
-        scaling.warn_of_losses(report)
+        scaling.warn_of_losses(report, self._known_to_flush)
+        if self._states:
+            self._known_to_flush.update(layer.name for layer in report.layers if layer.loses_small_values)
         return outcome._replace(report=report)
 
     def _run_at(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from kohaku_ir.dialects import choreo
 from kohaku_ir.dialects.choreo.sections import Invocation
@@ -41,7 +41,7 @@ def better_scale(report: RunReport, seed_peak: float, ceiling: float) -> float |
     return scale if scale >= 4 * report.scale else None
 
 
-def warn_of_losses(report: RunReport) -> None:
+def warn_of_losses(report: RunReport, known_to_flush: Container[str]) -> None:
     def warn(layers: list[Layer], counts: list[int], what: str) -> None:
         if layers:
             named = ", ".join(
@@ -52,6 +52,8 @@ def warn_of_losses(report: RunReport) -> None:
             warn_caller(f"{what}: {named}{more}")
 
     saturated = [layer for layer in report.layers if layer.saturated]
-    flushed = [layer for layer in report.layers if layer.loses_small_values]
+    flushed = [
+        layer for layer in report.layers if layer.loses_small_values and layer.name not in known_to_flush
+    ]
     warn(saturated, [layer.saturated for layer in saturated], "results saturated at FP16's 65504")
     warn(flushed, [layer.flushed for layer in flushed], "results too small for FP16 were flushed to zero")

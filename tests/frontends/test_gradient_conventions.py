@@ -118,6 +118,16 @@ def test_a_custom_function_runs_but_is_not_differentiated():
     assert "d_x_c" in kir.grad(cases.module, of=["c"]).outputs
 
 
+def test_a_custom_function_may_follow_a_parameter():
+    class Spiking(torch.nn.Linear):
+        def forward(self, x):
+            return spike(super().forward(x))
+
+    model, x = Spiking(3, 8), torch.tensor([[1.0, -4, 2]])
+    result = kir.compile(kir.from_torch(model, (x,)), "reference").run({"x": x})
+    assert result["output"].tolist() == model(x).tolist()
+
+
 def test_an_exported_program_keeps_its_meaning_and_is_left_unchanged():
     class Reversed(torch.nn.Module):
         def forward(self, x):

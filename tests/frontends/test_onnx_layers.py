@@ -45,7 +45,7 @@ def test_a_bad_equation_is_refused(equation, tmp_path):
 def test_resize(opset, mode, scales, tmp_path):
     inputs, names = (
         {"x": RNG.standard_normal((1, 2, 7, 9), np.float32)},
-        ["x", *[""] * (opset > 10), "scales"],
+        ["x", "", "scales"] if opset > 10 else ["x", "scales"],
     )
     model = make_model(
         [make_node("Resize", names, ["y"], mode=mode)],

@@ -239,3 +239,16 @@ def test_mistakes_are_named():
     b.assign(b.state("flag", np.zeros((4, 16), bool)), b.gt(x, 0))
     with pytest.raises(kir.KohakuError, match="keep it in float32"):
         kir.compile(b.finish({}))
+
+
+def test_a_layer_warns_of_flushed_results_once():
+    b = kir.Builder()
+    small = b.state("small", np.ones((4, 16)))
+    x = b.input("x", (4, 16))
+    b.assign(small, b.mul(x, x))
+    exe = kir.compile(b.finish({"before": small}))
+    inputs = {"x": np.full((4, 16), 1e-4)}
+    with pytest.warns(kir.KohakuWarning, match="flushed to zero"):
+        exe.run(inputs)
+    with warnings.catch_warnings(action="error"):
+        exe.run(inputs)

@@ -10,6 +10,7 @@ from kohaku_ir.dialects.tensor.known import folded
 from kohaku_ir.dialects.tensor.pooling import Windowed
 from kohaku_ir.formula import LANES, Formula
 from kohaku_ir.ir.op import Op
+from kohaku_ir.layouts.convolution import has_regular_groups
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import register_pass
 from kohaku_ir.module import Module
@@ -66,11 +67,13 @@ def _nested(op: tensor.Concat) -> Op | None:
 
 
 def _ungrouped(op: Op) -> Op | None:
-    """Only the host can pack grouped weights, so computed ones become one block-diagonal matrix."""
+    """Only the host can pack groups of odd sizes, so computed ones become one block-diagonal matrix."""
     convs = op.jobs if isinstance(op, phase.Interleave) else [op] if isinstance(op, tensor.Conv2d) else []
     if not convs or convs[0].groups == 1 or is_host_packed(convs[0].w):
         return None
     w, groups = convs[0].w, convs[0].groups
+    if has_regular_groups(w.shape, groups):
+        return None
     outputs, width, *kernel = w.shape
     own = np.eye(groups).repeat(outputs // groups, 0).reshape(outputs, groups, 1, 1, 1)
     spread = tensor.Mul(tensor.Reshape(w, (outputs, 1, width, *kernel)), tensor.constant(own))

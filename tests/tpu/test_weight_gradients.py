@@ -103,3 +103,14 @@ def test_a_pinned_schedule_is_checked(fields, cause):
     pipeline = kir.default_pipeline().insert_after("form-fusions", pin)
     with pytest.raises(kir.KohakuError, match=cause):
         kir.compile(weight_gradient(*arrays(1, 8, 8, 4, 3)), pipeline=pipeline)
+
+
+def test_computed_depthwise_weights_keep_their_groups():
+    """Each word of their filters holds one weight, and must be zero in its other lanes."""
+    _, x, w, geometry = arrays(1, 48, 48, 4, 3)
+    w, geometry, b = w[:, :1], geometry._replace(groups=48), kir.Builder()
+    y = b.conv2d(b.input("x", x.shape), b.relu(b.input("w", w.shape)), padding=1, groups=48)
+    module = b.finish({"y": y})
+    assert [fusion.root.groups for fusion in fusions(module) if fusion.kind == "gemm"] == [48]
+    expected = torch_convolution(torch.tensor(x), torch.tensor(w).relu(), geometry)
+    assert error(kir.compile(module).run({"x": x, "w": w})["y"], expected.numpy()) < 0.02

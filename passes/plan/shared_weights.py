@@ -55,9 +55,9 @@ def _fastest_with(layout: Layout, fusion: plan.Fusion, machine: Machine) -> Gemm
     entries = innermost(layout)
     if not isinstance(entries, Entry):
         return None
-    options = []
+    suitable = []
     for mapping in without_crossings(free_mappings(fusion)):
         heights = mapping.row_tiles or tile_sizes(mapping.rows, len(machine.clusters))
-        options += ranked(mapping, machine, [(height, entries.groups) for height in heights])
-    suitable = [each for each in options if each.tiling.places.argument_layouts[1] == layout]
+        options = ranked(mapping, machine, [(height, entries.groups) for height in heights])
+        suitable += [each for each in options if each.tiling.places.argument_layouts[1] == layout]
     return GemmSchedule.of(min(suitable, key=lambda each: each.cycles).tiling) if suitable else None

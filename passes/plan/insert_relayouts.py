@@ -6,6 +6,7 @@ from kohaku_ir.dialects.plan.regions import Region
 from kohaku_ir.ir.diagnostics import refuse
 from kohaku_ir.ir.layout import Layout
 from kohaku_ir.ir.op import Op
+from kohaku_ir.ir.origins import part_of
 from kohaku_ir.ir.rewriter import Rewriter
 from kohaku_ir.manager.context import Context
 from kohaku_ir.manager.registry import Need, register_pass
@@ -86,5 +87,8 @@ def _copy(value: Op, layout: Layout, reader: Op, rewriter: Rewriter) -> plan.Fus
             f"it needs {value!r} in the layout {layout.key}, and the machine cannot copy that from {given}",
         )
     copy = rewriter.insert(relayout_of(value, layout), after=value)
+    if not value.origin or part_of(value.origin) != part_of(reader.origin):
+        # What only the backward pass or the update needs does not count as the forward pass's.
+        rewriter.update(copy, origin=reader.origin)
     record_choice(rewriter, copy, relayout_candidate(value, source, layout))
     return copy

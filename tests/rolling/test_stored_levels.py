@@ -39,3 +39,12 @@ def test_an_executable_of_version_2_with_polls_and_selectors_gives_the_same_bits
 
 def test_a_plan_of_version_2_compiles_to_the_same_bits():
     assert_gives_its_bits(kir.compile(kir.load(SAMPLES / "plan-2.kir")), "plan-2")
+
+
+def test_an_executable_of_version_2_goes_on_training_from_its_state():
+    exe = kir.load_executable(SAMPLES / "executable-2-state.kexe")
+    with np.load(SAMPLES / "executable-2-state.run.npz") as run:
+        assert exe.state["optimizer.step"] == 2
+        assert exe.run({"x": run["x"]})["loss"] == run["loss"]
+        for name, array in exe.state.items():
+            np.testing.assert_array_equal(array, run[name], name)

@@ -90,7 +90,9 @@ def test_the_tpu_follows_torch_and_its_weights_load_back(classifier, on_the_tpu)
     for key, first in model.state_dict().items():
         error, change = (loaded.state_dict()[key] - each for each in (trained.state_dict()[key], first))
         assert error.float().norm() <= 0.1 * change.float().norm(), key
-    assert min(exe.estimate().parts.values()) > 0
+    report = exe.estimate()
+    assert min(report.parts.values()) > 0
+    assert "tensor.relayout" not in [layer.name for layer in report.layers]
 
 
 def test_training_resumes_to_the_bit_and_a_step_replays(on_the_tpu, tmp_path):

@@ -81,6 +81,9 @@ def _pads_alike(vector_op: VectorOp) -> bool:
         indices = root.index_map(number)
         if indices is None or not isinstance(innermost(vector_op.layouts[value]), Entry | Lanes):
             return False
+        # Lanes in which only the source repeats an element hold no zeros.
+        if not set(vector_op.layouts[value].repeats) <= set(vector_op.layout.repeats):
+            return False
         if len(value.shape) != len(indices) or not all(
             np.array_equal(indices[axis].ravel(), np.arange(value.shape[axis])) for axis in in_lanes
         ):

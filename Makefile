@@ -14,7 +14,9 @@ FLOORS ?= .venv-floors
 demo: $(VENV)/.runtime
 	$(BIN)/kohaku-ir demo
 
+# Many tests start a process. Where Python may not write bytecode, each would compile the package anew.
 test: lint
+	$(BIN)/python -m compileall -q kohaku_ir passes targets
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -q
 
 test-floors: $(FLOORS)/.floors

@@ -71,8 +71,9 @@ def test_a_plan_is_kept_by_the_default_pipeline_and_by_the_released_one(planned)
     module, _, plan_level = planned
     lowered = str(kir.compile(module).module)
     assert str(kir.compile(plan_level).module) == lowered
-    unmasked = str(kir.compile(module, pipeline=kir.default_pipeline().without("store-masks")).module)
-    assert str(kir.compile(module, pipeline=RELEASED_PIPELINE).module) == unmasked
+    older = kir.default_pipeline().without("store-masks", "hoist-bases")
+    expected = str(kir.compile(module, pipeline=older).module)
+    assert str(kir.compile(module, pipeline=RELEASED_PIPELINE).module) == expected
 
 
 def test_a_pass_can_fuse_ops_itself():

@@ -1,5 +1,7 @@
 """What the cores finish on a convolution's tiles: pools, means, winners and masks."""
 
+import functools
+
 import numpy as np
 import pytest
 from support import soak
@@ -9,7 +11,7 @@ from support.lowering_judge import check_lowering
 import kohaku_ir as kir
 from kohaku_ir.dialects import plan, tensor
 from kohaku_ir.layouts import Flat
-from kohaku_ir.passes.lowering.vector import pools, words
+from kohaku_ir.passes.lowering.vector import nests, pools, words
 
 pytestmark = pytest.mark.filterwarnings("error::kohaku_ir.KohakuWarning")
 
@@ -84,6 +86,8 @@ def test_masks_save_cycles():
 
 
 def test_the_judge_catches_a_wrong_bit(monkeypatch):
+    # Formulas that were traced before would hide the fault, and those with it must not be kept.
+    monkeypatch.setattr(nests, "_traces", functools.cache(nests._traces.__wrapped__))
     bit_of = words.bit_of
     monkeypatch.setattr(words, "bit_of", lambda number, position, count: bit_of(number, position ^ 1, count))
     with pytest.raises(AssertionError, match="out of bounds"):

@@ -9,13 +9,16 @@ TORCH ?= torch==2.13.0
 FLOORS_TESTS ?= -n 2
 FLOORS ?= .venv-floors
 
-.PHONY: demo test test-floors lint docs install clean
+.PHONY: demo test pytest test-floors lint docs install clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/kohaku-ir demo
 
+test: install
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
 # Many tests start a process. Where Python may not write bytecode, each would compile the package anew.
-test: lint
+pytest: install
 	$(BIN)/python -m compileall -q kohaku_ir passes targets
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -q
 

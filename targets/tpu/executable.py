@@ -21,6 +21,7 @@ from kohaku_ir.targets.tpu.codegen.program import Program, Stage
 from kohaku_ir.targets.tpu.report import RunReport, report_of
 from kohaku_ir.targets.tpu.resident import ResidentMemory
 from kohaku_ir.targets.tpu.sequence import joined
+from kohaku_ir.targets.tpu.sim.report import Report
 
 
 class _Outcome(NamedTuple):
@@ -51,12 +52,19 @@ class TpuExecutable(Executable):
 
     def estimate(self, *, trace: bool = False) -> RunReport:
         stages = self._program.stages({})
+        return report_of(self.module, self._timed(stages, trace), stages, [False] * len(stages))
+
+    def _cycles(self) -> int:
+        """An estimate's total, without the work of sharing it among the layers."""
+        return self._timed(self._program.stages({}), trace=False).total_cycles
+
+    def _timed(self, stages: list[Stage], trace: bool) -> Report:
         # A trace shows every iteration, so none can be left out.
         timed, picks = (stages, None) if trace else sampling.sample(stages)
         simulation = self._new_memory().simulator().estimate(self._program.rounds(timed, {}), trace=trace)
         if picks is not None and len(timed) < len(stages):
-            simulation = sampling.spread(simulation, picks)
-        return report_of(self.module, simulation, stages, [False] * len(stages))
+            return sampling.spread(simulation, picks)
+        return simulation
 
     def export(self, path: str | os.PathLike[str], inputs: Mapping[str, Any] | None = None) -> None:
         arrays = self._checked(inputs)

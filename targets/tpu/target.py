@@ -23,7 +23,7 @@ from kohaku_ir.targets.tpu.executable import TpuExecutable, restored
 
 @register_cost_model
 def simulated_cycles(module: Module, machine: Machine) -> int:
-    return TpuExecutable(module, machine, strict=True).estimate().total_cycles
+    return TpuExecutable(module, machine, strict=True)._cycles()
 
 
 @register_target("tpu")

@@ -39,6 +39,8 @@ def run_onnxruntime(model, inputs, optimised=True):
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    # Without VNNI, products of unsigned with signed bytes saturate, and a quantised LSTM always has those.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)

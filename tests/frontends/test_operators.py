@@ -5,7 +5,8 @@ import pytest
 import torch
 from support import operators
 
-from kohaku_ir.frontends.torch import registry
+import kohaku_ir as kir
+from kohaku_ir.frontends.torch import decompositions, registry
 
 FLOAT_OPERATORS = (
     "__rpow__ torch.ops.aten._safe_softmax.default "
@@ -43,3 +44,28 @@ def test_the_judge_sees_a_gradient_that_is_wrong_at_one_point(monkeypatch):
     monkeypatch.setitem(registry.CONVERTERS, "aten.relu", lambda b, x: b.clamp(x, 0))
     (verdict,) = operators.judge(operators.samples_of("nn.functional.relu", torch.float32)[-1:])
     assert verdict.kind == "wrong" and "zeros values" in verdict.detail
+
+
+def kinds_of(name, count):
+    return {verdict.kind for verdict in operators.judge(operators.samples_of(name, torch.float32, count))}
+
+
+@pytest.mark.parametrize("name", ["topk", "kthvalue", "sort", "argsort", "msort"])
+def test_the_judge_sees_equal_elements_in_the_wrong_order(name, monkeypatch):
+    def last_first(b, x, k, dim=-1, largest=True):
+        if not x.shape:
+            return topk(b, x, k, dim, largest)
+        values, positions = topk(b, b.slice(x, dim, step=-1), k, dim, largest)
+        return values, b.sub(x.shape[dim] - 1, positions)
+
+    topk = kir.Builder.topk
+    assert kinds_of(name, 2) == {"passes"}
+    monkeypatch.setattr(kir.Builder, "topk", last_first)
+    assert "wrong" in kinds_of(name, 2)
+
+
+def test_the_judge_sees_a_strided_scatter_to_the_wrong_places(monkeypatch):
+    places = decompositions._strided_places
+    assert kinds_of("as_strided_scatter", 2) == {"passes"}
+    monkeypatch.setattr(decompositions, "_strided_places", lambda *view: places(*view).flip(0))
+    assert "wrong" in kinds_of("as_strided_scatter", 2)

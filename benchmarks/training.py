@@ -2,6 +2,7 @@
 
 python benchmarks/training.py transformer
 python benchmarks/training.py resnet18 [--precision fast]
+python benchmarks/training.py same-masks
 """
 
 import argparse
@@ -13,23 +14,15 @@ from pathlib import Path
 
 # This folder's transformers.py would hide Hugging Face's.
 sys.path.remove(str(Path(__file__).resolve().parent))
-sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
+sys.path += [str(Path(__file__).resolve().parents[1] / folder) for folder in ("examples", "tests")]
 
 import numpy as np
 import torch
 import transformers
 from resnets import PHOTOGRAPHS, photograph, pretrained
+from support.same_masks import Classifying, errors_of_a_step
 
 import kohaku_ir as kir
-
-
-class Classifying(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(self.model(x), labels)
 
 
 def transformer(precision: str) -> None:
@@ -56,10 +49,15 @@ def transformer(precision: str) -> None:
     print(result.report.parts, f"{time.process_time() - start:.0f} s in all")
 
 
-def resnet18(precision: str) -> None:
-    model = Classifying(pretrained().train().requires_grad_())
+def resnet18_and_batch() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+    model = pretrained().train().requires_grad_()
     photographs = torch.from_numpy(np.concatenate([photograph(name) for name in PHOTOGRAPHS]))
-    inputs = {"x": torch.cat([photographs, photographs.flip(3)]), "labels": torch.randint(1000, (8,))}
+    return model, {"x": torch.cat([photographs, photographs.flip(3)]), "labels": torch.randint(1000, (8,))}
+
+
+def resnet18(precision: str) -> None:
+    network, inputs = resnet18_and_batch()
+    model = Classifying(network)
     start = time.process_time()
     step = kir.training_step(
         kir.from_torch(model, inputs, trainable=True), optimizer=kir.optim.SGD(0.01, 0.9)
@@ -80,8 +78,16 @@ def resnet18(precision: str) -> None:
     print(f"cosine of each change with torch's: median {np.median(cosines):.3f}, least {min(cosines):.3f}")
 
 
+def same_masks(precision: str) -> None:
+    """ResNet-18's gradients against torch's through the machine's own ReLU masks and pool winners."""
+    errors = errors_of_a_step(*resnet18_and_batch(), precision)
+    for name, error in errors.items():
+        print(f"{name}: {error:.1%}")
+    print(f"median {np.median(list(errors.values())):.1%}")
+
+
 def main() -> None:
-    models = {"transformer": transformer, "resnet18": resnet18}
+    models = {"transformer": transformer, "resnet18": resnet18, "same-masks": same_masks}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", choices=models)
     parser.add_argument("--precision", choices=["high", "fast"], default="high")

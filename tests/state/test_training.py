@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from support.same_masks import errors_of_a_step
 from torch import nn
 
 import kohaku_ir as kir
@@ -114,6 +115,23 @@ def test_a_label_out_of_range_changes_nothing(on_the_tpu):
         with pytest.raises(kir.KohakuError, match="outside"):
             on_the_tpu.run(batch() | {"labels": np.full(8, label)})
     assert all((on_the_tpu.state[key] == before[key]).all() for key in before)
+
+
+class Stem(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16))
+        self.maxpool, self.second = nn.MaxPool2d(3, 2, 1), nn.Conv2d(16, 8, 3, 2, 1)
+
+    def forward(self, x):
+        return self.second(self.maxpool(self.first(x).relu())).flatten(1)
+
+
+def test_gradients_pass_batch_norm_a_relu_and_a_pool():
+    torch.manual_seed(0)
+    inputs = {"x": torch.randn(4, 3, 8, 8), "labels": torch.randint(32, (4,))}
+    errors = errors_of_a_step(Stem(), inputs, "high")
+    assert len(errors) == 5 and max(errors.values()) < 0.04, errors
 
 
 def linear(optimizer, target="tpu", first=1.0):

@@ -229,7 +229,7 @@ def _eager(sample, inputs, wide=False):
             )
         except RuntimeError:
             gradients = []
-    return arrays | {f"d_x_{{}}_{i}": d.clone() for i, d in enumerate(gradients) if d is not None}
+    return arrays | {f"d_x_{{}}_{i}": d.to_dense().clone() for i, d in enumerate(gradients) if d is not None}
 
 
 def _difference(actual, single, double, is_after_overflow):

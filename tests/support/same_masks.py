@@ -1,9 +1,12 @@
-"""A ResNet's input gradient in torch, through the ReLU masks and pool winners that the machine found."""
+"""A ResNet's gradients in torch, through the ReLU masks and pool winners that the machine found."""
 
+import contextlib
+import copy
 from unittest import mock
 
 import numpy as np
 import torch
+from support.lowered import error
 from torch.nn import functional as F
 
 import kohaku_ir as kir
@@ -33,7 +36,9 @@ def compile_showing_masks(module, precision):
     return kir.compile(module, pipeline=[show_activations, *pipeline], precision=precision)
 
 
-def torch_gradient(model, x, seed, result):
+@contextlib.contextmanager
+def same_masks(model, result):
+    """For one forward pass in float64."""
     count = sum(key.startswith("relu") for key in result)
     activations = (torch.from_numpy(result[f"relu{n}"]).double() for n in range(count))
     winners = torch.from_numpy(result["winners"]).long()
@@ -46,8 +51,35 @@ def torch_gradient(model, x, seed, result):
         taps = F.unfold(value, 3, padding=1, stride=2).reshape(*winners.shape[:2], 9, *winners.shape[2:])
         return taps.gather(2, winners[:, :, None])[:, :, 0]
 
-    image = torch.from_numpy(x).double().requires_grad_()
     with mock.patch.object(torch.Tensor, "relu", relu), mock.patch.object(model.maxpool, "forward", max_pool):
-        model.double()(image).backward(torch.from_numpy(np.asarray(seed, np.float64)))
+        yield
     assert next(activations, None) is None
+
+
+def torch_gradient(model, x, seed, result):
+    image = torch.from_numpy(x).double().requires_grad_()
+    with same_masks(model, result):
+        model.double()(image).backward(torch.from_numpy(np.asarray(seed, np.float64)))
     return image.grad.numpy()
+
+
+class Classifying(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, labels):
+        return F.cross_entropy(self.model(x), labels)
+
+
+def errors_of_a_step(model, inputs, precision):
+    """By parameter, how far the change of one step of SGD is from torch's gradient."""
+    module = kir.from_torch(Classifying(model), inputs, trainable=True)
+    exe = compile_showing_masks(kir.training_step(module, optimizer=kir.optim.SGD(1.0)), precision)
+    result, twin = exe.run(inputs), Classifying(copy.deepcopy(model).double())
+    with same_masks(twin.model, result):
+        twin(inputs["x"].double(), inputs["labels"]).backward()
+    return {
+        name: error(weight.detach().numpy() - exe.state[name], weight.grad.numpy())
+        for name, weight in twin.named_parameters()
+    }

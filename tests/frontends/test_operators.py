@@ -33,6 +33,13 @@ def test_distances_have_a_gradient_between_equal_rows():
     assert [verdict.kind for verdict in operators.judge(samples[:2])] == ["passes"] * 2
 
 
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_a_grid_has_no_gradient_on_the_border(padding):
+    samples = operators.samples_of("nn.functional.grid_sample", torch.float32)
+    sample = next(each for each in samples if each.leaves[2:] == ["bilinear", padding, True])
+    assert [verdict.kind for verdict in operators.judge([sample])] == ["passes"]
+
+
 def test_a_seeded_share_passes_or_is_refused():
     names = np.random.default_rng(0).choice(list(operators.operators()), 8, replace=False)
     verdicts = [v for name in names for v in operators.judge(operators.samples_of(name, torch.float32, 1))]

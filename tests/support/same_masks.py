@@ -6,12 +6,12 @@ from unittest import mock
 
 import numpy as np
 import torch
-from support.lowered import error
 from torch.nn import functional as F
 
 import kohaku_ir as kir
 from kohaku_ir.dialects import tensor
 from kohaku_ir.dialects.gating import Gate
+from support.lowered import error
 
 
 def compile_showing_masks(module, precision):

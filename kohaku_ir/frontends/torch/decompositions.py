@@ -11,10 +11,11 @@ from kohaku_ir.frontends.torch.registry import converter_for
 from kohaku_ir.support.errors import KohakuError
 
 aten = torch.ops.aten
-_NEAREST, _ZEROS, _REFLECTION = 1, 0, 2
+_NEAREST, _BICUBIC = 1, 2
+_ZEROS, _REFLECTION = 0, 2
 # torch has these too, but leaves them out of an export unless it is asked.
 _FURTHER = (
-    *(aten.addmv, aten.dist, aten.grid_sampler_2d, aten.upsample_bicubic2d),
+    *(aten.addmv, aten.dist, aten.upsample_bicubic2d),
     *(aten.diagonal_copy, aten.narrow_copy, aten.unbind_copy, aten.unfold_copy),
 )
 
@@ -86,7 +87,7 @@ def _cosine_similarity(x: Any, y: Any, dim: int = 1, eps: float = 1e-8) -> Any:
     return (direction(x) * direction(y)).expand(shape).sum(dim)
 
 
-def _voxel_coordinates(grid: Any, size: int, padding_mode: int, align_corners: bool) -> Any:
+def _sample_coordinates(grid: Any, size: int, padding_mode: int, align_corners: bool) -> Any:
     places = (grid + 1) * ((size - 1) / 2) if align_corners else ((grid + 1) * size - 1) / 2
     if padding_mode == _REFLECTION:
         low, span = (0, size - 1) if align_corners else (-0.5, size)
@@ -97,10 +98,13 @@ def _voxel_coordinates(grid: Any, size: int, padding_mode: int, align_corners: b
     return places if padding_mode == _ZEROS else torch.nn.functional.hardtanh(places, 0, size - 1)
 
 
-def _grid_sampler_3d(x: Any, grid: Any, mode: int, padding_mode: int, align_corners: bool) -> Any:
+def _grid_sampler(x: Any, grid: Any, mode: int, padding_mode: int, align_corners: bool) -> Any:
+    if mode == _BICUBIC:
+        sample = torch._decomp.decomposition_table[aten.grid_sampler_2d.default]
+        return sample(x, grid, mode, padding_mode, align_corners)
     choices = []
     for axis, size in enumerate(x.shape[2:]):
-        places = _voxel_coordinates(grid[..., 2 - axis], size, padding_mode, align_corners)
+        places = _sample_coordinates(grid[..., -1 - axis], size, padding_mode, align_corners)
         below = places.floor()
         pairs = [(below, below + 1 - places), (below + 1, places - below)]
         choices.append([(places.round(), torch.ones_like(places))] if mode == _NEAREST else pairs)
@@ -112,12 +116,13 @@ def _grid_sampler_3d(x: Any, grid: Any, mode: int, padding_mode: int, align_corn
             flat = flat * size + torch.where(is_inside, index, 0).long()
             weight = weight * torch.where(is_inside, share, 0)
         indices = flat.flatten(1)[:, None].expand(-1, x.shape[1], -1)
-        total = total + x.flatten(2).gather(2, indices).unflatten(2, grid.shape[1:4]) * weight[:, None]
+        total = total + x.flatten(2).gather(2, indices).unflatten(2, grid.shape[1:-1]) * weight[:, None]
     return total
 
 
 _OWN = {
-    aten.grid_sampler_3d.default: _grid_sampler_3d,
+    aten.grid_sampler_2d.default: _grid_sampler,
+    aten.grid_sampler_3d.default: _grid_sampler,
     aten.as_strided.default: _as_strided,
     aten.as_strided_copy.default: _as_strided,
     aten.as_strided_scatter.default: _as_strided_scatter,

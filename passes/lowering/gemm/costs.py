@@ -178,19 +178,20 @@ class Estimate:
             opening = opening + (first - np.maximum(reads.first, self._sweeps)) * (1 - 1 / self._drains)
         else:
             shared, tail = self._cores(grid.intake, reads.by_port)
-            busiest = np.maximum(shared, np.maximum(self._sweeps, tail))
+            work = np.maximum(self._sweeps, tail)
             first, later = (
-                np.maximum(read, busiest) + self._delay(grid.intake, read, busiest) for read in reads[:2]
+                np.maximum(read, np.maximum(shared, work)) + self._delay(grid.intake, read, work)
+                for read in reads[:2]
             )
         tiles = (passes - 1) * first + passes * (each - 1) * later
         return np.asarray(opening + tiles + passes * each * self._dispatch(each) + tail)
 
-    def _delay(self, intake: Intake, read: np.ndarray, busiest: np.ndarray) -> np.ndarray:
+    def _delay(self, intake: Intake, read: np.ndarray, work: np.ndarray) -> np.ndarray:
         """What a tile on a stream takes beyond the busiest resource."""
         handover = self._drains * self.costs.tile_handover
         if intake.images:
             return np.asarray(read * _FILL_DELAY + handover)
-        return np.asarray(np.minimum(read, busiest) * _MATMUL_DELAY + handover * _MATMUL_HANDOVER)
+        return np.asarray(np.minimum(read, work) * _MATMUL_DELAY + handover * _MATMUL_HANDOVER)
 
     @functools.cached_property
     def _one_sweep(self) -> np.ndarray:

@@ -96,8 +96,15 @@ class Machine:
     @property
     def cores_by_turns(self) -> list[int]:
         """The numbers of the cores, such that neighbours use different ports."""
-        ports = [self.port_of(core) for core in self.cores]
-        return sorted(range(len(ports)), key=lambda core: ports[:core].count(ports[core]))
+        return self._by_turns(self.cores)
+
+    @property
+    def clusters_by_turns(self) -> list[int]:
+        return self._by_turns(self.clusters)
+
+    def _by_turns(self, units: Sequence[Coord]) -> list[int]:
+        ports = [self.port_of(unit) for unit in units]
+        return sorted(range(len(ports)), key=lambda number: ports[:number].count(ports[number]))
 
     def entry_read_cycles(self, prequantised: bool) -> int:
         """What one of many entries takes of a port's time. The figures below are of that kind too."""

@@ -79,8 +79,7 @@ def write_sums(section: SectionBuilder, g: Geometry, blocks: int, machine: Machi
 
 def _shares(g: Geometry, machine: Machine) -> Iterator[tuple[str, range]]:
     """Reading is the limit, so the first few clusters are each on a port of their own."""
-    ports = [machine.port_of(cluster) for cluster in machine.clusters]
-    by_turns = sorted(range(len(ports)), key=lambda k: ports[:k].count(ports[k]))[: g.matrices]
+    by_turns = machine.clusters_by_turns[: g.matrices]
     each, extra = divmod(g.matrices, len(by_turns))
     ends = itertools.accumulate((each + 1 if k < extra else each for k in range(len(by_turns))), initial=0)
     for cluster, (start, stop) in zip(by_turns, itertools.pairwise(ends), strict=True):

@@ -137,9 +137,7 @@ class SelectorPrograms:
 
     def _divided(self, pieces: list[Piece]) -> dict[int, list[Piece]]:
         """About as much work for each cluster, with few selectors. Ports take turns."""
-        machine = self._machine
-        ports = [machine.port_of(cluster) for cluster in machine.clusters]
-        clusters = sorted(range(len(ports)), key=lambda cluster: ports[:cluster].count(ports[cluster]))
+        machine, clusters = self._machine, self._machine.clusters_by_turns
         needs = {
             kind: sorted(_selectors([piece])) for kind, piece in {each.kind: each for each in pieces}.items()
         }

@@ -48,9 +48,7 @@ def write_turns(
         section.declare(choreo.Param(dtype)) for dtype in ("fp16", "mxfp7", "fp16", "fp16")
     )
     pieces = [_piece(entries) for entries in squares.tolist()]
-    ports = [machine.port_of(cluster) for cluster in machine.clusters]
-    by_turns = sorted(range(len(ports)), key=lambda cluster: ports[:cluster].count(ports[cluster]))
-    clusters = by_turns[: max(1, len(pieces) // _FEWEST_SQUARES)]
+    clusters = machine.clusters_by_turns[: max(1, len(pieces) // _FEWEST_SQUARES)]
     for part, cluster in enumerate(clusters):
         site, (low, high) = (
             choreo.cluster_site(cluster),

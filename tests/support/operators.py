@@ -29,6 +29,7 @@ INTEGERS = {
 # Their results are whatever the memory held, or are random.
 UNDEFINED = ("empty", "new_empty", "resize", "rand", "nn.functional.fractional")
 MOST_ELEMENTS = 20_000
+MOST_TOGETHER = 64
 RELATIVE, ABSOLUTE = 1e-4, 1e-5
 
 
@@ -132,7 +133,7 @@ def _is_plain(sample):
 
 def judge(samples, targets=TARGETS):
     """A verdict for each sample. A group that cannot be imported or run is halved."""
-    verdicts, groups = {}, [samples] if samples else []
+    verdicts, groups = {}, [samples[at : at + MOST_TOGETHER] for at in range(0, len(samples), MOST_TOGETHER)]
     while groups:
         group = groups.pop()
         try:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from onnx import helper
+from support.arrays import assert_strictly_close
 from support.conv_transpose_cases import CASES, case_model, counting
 from support.onnx_models import load_model, make_model, run_onnxruntime
 
@@ -56,6 +57,4 @@ def test_random_attributes_match_onnxruntime(op_type, tmp_path):
         model = make_model([node], inputs, weights=weights, opset=22)
         result = kir.compile(load_model(model, tmp_path), "reference").run(inputs)["y"]
         (expected,) = run_onnxruntime(model, inputs)
-        np.testing.assert_allclose(
-            result, expected, atol=1e-4, rtol=1e-5, err_msg=str(attributes), strict=True
-        )
+        assert_strictly_close(result, expected, atol=1e-4, rtol=1e-5, err_msg=str(attributes))

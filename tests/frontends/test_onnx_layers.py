@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx.helper import make_node
+from support.arrays import assert_strictly_close
 from support.onnx_models import load_model, make_model, run_onnxruntime
 
 import kohaku_ir as kir
@@ -31,7 +32,7 @@ def einsum(equation, shapes, folder):
 def test_einsum(equation, shapes, tmp_path):
     module, inputs = einsum(equation, shapes, tmp_path)
     y = kir.compile(module, "reference").run(inputs)["y"]
-    np.testing.assert_allclose(y, np.einsum(equation, *inputs.values()), atol=1e-5, strict=True)
+    assert_strictly_close(y, np.einsum(equation, *inputs.values()), atol=1e-5)
 
 
 @pytest.mark.parametrize("equation", ["ij->i", "ij,jk->ii", "ij,jk->z", "ijk,jk", "ij,kj", "ii,jk", "i?,jk"])
@@ -54,4 +55,4 @@ def test_resize(opset, mode, scales, tmp_path):
         opset=opset,
     )
     y = kir.compile(load_model(model, tmp_path), "reference").run(inputs)["y"]
-    np.testing.assert_allclose(y, run_onnxruntime(model, inputs)[0], atol=1e-5, strict=True)
+    assert_strictly_close(y, run_onnxruntime(model, inputs)[0], atol=1e-5)

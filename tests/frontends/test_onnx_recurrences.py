@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx import helper, parser
+from support.arrays import assert_strictly_close
 from support.lowered import error
 from support.onnx_models import load_model, make_model, run_onnxruntime
 
@@ -38,7 +39,7 @@ def recurrence(op_type, steps, batch, size, has_all_inputs, **attributes):
 def assert_matches(model, inputs, folder):
     result = kir.compile(load_model(model, folder), "reference").run(inputs)
     for actual, expected in zip(result.values(), run_onnxruntime(model, inputs), strict=True):
-        np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
+        assert_strictly_close(actual, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import kohaku_ir as kir
+from support.arrays import assert_strictly_close
 
 EXACT = ("reference", "cpu")
 TARGETS = (*EXACT, "interp", "tpu")
@@ -42,7 +43,7 @@ class Cases:
         result = kir.compile(self.module, target).run(self.inputs)
         for name, expected in self.expected.items():
             if expected.dtype.kind == "f":
-                np.testing.assert_allclose(result[name], expected, rtol, atol, err_msg=name, strict=True)
+                assert_strictly_close(result[name], expected, rtol, atol, err_msg=name)
             else:
                 held = expected.dtype if expected.itemsize > 2 or expected.dtype == bool else np.int32
                 np.testing.assert_array_equal(result[name], expected.astype(held), name, strict=True)

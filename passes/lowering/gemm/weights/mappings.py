@@ -38,14 +38,14 @@ class Split(NamedTuple):
     across: int = 1
 
 
-@attrs.frozen(cache_hash=True, kw_only=True)
+@attrs.frozen(cache_hash=True)
 class SlotMapping(GemmMapping):
     """`outer` counts the convolution's groups, and the kernel's rows and columns that are not in one tile."""
 
-    slots: tuple[Slots, Slots]
+    slots: tuple[Slots, Slots] = attrs.field(kw_only=True)
     """Of the gradient and of the input. Where the host packs one, its channels are yet to follow the tile."""
-    down: int
-    across: int
+    down: int = attrs.field(kw_only=True)
+    across: int = attrs.field(kw_only=True)
     """The taps of one tile."""
 
     @property
